@@ -2,10 +2,10 @@
 
 from . import language, rules
 from .cache import cache_info, clear_cache
-from .engine.sparse import Rows
 from .inspection import check, emit
 from .language import *  # noqa: F403
 from .optimizer import Optimizer
+from .runtime.sparse import Rows
 from .transfer import to_device, to_host
 
 __version__ = "0.1.0"

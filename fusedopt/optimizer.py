@@ -11,12 +11,12 @@ from . import checkpoint, trees
 from .backends.llvm import LlvmBackend
 from .backends.numpy import NumpyBackend
 from .backends.protocol import Backend, Unusable
-from .engine.engine import Engine
-from .engine.hyper import Group, UnknownName, alike, first_matches, having
-from .engine.options import Options, one_of, whole_number
-from .engine.report import Report
-from .engine.tensors import FLOATS, Shard, Tensor
 from .language.rule import as_rule, suggest
+from .runtime.engine import Engine
+from .runtime.hyper import Group, UnknownName, alike, first_matches, having
+from .runtime.options import Options, one_of, whole_number
+from .runtime.report import Report
+from .runtime.tensors import FLOATS, Shard, Tensor
 
 
 class Optimizer:

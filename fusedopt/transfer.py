@@ -8,7 +8,7 @@ import numpy as np
 
 from .backends.host import is_masked
 from .backends.protocol import ITEMSIZE
-from .engine.sparse import Rows
+from .runtime.sparse import Rows
 from .trees import flatten, map_leaves
 
 if TYPE_CHECKING:

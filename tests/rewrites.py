@@ -1,8 +1,8 @@
 """Runs a graph rewrite on NumPy arrays, with no optimizer around it."""
 
-from fusedopt.compiler.primitives import interpret
-from fusedopt.compiler.values import leaf
 from fusedopt.language.graph import Graph, live
+from fusedopt.language.primitives import interpret
+from fusedopt.language.values import leaf
 
 
 def evaluate(function, *arrays):

@@ -7,8 +7,8 @@ import pytest
 from compiler.test_elementary import ULPS
 
 from fusedopt import cache, trees
-from fusedopt.engine import cohorts, engine, feed
 from fusedopt.language import recorder
+from fusedopt.runtime import cohorts, engine, feed
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

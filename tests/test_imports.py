@@ -12,20 +12,21 @@ import pytest
 import fusedopt as fo
 
 SOURCE = Path(fo.__file__).parent
-BELOW_THE_ENGINE = {"language", "compiler", "backends", "cache", "trees"}
+BELOW_THE_RUNTIME = {"language", "compiler", "codegen", "backends", "cache", "trees"}
 MAY_IMPORT = {
     "language": set(),
     "rules": {"language"},
     "compiler": {"language"},
     "cache": set(),
     "trees": set(),
-    "backends": {"language", "compiler", "cache"},
-    "engine": BELOW_THE_ENGINE,
-    "transfer": BELOW_THE_ENGINE | {"engine"},
-    "checkpoint": BELOW_THE_ENGINE | {"engine"},
-    "inspection": BELOW_THE_ENGINE | {"rules", "engine", "checkpoint", "transfer", "optimizer"},
-    "optimizer": BELOW_THE_ENGINE | {"engine", "checkpoint", "inspection"},
-    "torch": BELOW_THE_ENGINE | {"rules", "engine", "checkpoint", "inspection", "optimizer"},
+    "codegen": {"language", "compiler"},
+    "backends": {"language", "compiler", "codegen", "cache"},
+    "runtime": BELOW_THE_RUNTIME,
+    "transfer": BELOW_THE_RUNTIME | {"runtime"},
+    "checkpoint": BELOW_THE_RUNTIME | {"runtime"},
+    "inspection": BELOW_THE_RUNTIME | {"rules", "runtime", "checkpoint", "transfer", "optimizer"},
+    "optimizer": BELOW_THE_RUNTIME | {"runtime", "checkpoint", "inspection"},
+    "torch": BELOW_THE_RUNTIME | {"rules", "runtime", "checkpoint", "inspection", "optimizer"},
 }
 ENTRY_POINTS = {"__init__", "__main__", "cli"}
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from ..codegen.render import with_source_lines
 from ..compiler.kernel import COLUMN, IDENTITY, REPEAT, ROW, TILE, Kernel, Target, loop_of
-from ..compiler.primitives import PRIMITIVES, interpret
-from ..compiler.render import with_source_lines
 from ..language.graph import Node
+from ..language.primitives import PRIMITIVES, interpret
 from .host import HostBackend
 from .protocol import Launch, Mailbox
 

@@ -12,7 +12,7 @@ import safetensors
 from safetensors.numpy import save_file
 
 from ..backends.host import dtype_named
-from ..engine.engine import Engine
+from ..runtime.engine import Engine
 from . import disk
 from .record import record
 from .restore import Misfit, check_format, refusing, restore

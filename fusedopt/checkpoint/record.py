@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from ..backends.protocol import View
-from ..engine.cohorts import Cohort
-from ..engine.engine import Engine
-from ..engine.hyper import plain
-from ..engine.tensors import Store
 from ..language.extents import ELEMENT, MODEL, TENSOR, varies
 from ..language.trace import Slot
+from ..runtime.cohorts import Cohort
+from ..runtime.engine import Engine
+from ..runtime.hyper import plain
+from ..runtime.tensors import Store
 from .view import counts_of, stores_of
 
 FORMAT = 1

@@ -10,14 +10,14 @@ import numpy as np
 
 from ..compiler import int8
 from ..compiler.formats import COMPANION
-from ..engine.cohorts import Counts
-from ..engine.engine import Engine
-from ..engine.hyper import Group, Settings, plain
-from ..engine.state import model_slot
-from ..engine.tensors import FLOATS, Request, Store, Tensor, headers_shape, new_stores
 from ..language.errors import RuleError
 from ..language.extents import ELEMENT, MODEL, along, stored_shape
 from ..language.trace import Slot
+from ..runtime.cohorts import Counts
+from ..runtime.engine import Engine
+from ..runtime.hyper import Group, Settings, plain
+from ..runtime.state import model_slot
+from ..runtime.tensors import FLOATS, Request, Store, Tensor, headers_shape, new_stores
 from .record import EXTENTS, FORMAT, HEADERS, slots_by_tensor
 from .view import count_names
 

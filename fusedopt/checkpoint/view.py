@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..compiler import int8
-from ..engine.engine import Engine
-from ..engine.hyper import Group, UnknownName
-from ..engine.tensors import Store, Tensor
 from ..language.rule import suggest
+from ..runtime.engine import Engine
+from ..runtime.hyper import Group, UnknownName
+from ..runtime.tensors import Store, Tensor
 
 
 def count_names(group: Group) -> list[str]:

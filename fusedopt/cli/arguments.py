@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .. import __version__
-from ..engine.options import ROUNDINGS, STATE_DTYPES
 from ..inspection.checking import BACKENDS, DTYPES
 from ..inspection.dry import TARGETS
+from ..runtime.options import ROUNDINGS, STATE_DTYPES
 from . import commands
 
 _EXAMPLES = """\

@@ -8,12 +8,12 @@ from .. import cache as kernel_cache
 from .. import inspection, rules
 from ..backends.llvm.jit import host
 from ..backends.llvm.threads import default_threads
-from ..engine.engine import Engine
 from ..inspection.checking import DTYPES, check_showing
 from ..inspection.dry import dry_engine
 from ..inspection.emitting import as_one_file
 from ..inspection.words import counted, paragraphs, section, size, table
 from ..language.rule import Rule, layers_of, title_of
+from ..runtime.engine import Engine
 from .loading import load_rule
 from .terminal import print_code, progress
 

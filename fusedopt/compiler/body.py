@@ -18,8 +18,8 @@ import numpy as np
 
 from ..language.extents import ELEMENT
 from ..language.graph import Graph, Node, live
+from ..language.values import Value, constant, leaf
 from .kernel import BLOCK, IDENTITY
-from .values import Value, constant, leaf
 
 
 class Operand(NamedTuple):

@@ -10,7 +10,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from .values import Value, select, smaller
+from ..language.values import Value, select, smaller
 
 _LN2 = Fraction("0.6931471805599453094172321214581765680755")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .values import Value, larger, select, smaller
+from ..language.values import Value, larger, select, smaller
 
 STORAGE = {"float16": "uint16", "bfloat16": "uint16", "float32": "float32", "float64": "float64"}
 

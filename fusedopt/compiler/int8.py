@@ -16,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..language.graph import Graph, live
+from ..language.primitives import interpret
+from ..language.values import Value, larger, leaf, select, smaller
 from .formats import BINADE, INFINITY, QUIET_NAN
 from .kernel import BLOCK
-from .primitives import interpret
-from .values import Value, larger, leaf, select, smaller
 
 SMALLEST = 4096  # the fewest elements of a tensor whose state is narrowed
 

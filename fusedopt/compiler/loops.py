@@ -7,11 +7,11 @@ import numpy as np
 
 from ..language.extents import ELEMENT, STEP, varies
 from ..language.graph import Graph, Node, live
+from ..language.primitives import PRIMITIVES
+from ..language.values import Value, constant, leaf, select, smaller
 from .body import POSITION, Body, Operand
 from .kernel import BLOCK, BLOCKS, COLUMN, IDENTITY, LANES, REPEAT, ROW, TILE, Kernel, Stream
 from .layout import AHEAD, AHEAD_BYTES, CACHE_LINE, Pattern
-from .primitives import PRIMITIVES
-from .values import Value, constant, leaf, select, smaller
 
 _WHOLE_TABLE = ("param", "state", "input", "position")  # with sparse rows, all else holds just the listed rows
 _ACCESSES = {

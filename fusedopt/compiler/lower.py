@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from ..language.extents import ELEMENT, MODEL, STEP, TENSOR, describe, varies
 from ..language.graph import Node
+from ..language.values import Value, constant, leaf, select
 from . import elementary, formats, int8
 from .body import Body, Operand
 from .hoist import Hoisted, label_of
 from .kernel import Target
 from .noise import Noise
 from .plan import Stage
-from .values import Value, constant, leaf, select
 
 _SPELLINGS: dict[str, Callable[..., Value]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "lt", "le", "xor")},

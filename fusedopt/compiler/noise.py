@@ -4,8 +4,8 @@ import hashlib
 
 import numpy as np
 
+from ..language.values import Value
 from .elementary import standard_normal
-from .values import Value
 
 GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio
 SPLITMIX = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)

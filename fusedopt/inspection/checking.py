@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..engine.options import one_of
-from ..engine.state import model_slot
-from ..engine.tensors import FLOATS
 from ..language.errors import RuleError
 from ..language.extents import ELEMENT, MODEL, Shape
 from ..language.graph import live
 from ..language.rule import Rule, as_rule, layers_of, title_of
 from ..language.trace import Trace
 from ..optimizer import Optimizer
+from ..runtime.options import one_of
+from ..runtime.state import model_slot
+from ..runtime.tensors import FLOATS
 from ..transfer import to_device
 from .diagnosis import fault_blocks
 from .dry import float_name

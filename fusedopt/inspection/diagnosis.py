@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.engine import Engine
-from ..engine.journal import some_names
 from ..language.extents import ELEMENT, has_axes
+from ..runtime.engine import Engine
+from ..runtime.journal import some_names
 from .blame import Blame, Fault
 from .reference import Reference
 from .shares import Share, shares_of

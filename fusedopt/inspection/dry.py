@@ -10,14 +10,14 @@ import numpy as np
 from ..backends.host import HostBackend
 from ..backends.llvm.jit import host
 from ..backends.protocol import ITEMSIZE, Launch, Mailbox, View
-from ..compiler import llvm, opencl
+from ..codegen import llvm, opencl
 from ..compiler.kernel import Kernel, Target
 from ..compiler.layout import dense_strides
-from ..engine.engine import Engine
-from ..engine.options import Options, one_of
-from ..engine.tensors import FLOATS
 from ..language.extents import Shape
 from ..optimizer import describe, group
+from ..runtime.engine import Engine
+from ..runtime.options import Options, one_of
+from ..runtime.tensors import FLOATS
 
 TARGETS = ("llvm", "opencl")
 MOST_ELEMENTS = 2**48

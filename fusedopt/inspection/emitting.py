@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..engine.engine import Engine
+from ..runtime.engine import Engine
 from .dry import dry_engine
 from .listing import kernels
 

@@ -7,16 +7,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ..compiler.plan import NONFINITE, Stage, model_key
-from ..engine.cohorts import Cohort, Path
-from ..engine.engine import Engine, Step
-from ..engine.jobs import Job, Part
-from ..engine.journal import branch, some_names
-from ..engine.program import Program
-from ..engine.tensors import Tensor
 from ..language.extents import ELEMENT, MODEL, TENSOR, canonical, describe
 from ..language.formula import formula, place_of
 from ..language.graph import Node, live
 from ..rules import checks
+from ..runtime.cohorts import Cohort, Path
+from ..runtime.engine import Engine, Step
+from ..runtime.jobs import Job, Part
+from ..runtime.journal import branch, some_names
+from ..runtime.program import Program
+from ..runtime.tensors import Tensor
 from .listing import is_pass, jobs_by_kernel
 from .words import MOST_ITEMS, Text, counted, paragraphs, section, size, some, table
 

@@ -4,10 +4,10 @@ import functools
 
 from ..backends.protocol import Backend
 from ..compiler.kernel import Kernel
-from ..engine.engine import Engine
-from ..engine.jobs import Job
-from ..engine.program import Program
 from ..language.extents import ELEMENT
+from ..runtime.engine import Engine
+from ..runtime.jobs import Job
+from ..runtime.program import Program
 from .words import highlighted
 
 

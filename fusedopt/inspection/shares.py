@@ -11,18 +11,18 @@ from ..checkpoint.view import shown
 from ..compiler import formats
 from ..compiler.layout import dense_strides
 from ..compiler.noise import Noise
-from ..compiler.primitives import interpret
-from ..compiler.values import Value, leaf
-from ..engine.cohorts import Cohort, Paths, Regroup, Roster
-from ..engine.engine import Engine
-from ..engine.feed import Intake
-from ..engine.hyper import take_apart
-from ..engine.options import refuse_unsound
-from ..engine.sparse import Rows
-from ..engine.state import model_slot
-from ..engine.tensors import Tensor
 from ..language.extents import ELEMENT, MODEL, domain, varies
 from ..language.graph import Graph, Node, live
+from ..language.primitives import interpret
+from ..language.values import Value, leaf
+from ..runtime.cohorts import Cohort, Paths, Regroup, Roster
+from ..runtime.engine import Engine
+from ..runtime.feed import Intake
+from ..runtime.hyper import take_apart
+from ..runtime.options import refuse_unsound
+from ..runtime.sparse import Rows
+from ..runtime.state import model_slot
+from ..runtime.tensors import Tensor
 from ..transfer import to_host
 
 

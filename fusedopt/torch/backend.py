@@ -8,7 +8,7 @@ import torch
 from ..backends.host import dtype_named
 from ..backends.llvm import LlvmBackend
 from ..backends.protocol import ITEMSIZE, Matcher, Unusable, View
-from ..engine.overlap import reach
+from ..runtime.overlap import reach
 from .matcher import TensorMatcher, native
 
 _DTYPES = {getattr(torch, name): name for name in ITEMSIZE}

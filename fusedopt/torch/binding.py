@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from ..backends.protocol import Unusable
-from ..engine.engine import Engine, Step
-from ..engine.feed import Feed
-from ..engine.hyper import Group
-from ..engine.options import Options
-from ..engine.report import Report
-from ..engine.tensors import Shard, Tensor
 from ..language.rule import Rule, as_rule
 from ..rules import clip_by_global_norm
+from ..runtime.engine import Engine, Step
+from ..runtime.feed import Feed
+from ..runtime.hyper import Group
+from ..runtime.options import Options
+from ..runtime.report import Report
+from ..runtime.tensors import Shard, Tensor
 from .backend import TorchBackend
 from .distributed import Disagreement, Peers, is_dtensor, local_of
 from .members import Member, kind_of

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ..backends.protocol import Unusable
-from ..engine.tensors import Shard
+from ..runtime.tensors import Shard
 
 Exchanges = Sequence[tuple[str, Sequence[int]]]  # the kind of each all-reduce of a step, and the sizes of its arrays
 

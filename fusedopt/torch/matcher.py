@@ -9,8 +9,8 @@ import torch
 
 from ..backends.llvm.jit import Function, Machine
 from ..backends.protocol import DIFFERENT, ITEMSIZE, MOVED, SAME, Matcher, View
-from ..compiler.render import template
-from ..engine.overlap import reach
+from ..codegen.render import template
+from ..runtime.overlap import reach
 
 _FIELDS = ("dtype", "dim", "sizes", "strides", "storage_offset", "storage_size", "data_ptr")
 _GETTERS = [f"aoti_torch_get_{field}" for field in _FIELDS]

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from ..backends.protocol import Unusable
-from ..engine.sparse import Rows
-from ..engine.tensors import FLOATS, Tensor
 from ..language.extents import ELEMENT, stored_shape, varies
+from ..runtime.sparse import Rows
+from ..runtime.tensors import FLOATS, Tensor
 from .backend import unsupported, view_of
 from .distributed import is_dtensor, local_of, shard_of
 

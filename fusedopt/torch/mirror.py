@@ -19,12 +19,12 @@ from ..checkpoint.record import HEADERS
 from ..checkpoint.restore import Saved, stores_from
 from ..checkpoint.view import count_names, stores_of
 from ..compiler import int8
-from ..engine.cohorts import Cohort, Counts
-from ..engine.engine import Engine
-from ..engine.state import State, model_slot
-from ..engine.tensors import UNBORN, Store, Tensor
 from ..language.extents import ELEMENT, MODEL, stored_shape
 from ..language.trace import Slot
+from ..runtime.cohorts import Cohort, Counts
+from ..runtime.engine import Engine
+from ..runtime.state import State, model_slot
+from ..runtime.tensors import UNBORN, Store, Tensor
 from .backend import as_array, as_tensor
 from .members import Member
 

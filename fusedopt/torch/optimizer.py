@@ -10,10 +10,10 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from .. import inspection
-from ..engine.interrupts import new_lock, uninterrupted
-from ..engine.options import Options
-from ..engine.report import NOTHING_TO_REPORT, Report
 from ..language.rule import as_rule, layers_of
+from ..runtime.interrupts import new_lock, uninterrupted
+from ..runtime.options import Options
+from ..runtime.report import NOTHING_TO_REPORT, Report
 from . import saving
 from .binding import SKIPPED, Binding, Groups, Setup
 from .distributed import enclosing_zero

@@ -14,8 +14,8 @@ import pytest
 import fusedopt as fo
 from fusedopt.backends.llvm import LlvmBackend, backend, jit, runtime
 from fusedopt.backends.protocol import View
+from fusedopt.codegen.llvm import render
 from fusedopt.compiler import int8
-from fusedopt.compiler.llvm import render
 
 BFLOAT16 = ml_dtypes.bfloat16
 LENGTHS = [(length,) for length in range(131)]

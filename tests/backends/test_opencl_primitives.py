@@ -10,11 +10,11 @@ import pytest
 import fusedopt as fo
 from fusedopt.backends.opencl import OpenclBackend
 from fusedopt.backends.protocol import Launch
+from fusedopt.codegen.opencl_names import OpenclNames
 from fusedopt.compiler.kernel import COLUMN, LANES, ROW, Kernel, Stream
-from fusedopt.compiler.opencl_names import OpenclNames
-from fusedopt.compiler.primitives import PRIMITIVES, interpret
-from fusedopt.compiler.values import Value, constant, leaf, select
 from fusedopt.language.graph import Graph, live
+from fusedopt.language.primitives import PRIMITIVES, interpret
+from fusedopt.language.values import Value, constant, leaf, select
 
 DTYPES = ("float32", "float64", "uint8", "uint16", "uint32", "uint64", "int64")
 LENGTH = 48

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from fusedopt.compiler import elementary
-from fusedopt.compiler.primitives import interpret
-from fusedopt.compiler.values import leaf
 from fusedopt.language.graph import Graph, live
+from fusedopt.language.primitives import interpret
+from fusedopt.language.values import leaf
 
 pytestmark = [
     pytest.mark.parametrize("dtype", ["float32", "float64"]),

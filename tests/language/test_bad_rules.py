@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 import pytest
-from engine.common import HOST, Run, momentum, ones
+from runtime.common import HOST, Run, momentum, ones
 
 import fusedopt as fo
 

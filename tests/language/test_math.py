@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from engine.common import HOST, Run, assert_same, floats, momentum, ones
+from runtime.common import HOST, Run, assert_same, floats, momentum, ones
 
 import fusedopt as fo
 

@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from engine.common import HOST, Run, assert_same, floats, normalized, ones, view, whole_numbers
+from runtime.common import HOST, Run, assert_same, floats, normalized, ones, view, whole_numbers
 
 import fusedopt as fo
 

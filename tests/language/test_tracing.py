@@ -7,7 +7,7 @@ import pickle
 
 import numpy as np
 import pytest
-from engine.common import HOST, Run, assert_same, floats, momentum, ones, whole_numbers
+from runtime.common import HOST, Run, assert_same, floats, momentum, ones, whole_numbers
 
 import fusedopt as fo
 

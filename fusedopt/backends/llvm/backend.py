@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ...codegen.llvm import KERNEL_TEMPLATES, render
+from ...codegen.render import template
 from ...compiler.kernel import Kernel
-from ...compiler.llvm import KERNEL_TEMPLATES, render
-from ...compiler.render import template
 from ..host import HostBackend
 from ..protocol import Launch, Mailbox, Matcher, View
 from .jit import host

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...compiler.render import template
+from ...codegen.render import template
 from ..protocol import DIFFERENT, MOVED, SAME, Matcher
 from .jit import Function, Machine
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...compiler.render import template
+from ...codegen.render import template
 from ..protocol import Launch, Mailbox
 from .jit import Function, Machine
 

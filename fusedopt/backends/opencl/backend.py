@@ -10,8 +10,8 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
+from ...codegen.opencl import render
 from ...compiler.kernel import Kernel
-from ...compiler.opencl import render
 from ..protocol import ITEMSIZE, Backend, Launch, Mailbox, Matcher, Unusable, View
 from . import devices, memory
 from .launches import DeviceMailbox, Launcher

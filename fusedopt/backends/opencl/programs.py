@@ -10,8 +10,8 @@ from typing import Any
 import pyopencl as cl
 
 from ... import cache
+from ...codegen.opencl import render
 from ...compiler.kernel import Kernel
-from ...compiler.opencl import render
 from .devices import describe
 
 _OLD_POCL = (

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..language.graph import Node
+from .graph import Node
 
 Spelling = str | tuple[str, str, str]
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..compiler.kernel import COLUMN, IDENTITY, REPEAT, ROW, TILE, Kernel, is_vector, loop_of
 from ..language.graph import Node, live
-from .kernel import COLUMN, IDENTITY, REPEAT, ROW, TILE, Kernel, is_vector, loop_of
+from ..language.primitives import PRIMITIVES, spelled
 from .opencl_expressions import TYPES, Code, lane_numbers, literal, primitive, splat
 from .opencl_names import OpenclNames
-from .primitives import PRIMITIVES, spelled
 from .render import comment, template, with_source_lines
 
 _STORES = ("store", "store_run", "scatter")

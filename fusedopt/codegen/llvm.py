@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..compiler.kernel import BLOCK, BLOCKS, COLUMN, IDENTITY, REPEAT, ROW, TILE, Kernel, is_vector, loop_of
 from ..language.graph import Node
-from .kernel import BLOCK, BLOCKS, COLUMN, IDENTITY, REPEAT, ROW, TILE, Kernel, is_vector, loop_of
-from .primitives import PRIMITIVES, spelled
+from ..language.primitives import PRIMITIVES, spelled
 from .render import Names, comment, template, with_source_lines
 
 KERNEL_TEMPLATES = ("llvm/kernel.ll.j2", "llvm/tile.ll.j2", "llvm/jobs.ll.j2")

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from engine.common import HOST, Run, assert_same, floats, momentum, ones, whole_numbers
+from runtime.common import HOST, Run, assert_same, floats, momentum, ones, whole_numbers
 
 import fusedopt as fo
 from fusedopt.backends import numpy as interpreter

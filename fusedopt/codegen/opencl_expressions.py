@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..compiler.kernel import is_vector
 from ..language.graph import Node
-from .kernel import is_vector
-from .primitives import PRIMITIVES, spelled
+from ..language.primitives import PRIMITIVES, spelled
 
 _MASKS = {1: "char", 2: "short", 4: "int", 8: "long"}
 TYPES = {"bool": "bool", "float32": "float", "float64": "double"}

@@ -7,7 +7,7 @@ import types
 
 import numpy as np
 import pytest
-from engine.common import HOST, Run, assert_same, momentum, ones, view
+from runtime.common import HOST, Run, assert_same, momentum, ones, view
 
 import fusedopt as fo
 

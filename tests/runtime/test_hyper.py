@@ -4,8 +4,8 @@ import fractions
 
 import numpy as np
 import pytest
-from engine.common import HOST, Run, assert_same, floats, momentum, ones, overwrite, whole_numbers
 from ml_dtypes import bfloat16
+from runtime.common import HOST, Run, assert_same, floats, momentum, ones, overwrite, whole_numbers
 
 import fusedopt as fo
 

@@ -5,7 +5,7 @@ from typing import Any, Union
 
 import numpy as np
 
-from ..language.graph import Graph, Node
+from .graph import Graph, Node
 
 Operand = Union["Value", float]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from engine.common import HOST, Run, assert_same, momentum, normalized, ones, whole_numbers
+from runtime.common import HOST, Run, assert_same, momentum, normalized, ones, whole_numbers
 from support import Backend
 
 import fusedopt as fo

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from engine.common import HOST, Run, assert_same, floats, ones
+from runtime.common import HOST, Run, assert_same, floats, ones
 
 import fusedopt as fo
 

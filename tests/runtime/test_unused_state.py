@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from engine.common import HOST, Run, assert_same, floats, momentum, ones
+from runtime.common import HOST, Run, assert_same, floats, momentum, ones
 
 import fusedopt as fo
 

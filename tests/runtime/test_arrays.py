@@ -5,8 +5,8 @@ import os
 
 import numpy as np
 import pytest
-from engine.common import HOST, Run, assert_same, floats, momentum, ones, view, whole_numbers
 from ml_dtypes import bfloat16
+from runtime.common import HOST, Run, assert_same, floats, momentum, ones, view, whole_numbers
 
 import fusedopt as fo
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from ..backends.protocol import Backend
 from ..cache import cache_info
+from ..codegen.render import Names
 from ..compiler.kernel import Kernel
-from ..compiler.render import Names
 from ..language.formula import formula, place_of
 from ..language.graph import Node
 from .cohorts import Path
