@@ -30,9 +30,10 @@ from .functions import (
 )
 from .rule import Rule, rule
 from .state import Inner, State
+from .update import update
 
 __all__ = [
     "Expr", "Inner", "Rule", "RuleError", "State", "amax", "atan2", "clip", "copysign", "exp", "expm1",
     "floor", "isfinite", "lerp", "log", "log1p", "maximum", "mean", "minimum", "norm", "normal", "rsqrt", "rule",
-    "sign", "sqrt", "square", "sum", "tanh", "uniform", "where",
+    "sign", "sqrt", "square", "sum", "tanh", "uniform", "update", "where",
 ]  # fmt: skip
