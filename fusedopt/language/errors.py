@@ -33,11 +33,12 @@ class RuleError(Exception):
 
 
 def is_users(frame: FrameType) -> bool:
-    return not frame.f_code.co_filename.startswith(_NOT_THE_USERS)
+    is_torchs = str(frame.f_globals.get("__name__")).startswith("torch.")
+    return not is_torchs and not frame.f_code.co_filename.startswith(_NOT_THE_USERS)
 
 
 def user_frame() -> FrameType:
-    """The nearest caller outside the language and NumPy's dispatch."""
+    """The nearest caller outside the language and the dispatch of NumPy or torch."""
     frame = sys._getframe(1)
     while frame.f_back is not None and not is_users(frame):
         frame = frame.f_back

@@ -140,6 +140,13 @@ class Expr:
             raise rule_error(f"np.{name} is not part of the rule language. {instead_of(name)}")
         return NUMPY_SPELLINGS[function](*args, **kwargs)
 
+    @classmethod
+    def __torch_function__(cls, function: Any, _: object, args: tuple[object, ...] = (), kwargs: object = None) -> Any:
+        name = getattr(function, "__name__", "").strip("_").removeprefix("linalg_").removeprefix("special_")
+        if getattr(function, "__qualname__", "").startswith(("Tensor.", "TensorBase.")):
+            raise rule_error("a rule cannot compute with a torch tensor. Use a number, or pass it as a hyperparameter.")
+        raise rule_error(f"torch's {name} needs a tensor, but this value is traced. {instead_of(name)}")
+
     def __format__(self, spec: str) -> str:
         """A hyperparameter prints as its value, so that a range check can quote it."""
         if self._node.extent != STEP:
