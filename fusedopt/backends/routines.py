@@ -1,0 +1,175 @@
+"""The matrix routines that a back end gives as `backend.routines`, and those of any library that is like NumPy."""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from .protocol import ITEMSIZE, View
+
+Run = Callable[[], object]
+
+
+class Product(Protocol):
+    def __call__(self, alpha: float = 1.0, beta: float = 1.0) -> object: ...
+
+
+class Routines(ABC):
+    """Each method prepares a call, and returns what runs it, any number of times, in order with the back end's kernels.
+
+    The views are of memory from `allocate`. They may have any strides that are not negative, so a transpose or a slice
+    is only a view. Leading axes are a batch, and are the same in all views of a call: a stride of 0 broadcasts an
+    input. An output overlaps nothing. Values are all float32 or all float64, except as `matmul` says.
+    """
+
+    bfloat16 = False  # whether products are faster in it. Only then may `matmul` be given bfloat16 views
+
+    @abstractmethod
+    def matmul(
+        self, out: View, a: View, b: View, c: View | None = None, precision: str | None = None, symmetric: bool = False
+    ) -> Product:
+        """`out = alpha * a @ b + beta * c`.
+
+        The precision "bfloat16" allows float32 operands and results to be rounded to it, which is cheapest if the
+        views are bfloat16 already. `symmetric` promises that the result is, so that one triangle may be mirrored.
+        """
+
+    @abstractmethod
+    def decompose(self, kind: str, outs: Sequence[View], x: View) -> Run:
+        """The reduced "qr" `(q, r)`, "eigh" `(values, vectors)` or "svd" `(u, s, vh)`, shaped as in NumPy.
+
+        R's diagonal is not negative, and the largest entry of each eigenvector and left singular vector is positive.
+        All results are NaN for a matrix that is not finite, or on which the library fails.
+        """
+
+    @abstractmethod
+    def argsort(self, out: View, x: View) -> Run:
+        """Stable, along the last axis, with NaN last. `out` may have any dtype that holds the indices."""
+
+    @abstractmethod
+    def take(self, out: View, x: View, indices: View) -> Run:
+        """`out[..., i] = x[..., indices[..., i]]`. `indices` has the shape of `out`."""
+
+
+def stacks(views: Sequence[View], ranks: Sequence[int]) -> Iterator[list[View]]:
+    """The same elements, in as few pieces as can each have one batch axis before their last `ranks` axes."""
+    batch = views[0].shape[: len(views[0].shape) - ranks[0]]
+    axes = [axis for axis, length in enumerate(batch) if length != 1]
+    inner = axes[-1:]
+    for axis in reversed(axes[:-1]):
+        if any(view.strides[axis] != view.strides[inner[0]] * batch[inner[0]] for view in views):
+            break
+        inner.insert(0, axis)
+    outer, count = axes[: len(axes) - len(inner)], math.prod(batch[axis] for axis in inner)
+    if not math.prod(views[0].shape):
+        return
+    for index in np.ndindex(*(batch[axis] for axis in outer)):
+        yield [
+            view.part(
+                ITEMSIZE[view.dtype] * sum(i * view.strides[axis] for i, axis in zip(index, outer, strict=True)),
+                view.dtype,
+                (count, *view.shape[len(batch) :]),
+                (view.strides[inner[-1]] if inner else 0, *view.strides[len(batch) :]),
+            )
+            for view in views
+        ]
+
+
+RANKS = {"qr": (2, 2), "eigh": (1, 2), "svd": (2, 1, 2)}  # of the results for one matrix
+
+
+class ArrayRoutines(Routines):
+    """The routines of NumPy, CuPy or a library like them, which `array` shows the back end's memory to."""
+
+    def __init__(self, library: Any, array: Callable[[View], Any]) -> None:
+        self._xp = library
+        self._array = array
+
+    def matmul(
+        self, out: View, a: View, b: View, c: View | None = None, precision: str | None = None, symmetric: bool = False
+    ) -> Product:
+        views = [out, a, b] if c is None else [out, a, b, c]
+        pieces = self._pieces(views, [2] * len(views))
+        return functools.partial(self._products, pieces, precision, symmetric)
+
+    def decompose(self, kind: str, outs: Sequence[View], x: View) -> Run:
+        pieces = self._pieces([x, *outs], (2, *RANKS[kind]))
+        return functools.partial(self._each, functools.partial(self.decompose_arrays, kind), pieces)
+
+    def argsort(self, out: View, x: View) -> Run:
+        return functools.partial(self._each, self.argsort_arrays, self._pieces([out, x], (1, 1)))
+
+    def take(self, out: View, x: View, indices: View) -> Run:
+        return functools.partial(self._each, self.take_arrays, self._pieces([out, x, indices], (1, 1, 1)))
+
+    def _pieces(self, views: Sequence[View], ranks: Sequence[int]) -> list[list[Any]]:
+        return [[self._array(view) for view in stack] for stack in stacks(views, ranks)]
+
+    def _each(self, function: Callable[..., None], pieces: list[list[Any]]) -> None:
+        """Every call of the library goes through here, with arrays that have one batch axis."""
+        for arrays in pieces:
+            function(*arrays)
+
+    def _products(
+        self, pieces: list[list[Any]], precision: str | None, symmetric: bool, alpha: float = 1.0, beta: float = 1.0
+    ) -> None:
+        self._each(functools.partial(self._product, alpha, beta), pieces)
+
+    def _product(self, alpha: float, beta: float, out: Any, a: Any, b: Any, c: Any = None) -> None:
+        self._xp.matmul(a, b, out=out)
+        if alpha != 1:
+            out *= alpha
+        if c is not None:
+            out += c if beta == 1 else beta * c
+
+    def decompose_arrays(self, kind: str, x: Any, *outs: Any) -> None:
+        xp = self._xp
+        sound = self._finite(x)
+        try:
+            results = getattr(self, f"_{kind}")(xp.where(sound[:, None, None], x, 0))  # LAPACK may never end on a NaN
+        except self._failure:
+            for i in range(len(x)):
+                if len(x) > 1:
+                    self.decompose_arrays(kind, x[i : i + 1], *(out[i : i + 1] for out in outs))
+                else:
+                    for out in outs:
+                        out[...] = math.nan
+            return
+        for result in results:
+            sound = sound & self._finite(result)
+        for out, result in zip(outs, results, strict=True):
+            out[...] = xp.where(sound.reshape(-1, *[1] * (out.ndim - 1)), result, math.nan)
+
+    _failure: type[Exception] = np.linalg.LinAlgError
+
+    def _finite(self, x: Any) -> Any:
+        return self._xp.isfinite(self._xp.amax(abs(x), tuple(range(1, x.ndim))))
+
+    def _qr(self, x: Any) -> tuple[Any, ...]:
+        q, r = self._xp.linalg.qr(x)
+        flip = r.diagonal(0, 1, 2) < 0
+        return self._flipped(q, flip[:, None, :]), self._flipped(r, flip[:, :, None])
+
+    def _eigh(self, x: Any) -> tuple[Any, ...]:
+        values, vectors = self._xp.linalg.eigh(x)
+        return values, self._flipped(vectors, self._points_down(vectors)[:, None, :])
+
+    def _svd(self, x: Any) -> tuple[Any, ...]:
+        u, s, vh = self._xp.linalg.svd(x, full_matrices=False)
+        flip = self._points_down(u)
+        return self._flipped(u, flip[:, None, :]), s, self._flipped(vh, flip[:, :, None])
+
+    def _points_down(self, columns: Any) -> Any:
+        return self._xp.amax(columns, 1) < -self._xp.amin(columns, 1)
+
+    def _flipped(self, x: Any, flip: Any) -> Any:
+        return self._xp.where(flip, -x, x)
+
+    def argsort_arrays(self, out: Any, x: Any) -> None:
+        out[...] = self._xp.argsort(x, axis=-1, kind="stable")
+
+    def take_arrays(self, out: Any, x: Any, indices: Any) -> None:
+        out[...] = self._xp.take_along_axis(x, indices.astype("int64").clip(0, x.shape[-1] - 1), -1)
