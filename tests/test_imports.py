@@ -12,15 +12,16 @@ import pytest
 import fusedopt as fo
 
 SOURCE = Path(fo.__file__).parent
-BELOW_THE_RUNTIME = {"language", "compiler", "codegen", "backends", "cache", "trees"}
+BELOW_THE_RUNTIME = {"language", "formats", "compiler", "codegen", "backends", "cache", "trees"}
 MAY_IMPORT = {
     "language": set(),
     "rules": {"language"},
-    "compiler": {"language"},
+    "formats": {"language"},
+    "compiler": {"language", "formats"},
     "cache": set(),
     "trees": set(),
-    "codegen": {"language", "compiler"},
-    "backends": {"language", "compiler", "codegen", "cache"},
+    "codegen": {"language", "formats", "compiler"},
+    "backends": {"language", "formats", "compiler", "codegen", "cache"},
     "runtime": BELOW_THE_RUNTIME,
     "transfer": BELOW_THE_RUNTIME | {"runtime"},
     "checkpoint": BELOW_THE_RUNTIME | {"runtime"},

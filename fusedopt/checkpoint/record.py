@@ -16,7 +16,6 @@ from ..runtime.tensors import Store
 from .view import counts_of, stores_of
 
 FORMAT = 1
-HEADERS = ":headers"  # after the name of int8 state
 EXTENTS = {"element": ELEMENT, "tensor": TENSOR, "model": MODEL}
 
 
@@ -44,11 +43,11 @@ def record(engine: Engine, keep: Callable[[np.ndarray], Any]) -> dict[str, Any]:
             "slots": {slot: _described(store, len(tensor.shape)) for slot, store in stores.items()},
             "next": sorted(upcoming[name]) if name in upcoming else None,
         }
-        state[name] = (
-            counts_of(engine, group, tensor)
-            | {slot: kept(store.view) for slot, store in stores.items()}
-            | {slot + HEADERS: kept(store.header) for slot, store in stores.items() if store.header}
-        )
+        state[name] = counts_of(engine, group, tensor) | {
+            slot + buffer.suffix: kept(view)
+            for slot, store in stores.items()
+            for buffer, view in zip(store.format.buffers, store.views, strict=True)
+        }
     groups = {group.label: {"rule": group.title, "hyper": plain(group.given)} for group in engine.groups}
     totals = {"format": FORMAT, "seed": engine.seed, "steps": engine.counts.steps}
     return totals | {"groups": groups, "tensors": tensors, "state": state}

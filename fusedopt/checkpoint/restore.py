@@ -8,20 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..compiler import int8
-from ..compiler.formats import COMPANION
+from ..formats import COMPANIONS, FLOATS, Format, coded_format
 from ..language.errors import RuleError
-from ..language.extents import ELEMENT, MODEL, along, stored_shape
+from ..language.extents import ELEMENT, MODEL, Shape, along, stored_shape
 from ..language.trace import Slot
 from ..runtime.cohorts import Counts
 from ..runtime.engine import Engine
 from ..runtime.hyper import Group, Settings, plain
 from ..runtime.state import model_slot
-from ..runtime.tensors import FLOATS, Request, Store, Tensor, headers_shape, new_stores
-from .record import EXTENTS, FORMAT, HEADERS, slots_by_tensor
+from ..runtime.tensors import Request, Store, Tensor, new_stores
+from .record import EXTENTS, FORMAT, slots_by_tensor
 from .view import count_names
-
-_COMPANIONS = {slot: rounding for rounding, (slot, _) in COMPANION.items()}
 
 
 class Misfit(ValueError):
@@ -32,8 +29,8 @@ class Saved(NamedTuple):
     """One slot of state to load. The arrays have a `shape` and a `dtype`, and are read by `np.asarray`."""
 
     slot: Slot
-    values: Any
-    headers: Any = None  # with these, the values are int8 codes
+    arrays: tuple[Any, ...]  # the values, or with `coded`, one for each of its buffers
+    coded: Format | None = None
 
 
 def load_state_dict(engine: Engine, saved: Mapping[str, Any]) -> None:
@@ -66,7 +63,7 @@ def restore(engine: Engine, saved: Mapping[str, Any]) -> None:
         counts.by_tensor[tensor.index, : len(group.layers)] = [_whole(own, n, f'"{name}"') for n in count_names(group)]
         described = _field(about, "slots", Mapping, f'"{name}"')
         slots[tensor] = {slot: _saved(tensor, slot, described, own) for slot in described}
-        listed = {*count_names(group), *described, *(slot + HEADERS for slot in described)}
+        listed = {*count_names(group), *(key for slot in described for key in _keys(slot, slots[tensor][slot].coded))}
         for extra in own.keys() - listed:
             raise Misfit(f'"{name}" has the state {extra!r}, which is not among its slots.')
     _check_shared(engine, slots)
@@ -95,28 +92,30 @@ def stores_from(engine: Engine, slots: Mapping[Tensor, Mapping[str, Saved]]) -> 
     wanted: dict[object, tuple[Request, Saved]] = {}
     for tensor, own in slots.items():
         for name, saved in own.items():
-            if name in _COMPANIONS and not (tensor.is_narrow and _COMPANIONS[name] == engine.options.rounding):
+            if name in COMPANIONS and not (tensor.is_narrow and COMPANIONS[name].name == engine.options.rounding):
                 continue
             is_shared = saved.slot.extent == MODEL
             key = keys[tensor, name] = model_slot(engine.members[tensor.name][0], name) if is_shared else (tensor, name)
             format = engine.state.format_of(tensor, name, saved.slot)
             wanted.setdefault(key, (Request(tensor, saved.slot, format, born=-1), saved))
     stores = dict(zip(wanted, new_stores(engine.backend, [request for request, _ in wanted.values()]), strict=True))
-    for store, (_, saved) in zip(stores.values(), wanted.values(), strict=True):
-        _write(engine, store, saved)
+    for store, (request, saved) in zip(stores.values(), wanted.values(), strict=True):
+        _write(engine, store, saved, stored_shape(saved.slot.extent, request.tensor.shape))
     return {t: {name: stores[keys[t, name]] for name in own if (t, name) in keys} for t, own in slots.items()}
 
 
-def _write(engine: Engine, store: Store, saved: Saved) -> None:
-    values, headers = np.asarray(saved.values), None if saved.headers is None else np.asarray(saved.headers)
-    if store.header is None and headers is not None:
-        values = int8.decode_array(values.reshape(-1), headers)
-    elif store.header:
-        if headers is None:
-            values, headers = int8.encode_array(values.reshape(-1))
-        engine.backend.write(store.header, headers)
+def _write(engine: Engine, store: Store, saved: Saved, shape: Shape) -> None:
+    arrays = [np.asarray(array) for array in saved.arrays]
+    if saved.coded is not store.format:
+        values = saved.coded.to_values(arrays, shape) if saved.coded else arrays[0].reshape(shape)
+        arrays = store.format.from_values(values)
     with np.errstate(all="ignore"):
-        engine.backend.write(store.view, values.reshape(store.view.shape))
+        for view, array in zip(store.views, arrays, strict=True):
+            engine.backend.write(view, array.reshape(view.shape))
+
+
+def _keys(slot: str, coded: Format | None) -> list[str]:
+    return [slot + buffer.suffix for buffer in coded.buffers] if coded else [slot]
 
 
 def _same_names(found: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
@@ -145,14 +144,17 @@ def _saved(tensor: Tensor, name: str, described: Mapping[str, Any], own: Mapping
     if per not in EXTENTS if isinstance(per, str) else any(axis not in range(len(tensor.shape)) for axis in per):
         raise Misfit(f"{who} has one value for each {per!r}, which this tensor does not have.")
     extent = EXTENTS[per] if isinstance(per, str) else along(*{int(axis) for axis in per})
-    if name in _COMPANIONS and extent != ELEMENT:
+    if name in COMPANIONS and extent != ELEMENT:
         raise Misfit(f"{who} must have one value for each element.")
-    values, headers = own.get(name), own.get(name + HEADERS)
-    shape = stored_shape(extent, tensor.shape)
-    if headers is not None and extent == ELEMENT:
-        _check_array(headers, f"the header array of {who}", headers_shape(shape), ["uint8"])
-    _check_array(values, who, shape, FLOATS if headers is None or extent != ELEMENT else ["uint8"])
-    return Saved(Slot(extent, _field(about, "narrowable", bool, who)), values, headers if extent == ELEMENT else None)
+    shape, coded = stored_shape(extent, tensor.shape), coded_format(name, own) if extent == ELEMENT else None
+    arrays = tuple(own.get(key) for key in _keys(name, coded))
+    if coded:
+        for array, buffer in zip(arrays, coded.buffers, strict=True):
+            part = f"the array {name + buffer.suffix!r} of {who}" if buffer.suffix else who
+            _check_array(array, part, buffer.shape(shape), [buffer.dtype])
+    else:
+        _check_array(arrays[0], who, shape, FLOATS)
+    return Saved(Slot(extent, _field(about, "narrowable", bool, who)), arrays, coded)
 
 
 def _check_array(array: Any, who: str, shape: tuple[int, ...], dtypes: Iterable[str]) -> None:
@@ -169,7 +171,7 @@ def _check_shared(engine: Engine, slots: Mapping[Tensor, Mapping[str, Saved]]) -
     seen: dict[object, tuple[str, np.ndarray]] = {}
     for tensor, own in slots.items():
         for name in (name for name, saved in own.items() if saved.slot.extent == MODEL):
-            value = np.asarray(own[name].values)
+            value = np.asarray(own[name].arrays[0])
             first, theirs = seen.setdefault(model_slot(engine.members[tensor.name][0], name), (tensor.name, value))
             if not np.array_equal(value, theirs, equal_nan=True):
                 raise Misfit(f'"{first}" and "{tensor.name}" share the state {name!r}, but have different values.')

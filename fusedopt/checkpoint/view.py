@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..compiler import int8
 from ..language.rule import suggest
 from ..runtime.engine import Engine
 from ..runtime.hyper import Group, UnknownName
@@ -25,13 +24,12 @@ def stores_of(engine: Engine, tensor: Tensor) -> dict[str, Store]:
     return {n: s for n, s in tensor.slots.items() if engine.state.is_used(tensor, s) and (stepped or s.born < 0)}
 
 
-def shown(engine: Engine, store: Store) -> Any:
-    """The live array or, for int8, a read-only copy of the decoded values."""
+def shown(engine: Engine, tensor: Tensor, store: Store) -> Any:
+    """The live array or, for state in blocks, a read-only copy of the decoded values."""
     backend = engine.backend
-    if store.header is None:
-        return backend.array(store.view)
-    codes, headers = (backend.fetch(backend.array(view)) for view in (store.view, store.header))
-    values = int8.decode_array(codes.reshape(-1), headers).reshape(codes.shape)
+    if not store.format.blockwise:
+        return backend.array(store.views[0])
+    values = store.format.to_values([backend.fetch(backend.array(view)) for view in store.views], tensor.shape)
     values.flags.writeable = False
     return values
 
@@ -63,7 +61,7 @@ class _TensorState(Mapping[str, Any]):
         engine, tensor = self._engine, self._tensor
         counts, stores = counts_of(engine, self._group, tensor), stores_of(engine, tensor)
         if name in stores:
-            return shown(engine, stores[name])
+            return shown(engine, tensor, stores[name])
         if name in counts:
             return counts[name]
         advice = suggest(str(name), self) if engine.counts.of(tensor) else "State is made by the tensor's first step."

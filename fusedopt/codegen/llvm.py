@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..compiler.kernel import BLOCK, BLOCKS, COLUMN, IDENTITY, REPEAT, ROW, TILE, Kernel, is_vector, loop_of
+from ..compiler.kernel import BLOCKS, COLUMN, IDENTITY, REPEAT, ROW, TILE, Kernel, is_vector, loop_of
+from ..formats import BLOCK
 from ..language.graph import Node
 from ..language.primitives import PRIMITIVES, spelled
 from .render import Names, comment, template, with_source_lines

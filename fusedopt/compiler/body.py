@@ -19,7 +19,7 @@ import numpy as np
 from ..language.extents import ELEMENT
 from ..language.graph import Graph, Node, live
 from ..language.values import Value, constant, leaf
-from .kernel import BLOCK, IDENTITY
+from .kernel import IDENTITY
 
 
 class Operand(NamedTuple):
@@ -30,6 +30,9 @@ class Operand(NamedTuple):
     dtype: str  # as stored
     extent: int
     label: str
+    buffer: int = 0  # which of a slot's buffers it is
+    per: int = 1  # how many values share one of its elements
+    blockwise: bool = False  # it lies in C order, and is written in whole blocks
 
 
 POSITION = Operand("position", None, "int64", ELEMENT, "index")  # has strides like an array, but no memory
@@ -64,7 +67,7 @@ class Body:
     @property
     def blocks(self) -> list[Operand]:
         """The codes of the block-wise state that it touches."""
-        return [operand for operand in self.operands if operand.role == "state" and operand.dtype == "uint8"]
+        return [operand for operand in self.operands if operand.blockwise and not operand.buffer]
 
     @functools.cached_property
     def work(self) -> int:
@@ -80,7 +83,7 @@ class Body:
     def bytes_per_value(self) -> float:
         """Read plus written, for each value of its own extent."""
         moved = (o for o in [*self.reads, *self.writes] if o.extent == self.extent and o != POSITION)
-        return sum(np.dtype(o.dtype).itemsize / (BLOCK if o.role == "header" else 1) for o in moved)
+        return sum(np.dtype(o.dtype).itemsize / o.per for o in moved)
 
 
 def utility(job: str, kind: str, wide: str, target: int = ELEMENT) -> Body:

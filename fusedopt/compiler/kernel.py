@@ -42,8 +42,6 @@ from ..language.graph import Node
 TILE, ROW, COLUMN, REPEAT = 0, 1, 2, 4
 LANES, BLOCKS = 8, 16  # a value for each lane; or for each block of lanes, in a kernel that has several
 
-BLOCK = 16  # elements that share a header of block-wise state
-
 IDENTITY = {"add": 0.0, "max": -math.inf}
 
 

@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..formats import BLOCK
 from ..language.extents import Shape, domain
 from .body import Body, Operand
-from .kernel import BLOCK, Target
+from .kernel import Target
 
 AHEAD = 8  # how many sparse rows ahead to prefetch
 AHEAD_BYTES, CACHE_LINE = 2048, 64  # the same for dense runs: a CPU's own prefetcher starts anew in every page
@@ -95,7 +96,7 @@ def _dimensions(body: Body, shape: Shape, given: Mapping[Operand, Shape]) -> lis
     strides = []
     for operand in body.operands:
         own = domain(operand.extent, shape)
-        steps = given.get(operand) or dense_strides(own)
+        steps = (not operand.blockwise and given.get(operand)) or dense_strides(own)
         strides.append([step * (size != 1) for step, size in zip(steps, own, strict=True)])
     full = [operand for operand in [*body.blocks, *body.writes, *body.reads] if operand.extent == body.extent]
     lead = strides[body.operands.index(full[0])] if full else list(dense_strides(shape))
@@ -172,7 +173,7 @@ def _in_c_order(body: Body, dimensions: list[_Dimension], target: Target) -> Lay
     return flat._replace(
         pattern=flat.pattern._replace(steps=_steps(strides), in_order=in_order),
         fields=flat.fields | _geometry(dimensions, strides),
-        slow=f"int8 state is in blocks of {BLOCK} in C order, which its runs of {sizes[-1]} do not line up with",
+        slow=f"its state is in blocks of {BLOCK} in C order, which its runs of {sizes[-1]} do not line up with",
     )
 
 

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from ..formats import BLOCK
 from ..language.extents import ELEMENT, STEP, varies
 from ..language.graph import Graph, Node, live
 from ..language.primitives import PRIMITIVES
 from ..language.values import Value, constant, leaf, select, smaller
 from .body import POSITION, Body, Operand
-from .kernel import BLOCK, BLOCKS, COLUMN, IDENTITY, LANES, REPEAT, ROW, TILE, Kernel, Stream
+from .kernel import BLOCKS, COLUMN, IDENTITY, LANES, REPEAT, ROW, TILE, Kernel, Stream
 from .layout import AHEAD, AHEAD_BYTES, CACHE_LINE, Pattern
 
 _WHOLE_TABLE = ("param", "state", "input", "position")  # with sparse rows, all else holds just the listed rows
@@ -151,7 +152,7 @@ class _Loops:
 
     def _locate(self, operand: Operand, ahead: int = 0) -> tuple[str, Value]:
         """How the operand is reached from a vector of columns ("one", "blocks", "run" or "each"), and where."""
-        if operand.role == "header":
+        if operand.per == BLOCK:
             codes = next(codes for codes in self._body.blocks if codes.name == operand.name)
             access, offset = self._locate(codes)
             if access == "run" and self._pattern.whole_blocks:

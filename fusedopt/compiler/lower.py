@@ -2,13 +2,15 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ..formats import FLOATS, ROUNDINGS, Float, Format, Narrow
+from ..formats.floats import FLOAT16, NATIVE_FLOAT16
 from ..language.extents import ELEMENT, MODEL, STEP, TENSOR, describe, varies
 from ..language.graph import Node
 from ..language.values import Value, constant, leaf, select
-from . import elementary, formats, int8
+from . import elementary
 from .body import Body, Operand
 from .hoist import Hoisted, label_of
 from .kernel import Target
@@ -50,8 +52,8 @@ class Storage(NamedTuple):
 
     param: str
     grad: str | None
-    slots: tuple[tuple[str, str], ...]  # name and format
-    inputs: tuple[tuple[str, str], ...]  # likewise, of hyperparameters that are arrays
+    slots: tuple[tuple[str, Format], ...]  # by name
+    inputs: tuple[tuple[str, str], ...]  # name and dtype, of hyperparameters that are arrays
     rounding: str
     sparse: bool
     huge: bool  # its indices need more than 32 bits
@@ -70,13 +72,14 @@ class _Lowering:
         self._values: dict[Node, Value] = {}
         self._nodes = stage.nodes()
         state = [*stage.stores, *(node.attr for node in self._nodes if node.op == "state" and node.extent == ELEMENT)]
-        is_double = "float64" in [storage.param, *(self._slots[slot] for slot in state)]
+        is_double = "float64" in [storage.param, *(self._slots[slot].name for slot in state)]
         self._compute = target.wide if stage.extent != ELEMENT else "float64" if is_double else "float32"
         sparse = storage.sparse and varies(stage.extent, 0)
         self._body = Body(title, stage.extent, self._compute, sparse, _notes(stage, storage))
         self._graph = self._body.graph
-        self._param = self._operand("param", None, storage.param, ELEMENT, "p")
-        self._grad = self._operand("grad", None, storage.grad or storage.param, ELEMENT, "g")
+        self._param = Operand("param", None, FLOATS[storage.param].stored, ELEMENT, "p")
+        self._grad = Operand("grad", None, FLOATS[storage.grad or storage.param].stored, ELEMENT, "g")
+        self._rounding = ROUNDINGS[storage.rounding]
 
     def run(self, mode: str) -> Body:
         body, stage = self._body, self._stage
@@ -140,41 +143,40 @@ class _Lowering:
         self._graph.origin = origin
         return value
 
-    def _operand(self, role: str, name: str | None, format: str, extent: int, label: str) -> Operand:
-        return Operand(role, name, "uint8" if format in ("int8", "bool") else formats.STORAGE[format], extent, label)
-
     def _scratch(self, role: str, node: Node) -> Operand:
         label = node.label or (node.attr[0] if node.op == "reduce" else "value")
         return Operand(role, node, self._wide, node.extent, f"{label}_parts" if role == "partial" else label)
 
-    def _quickest(self, format: str) -> str:
-        return formats.NATIVE_HALF if format == "float16" and self._target.converts_half else format
+    def _float(self, dtype: str) -> Float:
+        format = FLOATS[dtype]
+        return NATIVE_FLOAT16 if format is FLOAT16 and self._target.converts_half else format
 
-    def _decoded(self, operand: Operand, format: str) -> Value:
-        stored = self._body.read(operand)
-        value = formats.decode(stored, self._quickest(format)).named(operand.label)
-        stored.named(f"{operand.label}_stored")
+    def _decoded(self, format: Format, *operands: Operand) -> Value:
+        stored = [self._body.read(operand) for operand in operands]
+        value = format.decode(*stored).named(operands[0].label)
+        for each, operand in zip(stored, operands, strict=True):
+            each.named(operand.label if operand.buffer else f"{operand.label}_stored")
         return value
 
-    def _companion(self) -> Operand | None:
-        slot, format = formats.COMPANION.get(self._storage.rounding, ("", ""))
-        return self._operand("state", slot, format, ELEMENT, slot) if slot else None
+    def _companion(self) -> list[Operand]:
+        companion = self._rounding.companion
+        return _operands("state", *companion, ELEMENT) if companion else []
 
     def _weight(self) -> Value:
-        companion, storage = self._companion(), self._storage
-        if companion is None:
-            return self._decoded(self._param, storage.param)
-        stored, extra = self._body.read(self._param), self._body.read(companion)
-        return formats.read_weight(stored.named("p_stored"), self._quickest(storage.param), storage.rounding, extra)
+        format, kept = self._float(self._storage.param), map(self._body.read, self._companion())
+        if not (self._rounding.companion and isinstance(format, Narrow)):
+            return self._decoded(format, self._param)
+        return self._rounding.read(format, self._body.read(self._param).named("p_stored"), *kept)
 
     def _gradient(self) -> Value:
-        value = self._decoded(self._grad, self._storage.grad or self._storage.param).to(self._compute)
+        value = self._decoded(self._float(self._storage.grad or self._storage.param), self._grad).to(self._compute)
         return value.apply("fold", value).named("g_summed") if self._body.sparse else value
 
     def _input(self, node: Node, dtype: str) -> Value:
         format = dict(self._storage.inputs)[node.attr]
-        if format in formats.STORAGE:
-            return self._decoded(self._operand("input", node.attr, format, ELEMENT, node.attr), format).to(dtype)
+        if format in FLOATS:
+            operands = _operands("input", node.attr, FLOATS[format], ELEMENT)
+            return self._decoded(self._float(format), *operands).to(dtype)
         bits = 8 if format == "bool" else int(format.strip("uint"))
         whole = self._body.read(Operand("input", node.attr, f"uint{bits}", ELEMENT, node.attr))
         if format == "bool":
@@ -192,40 +194,33 @@ class _Lowering:
         return size.to(self._wide)
 
     def _state(self, slot: str, extent: int) -> Value:
-        format = self._slots[slot]
-        operand = self._operand("state", slot, format, extent, slot)
-        if format != "int8":
-            return self._decoded(operand, format)
-        codes, header = self._body.read(operand).named(f"{slot}_codes"), self._body.read(_header(operand))
-        return int8.decode(codes, header.named(f"{slot}_header"))
+        return self._decoded(self._slots[slot], *_operands("state", slot, self._slots[slot], extent))
 
     def _store(self, slot: str, node: Node) -> None:
-        format, writes = self._slots[slot], self._body.writes
+        format = self._slots[slot]
         # Every tensor reads the model's state, so its next value waits aside until all are done.
-        operand = self._operand("next" if node.extent == MODEL else "state", slot, format, node.extent, slot)
-        value = self._get(node, self._compute).to("float64" if format == "float64" else "float32")
-        if format == "int8":
+        operands = _operands("next" if node.extent == MODEL else "state", slot, format, node.extent)
+        value = self._get(node, self._compute).to("float64" if format.name == "float64" else "float32")
+        if format.blockwise:
             value = select(leaf(self._graph, "active", "bool"), value, 0.0)
-            codes, header = int8.encode(value, self._noise.dither())
-            writes[operand], writes[_header(operand)] = codes.node, header.node
-        else:
-            dither = self._noise.dither() if format == "bfloat16" else None
-            writes[operand] = formats.encode(formats.flush(value).named(f"{slot}_flushed"), format, dither).node
+        self._write(operands, format.encode(value, lambda: self._noise.dither()))
+
+    def _write(self, operands: Sequence[Operand], values: Sequence[Value]) -> None:
+        self._body.writes |= {operand: value.node for operand, value in zip(operands, values, strict=True)}
 
     def _write_result(self, value: Value, mode: str) -> None:
-        format, rounding, writes = self._quickest(self._storage.param), self._storage.rounding, self._body.writes
-        value = value.to("float64" if format == "float64" else "float32")
-        if mode == "step" and rounding != "nearest":
-            stored, extra = formats.write_weight(value, format, rounding, lambda: self._noise.dither())
-            if (companion := self._companion()) and extra is not None:
-                writes[companion] = extra.node
+        format = self._float(self._storage.param)
+        value = value.to("float64" if format.name == "float64" else "float32")
+        if mode == "step" and isinstance(format, Narrow):
+            stored, *kept = self._rounding.write(format, value, lambda: self._noise.dither())
+            self._write(self._companion(), kept)
         else:
-            stored = formats.encode(value, format)
+            stored = format.round(value)
         if mode == "updates":
-            update = (formats.decode(stored, format) - self._weight()).named("update")
-            writes[Operand("output", None, update.dtype, ELEMENT, "update")] = update.node
+            update = (format.decode(stored) - self._weight()).named("update")
+            self._write([Operand("output", None, update.dtype, ELEMENT, "update")], [update])
         else:
-            writes[self._param] = stored.node
+            self._write([self._param], [stored])
 
     def _reduce(self, node: Node) -> None:
         kind, self._graph.origin = node.attr[0], node.origin
@@ -246,8 +241,14 @@ class _Lowering:
         return Noise(key, count, low.named("index"), high if self._storage.huge else None)
 
 
-def _header(codes: Operand) -> Operand:
-    return codes._replace(role="header", label=f"{codes.label}_header")
+def _operands(role: str, name: str, format: Format, extent: int) -> list[Operand]:
+    """One for each buffer."""
+    return [
+        Operand(
+            role, name, buffer.stored, extent, name + buffer.suffix.replace(":", "_"), i, buffer.per, format.blockwise
+        )
+        for i, buffer in enumerate(format.buffers)
+    ]
 
 
 def _notes(stage: Stage, storage: Storage) -> tuple[str, ...]:

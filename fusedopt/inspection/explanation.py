@@ -152,7 +152,7 @@ def _memory(engine: Engine, program: Program) -> list[str]:
     stores = {store: name for tensor in engine.tensors for name, store in tensor.slots.items()}
     state = Counter[str]()
     for store, name in stores.items():
-        state[f"  {name}, {store.format}"] += store.view.nbytes + (store.header.nbytes if store.header else 0)
+        state[f"  {name}, {store.format}"] += sum(view.nbytes for view in store.views)
     jobs = [job for own in program.launches for job in own]
     is_sparse = any(job.looped.kernel.repeats for job in jobs)
     moved, total, values = bytes_moved(program), state.total(), max(_values(engine.tensors), 1)

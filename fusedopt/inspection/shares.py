@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..checkpoint.view import shown
-from ..compiler import formats
 from ..compiler.layout import dense_strides
 from ..compiler.noise import Noise
+from ..formats import FLOATS, ROUNDINGS, Narrow
 from ..language.extents import ELEMENT, MODEL, domain, varies
 from ..language.graph import Graph, Node, live
 from ..language.primitives import interpret
@@ -46,7 +46,7 @@ class Share:
             self.rows, self._places = np.unique(listed, return_inverse=True)
             self.shape = (len(self.rows), *self.shape[1:])
         slots = {name: slot for name, slot in self.trace.slots.items() if slot.extent == ELEMENT}
-        is_double = any(self.engine.state.format_of(self.tensor, *item) == "float64" for item in slots.items())
+        is_double = any(self.engine.state.format_of(self.tensor, *item).name == "float64" for item in slots.items())
         self.compute = "float64" if is_double else self.tensor.compute
 
     def gradient(self, dtype: str) -> np.ndarray:
@@ -61,14 +61,15 @@ class Share:
         """The parameter, with the digits that a master copy or a Kahan sum keeps beside it."""
         engine, tensor = self.engine, self.tensor
         stored = self.listed(engine.backend.fetch(engine.params[tensor.index]))
-        slot, format = formats.COMPANION.get(engine.options.rounding, ("", ""))
-        if slot not in tensor.slots:
+        rounding, format = ROUNDINGS[engine.options.rounding], FLOATS[tensor.dtype]
+        store = rounding.companion and tensor.slots.get(rounding.companion.slot)
+        if not store or not isinstance(format, Narrow):
             return stored.astype(tensor.compute)
-        extra = self.listed(engine.backend.fetch(engine.backend.array(tensor.slots[slot].view)))
+        kept = self.listed(engine.backend.fetch(engine.backend.array(store.views[0])))
         return _in_primitives(
-            lambda p, kept: formats.read_weight(p, tensor.dtype, engine.options.rounding, kept),
-            stored.view(np.uint16),
-            extra.view(formats.STORAGE[format]),
+            lambda *values: rounding.read(format, *values),
+            stored.view(format.stored),
+            kept.view(store.format.buffers[0].stored),
         )
 
     def state(self, name: str) -> np.ndarray:
@@ -76,7 +77,7 @@ class Share:
         shared = engine.state.model.get(model_slot(self.cohort.group, name)) if extent == MODEL else None
         store = shared or self.tensor.slots.get(name)
         if store and engine.state.is_used(self.tensor, store):
-            return self.listed(np.asarray(to_host(shown(engine, store))), extent)
+            return self.listed(np.asarray(to_host(shown(engine, self.tensor, store))), extent)
         fill = self.trace.fills.get(name)
         return np.array(self.cohort.scalars[self.path.hoisted.scalars[fill]] if fill else 0.0)
 

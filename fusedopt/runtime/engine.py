@@ -283,7 +283,7 @@ class Engine:
             path.plans[mode] = (
                 plan({}, path.trace.result)
                 if mode == "evaluate"
-                else plan_step(path.trace, options.skip_nonfinite, options.zero_grads, options.state_dtype == "int8")
+                else plan_step(path.trace, options.skip_nonfinite, options.zero_grads, options.blockwise)
             )
         return Part(path, cohort.tensors, path.plans[mode], mode)
 

@@ -178,7 +178,7 @@ class Planner:
         sources = {
             o: self._source(part, o, tensor, shape) for o in body.operands if o.role not in ("partial", "position")
         }
-        views = {o: feed.views[s] if isinstance(s, int) else s for o, s in sources.items() if o.role != "header"}
+        views = {o: feed.views[s] if isinstance(s, int) else s for o, s in sources.items()}
         strides = {o: view.strides for o, view in views.items() if isinstance(view, View) and view.shape}
         if POSITION in body.reads:
             strides[POSITION] = dense_strides(tensor.shard.shape)
@@ -215,9 +215,9 @@ class Planner:
         store = tensor.slots[name]
         if role == "next":
             block = self._block(1)
-            self._next.setdefault(id(store), (block, store.view))  # a later cohort's value goes unused
+            self._next.setdefault(id(store), (block, store.views[0]))  # a later cohort's value goes unused
             return Spot(block)
-        return store.header if role == "header" and store.header else store.view
+        return store.views[operand.buffer]
 
     def _partial(
         self,

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from .. import formats
 from ..language.extents import ELEMENT
 from ..language.rule import suggest
 from .cohorts import Cohort, Counts, Path
 
-STATE_DTYPES = ("float64", "float32", "bfloat16", "int8")
-ROUNDINGS = ("nearest", "stochastic", "kahan", "master")
+STATE_DTYPES, ROUNDINGS = tuple(formats.FORMATS), tuple(formats.ROUNDINGS)
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,11 @@ class Options:
     rounding: str = "nearest"
     seed: int = 0
     hogwild: bool = False
+
+    @property
+    def blockwise(self) -> bool:
+        """Whether some state may be in blocks."""
+        return self.state_dtype is not None and formats.FORMATS[self.state_dtype].blockwise
 
     @classmethod
     def checked(cls, **given: Any) -> "Options":
@@ -35,12 +40,12 @@ class Options:
             one_of("state_dtype", options["state_dtype"], STATE_DTYPES)
         one_of("rounding", options["rounding"], ROUNDINGS)
         options["seed"] = whole_number("seed", options["seed"], 0)
-        if options["hogwild"] and options["state_dtype"] == "int8":
-            raise ValueError(f'state_dtype="int8" cannot be used with hogwild, {_INT8}')
+        if options["hogwild"] and cls(**options).blockwise:
+            raise ValueError(f'state_dtype="{options["state_dtype"]}" cannot be used with hogwild, {_BLOCKS}')
         return cls(**options)
 
 
-_INT8 = 'as a block of int8 state is written as a whole. Use state_dtype="bfloat16".'
+_BLOCKS = 'as a block of such state is written as a whole. Use state_dtype="bfloat16".'
 
 
 def one_of(name: str, value: object, allowed: tuple[str, ...]) -> None:
@@ -59,9 +64,11 @@ def whole_number(name: str, value: object, least: int) -> int:
 def refuse_unsound(cohort: Cohort, path: Path, sparse: bool, options: Options, counts: Counts) -> None:
     first = cohort.tensors[0]
     sharded = next((tensor.name for tensor in cohort.tensors if tensor.shard.axes), None)
-    if options.state_dtype == "int8" and (sparse or sharded):
+    if options.blockwise and (sparse or sharded):
         what = f'Rows, which "{first.name}" got' if sparse else f'a sharded tensor, as "{sharded}" is'
-        raise ValueError(f'state_dtype="int8" cannot be used with {what}, {_INT8} Nothing was updated.')
+        raise ValueError(
+            f'state_dtype="{options.state_dtype}" cannot be used with {what}, {_BLOCKS} Nothing was updated.'
+        )
     if sparse and sharded:
         raise ValueError(f'"{sharded}" is sharded, so its gradient must be dense. Nothing was updated.')
     ran, so_far = path.trace.ran, counts.by_tensor[first.index]

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ..backends.protocol import Backend
-from ..compiler.formats import COMPANION
 from ..compiler.plan import plan
+from ..formats import COMPANIONS, ROUNDINGS, Format
 from ..language.errors import rule_error
 from ..language.extents import ELEMENT, MODEL, describe
 from ..language.graph import Node, live
@@ -30,16 +30,16 @@ class State:
         self.model: dict[tuple[str, str], Store] = {}
         self.spans = spans_of(tensors)
 
-    def format_of(self, tensor: Tensor, name: str, slot: Slot) -> str:
-        fixed = dict(COMPANION.values())
-        return fixed.get(name) or format_for(tensor, slot, self._options.state_dtype, self._backend.target.wide)
+    def format_of(self, tensor: Tensor, name: str, slot: Slot) -> Format:
+        if name in COMPANIONS and (companion := COMPANIONS[name].companion):
+            return companion.format
+        return format_for(tensor, slot, self._options.state_dtype, self._backend.target.wide)
 
     def slots_of(self, cohort: Cohort) -> dict[str, Slot]:
         """All that the cohort's coming step needs."""
         assert cohort.path
-        is_narrow = cohort.tensors[0].is_narrow and self._options.rounding in COMPANION
-        companion = {COMPANION[self._options.rounding][0]: Slot(ELEMENT, False)} if is_narrow else {}
-        return cohort.path.trace.slots | companion
+        companion = cohort.tensors[0].is_narrow and ROUNDINGS[self._options.rounding].companion
+        return cohort.path.trace.slots | ({companion.slot: Slot(ELEMENT, False)} if companion else {})
 
     def is_used(self, tensor: Tensor, store: Store) -> bool:
         """Whether it was loaded, or a step that needs it has been taken. Users see no other state."""
@@ -73,7 +73,7 @@ class State:
             largest = max((request.tensor for request in requests.values()), key=lambda t: math.prod(t.shape))
             raise MemoryError(
                 f'there is no room on {self._backend.device} for the state of "{largest.name}" and the other tensors: '
-                f'{error} A narrower state_dtype, such as "int8", takes less. Nothing was updated.'
+                f"{error} A narrower state_dtype takes less. Nothing was updated."
             ) from None
         for tensor, name, key in wanted:
             store = tensor.slots[name] = stores.get(key) or self.model[key]  # type: ignore[index]
@@ -136,7 +136,7 @@ class State:
         for todo, tensors in work.items():
             if (todo, sparse) not in path.plans:
                 fills = {name: _spread(trace.fills[name], trace.slots[name].extent, i) for i, name in enumerate(todo)}
-                path.plans[todo, sparse] = plan(fills | starts, blocks=self._options.state_dtype == "int8")
+                path.plans[todo, sparse] = plan(fills | starts, blocks=self._options.blockwise)
             parts.append(Part(path, tensors, path.plans[todo, sparse], "start"))
         return parts, filled
 

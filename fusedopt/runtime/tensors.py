@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backends.protocol import ITEMSIZE, Backend, View
-from ..compiler import int8
 from ..compiler.layout import dense_strides
+from ..formats import FORMATS, Format
 from ..language.extents import ELEMENT, MODEL, TENSOR, Shape, stored_shape, varies
 from ..language.trace import Slot
 
@@ -36,9 +36,8 @@ class Store:
     """One slot of state."""
 
     slot: Slot
-    format: str  # a float dtype, or "int8"
-    view: View  # for int8, of the codes, in C order
-    header: View | None  # for int8, a byte for each block
+    format: Format
+    views: tuple[View, ...]  # one for each of the format's buffers
     born: int  # the count before its first step, or -1 if it was loaded. It is unused until the count is past this.
     filled: float = 0.0  # what it holds until then
 
@@ -71,40 +70,26 @@ class Tensor:
 class Request(NamedTuple):
     tensor: Tensor
     slot: Slot
-    format: str
+    format: Format
     born: int
 
 
-def format_for(tensor: Tensor, slot: Slot, state_dtype: str | None, wide: str) -> str:
+def format_for(tensor: Tensor, slot: Slot, state_dtype: str | None, wide: str) -> Format:
     if slot.extent in (MODEL, TENSOR):
-        return wide
-    if state_dtype == "float64":
-        return state_dtype
-    is_small = state_dtype == "int8" and math.prod(tensor.shape) < int8.SMALLEST
-    return (
-        state_dtype if state_dtype and slot.extent == ELEMENT and slot.narrowable and not is_small else tensor.compute
-    )
-
-
-def headers_shape(shape: Shape) -> Shape:
-    """Of the headers of int8 state of this shape."""
-    return (-(-math.prod(shape) // int8.BLOCK),)
+        return FORMATS[wide]
+    format = FORMATS[state_dtype or tensor.compute]
+    narrows = slot.extent == ELEMENT and slot.narrowable and math.prod(tensor.shape) >= format.smallest
+    return format if narrows or format.name == "float64" else FORMATS[tensor.compute]
 
 
 def new_stores(backend: Backend, requests: Sequence[Request]) -> list[Store]:
     """Zeroed state, not yet attached to its tensors. It takes its parameter's memory order, so both are one run."""
     arrays: list[tuple[str, Shape, Shape | None]] = []
     for tensor, slot, format, _ in requests:
-        shape = stored_shape(slot.extent, tensor.shape)
-        if format == "int8":
-            arrays += [("uint8", shape, None), ("uint8", headers_shape(shape), None)]
-        else:
-            arrays.append((format, shape, tensor.strides if slot.extent == ELEMENT else None))
+        shape, like = stored_shape(slot.extent, tensor.shape), tensor.strides if slot.extent == ELEMENT else None
+        arrays += [(buffer.dtype, buffer.shape(shape), like if buffer.follows else None) for buffer in format.buffers]
     views = iter(new_arrays(backend, arrays))
-    return [
-        Store(slot, format, next(views), next(views) if format == "int8" else None, born)
-        for _, slot, format, born in requests
-    ]
+    return [Store(slot, format, tuple(next(views) for _ in format.buffers), born) for _, slot, format, born in requests]
 
 
 def new_arrays(backend: Backend, arrays: Sequence[tuple[str, Shape, Shape | None]]) -> list[View]:
@@ -119,7 +104,7 @@ def new_arrays(backend: Backend, arrays: Sequence[tuple[str, Shape, Shape | None
 def spans_of(tensors: Sequence[Tensor]) -> np.ndarray:
     """The first and end position of the state in each buffer, as two rows."""
     spans: dict[int, tuple[int, int]] = {}
-    for view in (v for t in tensors for store in t.slots.values() for v in (store.view, store.header) if v):
+    for view in (v for t in tensors for store in t.slots.values() for v in store.views):
         low, high = spans.get(id(view.base), (view.position, view.position))
         spans[id(view.base)] = min(low, view.position), max(high, view.position + view.nbytes)
     return np.array(list(spans.values()), np.int64).reshape(-1, 2).T

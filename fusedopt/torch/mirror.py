@@ -15,10 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..checkpoint.record import HEADERS
 from ..checkpoint.restore import Saved, stores_from
 from ..checkpoint.view import count_names, stores_of
-from ..compiler import int8
+from ..formats import CODED, Format, coded_format
 from ..language.extents import ELEMENT, MODEL, stored_shape
 from ..language.trace import Slot
 from ..runtime.cohorts import Cohort, Counts
@@ -28,12 +27,19 @@ from ..runtime.tensors import UNBORN, Store, Tensor
 from .backend import as_array, as_tensor
 from .members import Member
 
-# After the name of int8 state. Under its bare name, torch.optim would load the codes and take them for values.
+# For a format's first buffer. Under the slot's bare name, torch.optim would load the codes and take them for values.
 CODES = ":codes"
 
 
+def keys_of(slot: str, format: Format) -> list[str]:
+    return [slot + (buffer.suffix or CODES) for buffer in format.buffers] if format.blockwise else [slot]
+
+
+_SUFFIXES = {key for format in CODED for key in keys_of("", format)}
+
+
 def slot_of(key: str) -> str:
-    return key.removesuffix(CODES).removesuffix(HEADERS)
+    return next((key.removesuffix(suffix) for suffix in _SUFFIXES if key.endswith(suffix)), key)
 
 
 def is_count(key: str) -> bool:
@@ -102,7 +108,7 @@ class Mirror(State):
                     slot = cohort.path.trace.slots[name]
                     if name not in tensor.slots and not self._is_shared(cohort, name, slot):
                         zeros = np.zeros(stored_shape(slot.extent, tensor.shape), np.float32)
-                        found.setdefault(tensor, {})[name] = Saved(slot, zeros)
+                        found.setdefault(tensor, {})[name] = Saved(slot, (zeros,))
         self._add(found)
 
     def _is_shared(self, cohort: Cohort, name: str, slot: Slot) -> bool:
@@ -135,7 +141,7 @@ class Mirror(State):
                 counts[home] = np.maximum(counts[home], engine.counts.by_tensor[tensor.index])
                 for name, store in stores_of(engine, tensor).items():
                     if store.slot.extent == MODEL:
-                        shared[home, name] = Saved(store.slot, engine.backend.array(store.view))
+                        shared[home, name] = Saved(store.slot, (engine.backend.array(store.views[0]),))
         return Progress(engine.counts.steps, counts, shared)
 
     def catch_up(self, ranks: Sequence[Progress]) -> None:
@@ -147,7 +153,7 @@ class Mirror(State):
         for (home, name), saved in (pair for rank in ranks for pair in rank.shared.items()):
             group = engine.groups[home]
             if store := self.model.get(model_slot(group, name)):
-                engine.backend.write(store.view, saved.values.reshape(store.view.shape))
+                engine.backend.write(store.views[0], saved.arrays[0].reshape(store.views[0].shape))
                 store.born = -1
             else:
                 self._add({group.tensors[-1]: {name: saved}})
@@ -164,13 +170,13 @@ class Mirror(State):
             if not shown and (stores or self._own(member) or engine.counts.of(tensor)):
                 for depth, name in enumerate(self.count_names(member), self._hidden):
                     new[name] = as_tensor(self._counted[tensor.index, depth, ...])
-            for name in (name for name in stores if name not in shown and name + CODES not in shown):
-                store = stores[name]
-                values = member.outward(as_tensor(engine.backend.array(store.view)), store.slot.extent)
-                if store.header:
-                    new |= {name + CODES: values, name + HEADERS: as_tensor(engine.backend.array(store.header))}
-                else:
-                    new[name] = values
+            for name, store in stores.items():
+                for key, buffer, view in zip(
+                    keys_of(name, store.format), store.format.buffers, store.views, strict=True
+                ):
+                    if key not in shown:
+                        values = as_tensor(engine.backend.array(view))
+                        new[key] = member.outward(values, store.slot.extent) if buffer.per == 1 else values
             if new:
                 own = self.entries.setdefault(member.param, {})
                 for key in [key for key in own if key not in new and slot_of(str(key)) in map(slot_of, new)]:
@@ -205,7 +211,7 @@ class Mirror(State):
             names = [name for name in cohort.path.trace.slots if counts[depths[name[: name.rfind(".") + 1]]]]
             for member in (self._members[t.index] for t in cohort.tensors if t.index < len(self._members)):
                 own = self._own(member)
-                if absent := [name for name in names if name not in own and name + CODES not in own]:
+                if absent := [name for name in names if name not in own and not coded_format(name, own)]:
                     missing[member] = absent
         return missing
 
@@ -248,24 +254,29 @@ def _count(value: Any, name: str, member: Member) -> int:
 
 def _saved(member: Member, name: str, slot: Slot, own: Mapping[str, Any]) -> Saved | None:
     who = f'the state {name!r} of "{member.name}"'
-    is_coded = own.get(name) is None
-    values = own.get(name + CODES if is_coded else name)
-    if values is None:
-        return None
+    if own.get(name) is None:
+        coded = next((f for f in CODED if own.get(keys_of(name, f)[0]) is not None), None)
+        return _coded(member, name, slot, own, coded, who) if coded else None
+    values = own[name]
     if isinstance(values, float):  # as older releases of torch kept a value for the tensor
         values = torch.tensor(values, dtype=torch.float64)
     if not isinstance(values, torch.Tensor) or values.is_meta:
         raise TypeError(f"{who} is {type(values).__name__}, but must be a tensor that holds values.")
     values = member.inward(values, slot.extent, who)
-    if not is_coded:
-        if values.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
-            raise TypeError(f"{who} is {values.dtype}, but must be floating point.")
-        return Saved(slot, as_array(values))
-    headers, blocks = own.get(name + HEADERS), -(-math.prod(member.tensor.shard.shape) // int8.BLOCK)
+    if values.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
+        raise TypeError(f"{who} is {values.dtype}, but must be floating point.")
+    return Saved(slot, (as_array(values),))
+
+
+def _coded(member: Member, name: str, slot: Slot, own: Mapping[str, Any], format: Format, who: str) -> Saved:
     if member.tensor.shard.axes or slot.extent != ELEMENT:
-        raise ValueError(f"{who} is int8, which it cannot be here. Load it whole, with another state_dtype, first.")
-    if not (isinstance(headers, torch.Tensor) and values.dtype == headers.dtype == torch.uint8):
-        raise TypeError(f"{who} is int8, so {name + CODES!r} and {name + HEADERS!r} must be uint8 tensors.")
-    if headers.shape != (blocks,):
-        raise ValueError(f"{who} has headers of shape {tuple(headers.shape)}, but needs {(blocks,)}.")
-    return Saved(slot, as_array(values), as_array(headers))
+        raise ValueError(f"{who} is {format}, which it cannot be here. Load it whole, with another state_dtype, first.")
+    arrays = []
+    for key, buffer in zip(keys_of(name, format), format.buffers, strict=True):
+        values, shape = own.get(key), buffer.shape(member.tensor.shard.shape)
+        if not isinstance(values, torch.Tensor) or values.is_meta or values.dtype != getattr(torch, buffer.dtype):
+            raise TypeError(f"{who} is {format}, so {key!r} must be a {buffer.dtype} tensor that holds values.")
+        if buffer.per > 1 and values.shape != shape:
+            raise ValueError(f"{who} has {key!r} of shape {tuple(values.shape)}, but needs {shape}.")
+        arrays.append(as_array(member.inward(values, slot.extent, who) if buffer.per == 1 else values))
+    return Saved(slot, tuple(arrays), format)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..compiler.formats import COMPANION
+from ..formats import COMPANIONS
 from ..language.rule import Definition, Rule, as_rule, layers_of, title_of
 from .backend import as_array, as_tensor, unsupported
 from .binding import Binding, Groups
@@ -15,7 +15,6 @@ from .mirror import slot_of
 # Keys of the saved groups of an `Optimizer`, whose state no class describes.
 NOTES = RULE, STATE_NAMES, STEPS = "rule_name", "state_names", "steps_taken"
 
-_COMPANIONS = {name for name, _ in COMPANION.values()}
 _TORCHS_STATE = {
     "acc_delta", "ax", "col_var", "eta", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq",
     "momentum_buffer", "mu", "mu_product", "prev", "row_var", "square_avg", "step_size", "sum", "variance",
@@ -92,20 +91,20 @@ def check(binding: Binding, groups: Groups, rule: Rule, notes: Groups, optional:
     for member, home in zip(binding.members, binding.homes, strict=True):
         own, counts = mirror.entries.get(member.param, {}), mirror.count_names(member)
         found[home].update(slot_of(str(key)) for key in own)
-        if member.tensor.slots.keys() - _COMPANIONS and own.keys().isdisjoint(counts):
+        if member.tensor.slots.keys() - COMPANIONS.keys() and own.keys().isdisjoint(counts):
             raise ValueError(f"\"{member.name}\" has state but no 'step'. Was it saved by another kind of optimizer?")
         for key, value in list(own.items()):
             name = slot_of(str(key))
             if name in member.tensor.slots or name in counts:
                 continue
-            if value is None or name in _COMPANIONS:
+            if value is None or name in COMPANIONS:
                 del own[key]
             elif name in optional or is_own[home] or not (name in _TORCHS_STATE or RULE in notes[home]):
                 own[key] = value.clone() if isinstance(value, torch.Tensor) else value
             elif isinstance(value, torch.Tensor):
                 raise ValueError(f'"{member.name}" has the state {key!r}, which this rule does not keep.')
     for home, note in enumerate(notes):
-        for name in sorted(set(note.get(STATE_NAMES, ())) - found[home] - _COMPANIONS):
+        for name in sorted(set(note.get(STATE_NAMES, ())) - found[home] - COMPANIONS.keys()):
             raise ValueError(
                 f"the state {name!r} of group {home} was saved, but is missing. A distributed checkpoint loads only "
                 "what the optimizer already has: step it until its rule has used all of its state, then load."

@@ -15,7 +15,7 @@ import fusedopt as fo
 from fusedopt.backends.llvm import LlvmBackend, backend, jit, runtime
 from fusedopt.backends.protocol import View
 from fusedopt.codegen.llvm import render
-from fusedopt.compiler import int8
+from fusedopt.formats import FORMATS
 
 BFLOAT16 = ml_dtypes.bfloat16
 LENGTHS = [(length,) for length in range(131)]
@@ -63,7 +63,7 @@ CASES = {
     "int8": (
         fo.rules.lion,
         np.float32,
-        [(int8.SMALLEST + extra,) for extra in range(33)],
+        [(FORMATS["int8"].smallest + extra,) for extra in range(33)],
         dense,
         dense,
         {"state_dtype": "int8"},

@@ -16,8 +16,8 @@ import pytest
 
 import fusedopt as fo
 from fusedopt.backends.opencl import devices, programs
-from fusedopt.compiler import int8
 from fusedopt.compiler.kernel import Target
+from fusedopt.formats import FORMATS
 
 GPU = Target(16, team=64)
 
@@ -207,7 +207,7 @@ print(queue.device.name)
 if __name__ == "__main__":
     devices.target_of = lambda device: Target(16, team=8)  # small teams and tiles give many of each
     for name, case in (CASES | MANY_KERNELS).items():
-        longest = int8.SMALLEST + 5 if name == "int8" else 601
+        longest = FORMATS["int8"].smallest + 5 if name == "int8" else 601
         shapes = [tuple(min(length, longest) for length in shape) for shape in case.shapes]
         dataclasses.replace(case, shapes=shapes).check(steps=1)
     print(devices.default_queue().device.name)

@@ -7,14 +7,16 @@ import numpy as np
 import pytest
 from rewrites import evaluate
 
-from fusedopt.compiler import int8
+from fusedopt.formats import BLOCK, FORMATS
+from fusedopt.formats.base import CHUNK
 
+int8 = FORMATS["int8"]
 LARGEST = np.finfo(np.float32).max
 
 
 def round_trip(x, dither):
     dither = np.asarray(dither, np.uint32)
-    return evaluate(lambda x, dither: int8.decode(*int8.encode(x, dither)), np.float32(x), dither)
+    return evaluate(lambda x, dither: int8.decode(*int8.encode(x, lambda: dither)), np.float32(x), dither)
 
 
 def random_blocks(binades, signed, blocks=4096):
@@ -40,14 +42,14 @@ def test_bytes_mean_what_the_docs_say():
     headers = np.arange(8 << 3, 256, dtype=np.uint8)  # the windows that lie within float32's range
     expected = [documented_value(code, int(header)) for header in headers for code in range(256)]
     codes = np.tile(np.arange(256, dtype=np.uint8), headers.size)
-    decoded = int8.decode_array(codes, headers.repeat(16))
+    decoded = int8.to_values([codes, headers.repeat(16)], codes.shape)
     np.testing.assert_array_equal(decoded, np.float32(expected))
 
 
 def test_zero_bytes_are_zeros():
-    codes, headers = int8.encode_array(np.zeros(40, np.float32))
+    codes, headers = int8.from_values(np.zeros(40, np.float32))
     assert (codes.tobytes(), headers.tobytes()) == (bytes(40), bytes(3))
-    assert int8.decode_array(codes, headers).tobytes() == bytes(160)
+    assert int8.to_values([codes, headers], codes.shape).tobytes() == bytes(160)
 
 
 @pytest.mark.parametrize("signed", [False, True])
@@ -108,10 +110,12 @@ def test_the_largest_numbers_stay_finite(dither):
     np.testing.assert_allclose(round_trip(x, dither), x, rtol=1 / 16)
 
 
-@pytest.mark.parametrize("size", [0, 1, 16, 17, int8.CHUNK * int8.BLOCK + 21])
+@pytest.mark.parametrize("size", [0, 1, 16, 17, CHUNK * BLOCK + 21])
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, ml_dtypes.bfloat16])
 def test_arrays_of_any_length_round_to_the_nearest(size, dtype):
     x = np.random.default_rng(size).uniform(4, 8, size).astype(dtype)
-    codes, headers = int8.encode_array(x)
+    codes, headers = int8.from_values(x)
     assert headers.size == math.ceil(size / 16)
-    np.testing.assert_allclose(int8.decode_array(codes, headers), x.astype(np.float64), rtol=0, atol=1 / 16 + 1e-5)
+    np.testing.assert_allclose(
+        int8.to_values([codes, headers], codes.shape), x.astype(np.float64), rtol=0, atol=1 / 16 + 1e-5
+    )

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from rewrites import evaluate
 
-from fusedopt.compiler import formats
+from fusedopt.formats import FLOATS, ROUNDINGS
+from fusedopt.formats.floats import flush
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -19,15 +20,15 @@ def widened(codes, format):
 
 
 def stochastic(x, dither, format):
-    return evaluate(lambda x, dither: formats.encode(x, format, dither), x, dither)
+    return evaluate(FLOATS[format].round, x, dither)
 
 
 def write(x, dither, format, rounding):
-    return evaluate(lambda x, dither: formats.write_weight(x, format, rounding, lambda: dither), x, dither)
+    return evaluate(lambda x, dither: ROUNDINGS[rounding].write(FLOATS[format], x, lambda: dither), x, dither)
 
 
 def read(stored, companion, format, rounding):
-    return evaluate(lambda stored, kept: formats.read_weight(stored, format, rounding, kept), stored, companion)
+    return evaluate(lambda stored, kept: ROUNDINGS[rounding].read(FLOATS[format], stored, kept), stored, companion)
 
 
 def assert_same_floats(actual, expected):
@@ -39,7 +40,7 @@ def assert_same_floats(actual, expected):
 
 @each_format
 def test_every_code_decodes_as_numpy_does(format):
-    assert_same_floats(evaluate(lambda code: formats.decode(code, format), EVERY_CODE), widened(EVERY_CODE, format))
+    assert_same_floats(evaluate(FLOATS[format].decode, EVERY_CODE), widened(EVERY_CODE, format))
 
 
 @each_format
@@ -48,7 +49,7 @@ def test_nearest_matches_numpy_around_every_tie_and_at_random(format):
     ties = np.arange(1 << 20, dtype=np.uint32) << 12
     random = np.random.default_rng(0).integers(0, 1 << 32, 1 << 18, dtype=np.uint32)
     x = np.concatenate([ties - 1, ties, ties + 1, random]).view(np.float32)
-    assert_same_floats(evaluate(lambda x: formats.encode(x, format), x).view(format), x.astype(format))
+    assert_same_floats(evaluate(FLOATS[format].round, x).view(format), x.astype(format))
 
 
 @each_format
@@ -86,9 +87,9 @@ def test_stochastic_overflow_is_infinite():
 def test_flush_zeroes_subnormals_and_nothing_else(dtype):
     info = np.finfo(dtype)
     kept = np.array([0.0, -0.0, info.tiny, -info.tiny, 1.5, info.max, -np.inf, np.nan], dtype)
-    assert evaluate(formats.flush, kept).tobytes() == kept.tobytes()
+    assert evaluate(flush, kept).tobytes() == kept.tobytes()
     subnormal = np.array([info.smallest_subnormal, info.smallest_subnormal - info.tiny], dtype)
-    assert evaluate(formats.flush, subnormal).tobytes() == np.array([0.0, -0.0], dtype).tobytes()
+    assert evaluate(flush, subnormal).tobytes() == np.array([0.0, -0.0], dtype).tobytes()
 
 
 @each_format
@@ -107,7 +108,7 @@ class TestCompanions:
         assert (abs(read(stored, companion, format, rounding) - x) <= allowed).all()
 
     def test_zeros_add_nothing(self, format, rounding):
-        zeros = np.zeros(1, formats.STORAGE[formats.COMPANION[rounding][1]])
+        zeros = np.zeros(1, ROUNDINGS[rounding].companion.format.stored)
         np.testing.assert_array_equal(read(EVERY_CODE, zeros, format, rounding), widened(EVERY_CODE, format))
 
     @pytest.mark.parametrize("written", [0.0, 1e-3, -1.5, np.inf])

@@ -1,0 +1,39 @@
+"""How numbers are stored: one object for each format and each rounding, found by name here."""
+
+from collections.abc import Container
+
+from .base import BLOCK, Buffer, Format
+from .floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Float, Narrow
+from .int8 import Int8
+from .roundings import Kahan, Master, Rounding, Stochastic
+
+# What a parameter or a gradient may be, what `state_dtype` may be, and what `rounding` may be.
+FLOATS: dict[str, Float] = {format.name: format for format in (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)}
+FORMATS: dict[str, Format] = {format.name: format for format in (FLOAT64, FLOAT32, BFLOAT16, Int8())}
+ROUNDINGS: dict[str, Rounding] = {each.name: each for each in (Rounding(), Stochastic(), Kahan(), Master())}
+
+# Each rounding that keeps a slot of state, by that slot's name.
+COMPANIONS: dict[str, Rounding] = {each.companion.slot: each for each in ROUNDINGS.values() if each.companion}
+# Each format that a checkpoint may hold and that is not plain numbers.
+CODED: tuple[Format, ...] = tuple(format for format in FORMATS.values() if format.blockwise)
+
+
+def coded_format(slot: str, keys: Container[object]) -> Format | None:
+    """The format that saved arrays have for `slot`, which the name of its last buffer tells. None for plain numbers."""
+    return next((format for format in CODED if slot + format.buffers[-1].suffix in keys), None)
+
+
+__all__ = [
+    "BLOCK",
+    "CODED",
+    "COMPANIONS",
+    "FLOATS",
+    "FORMATS",
+    "ROUNDINGS",
+    "Buffer",
+    "Float",
+    "Format",
+    "Narrow",
+    "Rounding",
+    "coded_format",
+]

@@ -1,0 +1,104 @@
+"""What every storage format tells the rest of the program."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..language.extents import Shape
+from ..language.graph import Graph, live
+from ..language.primitives import interpret
+from ..language.values import Value, leaf
+
+BLOCK = 16  # values that share a header of block-wise state
+CHUNK = 1 << 10  # blocks converted at a time on the host, where the interpreter keeps every value in between
+
+Dither = Callable[[], Value]  # each call gives 16 fresh random bits a lane, as uint32
+
+
+class Buffer(NamedTuple):
+    """One of the arrays that hold a slot of state."""
+
+    suffix: str  # after the slot's name, in a checkpoint
+    dtype: str  # of the array
+    stored: str  # as a kernel loads it: narrow floats travel as their bits
+    per: int = 1  # how many values share one element
+    follows: bool = False  # whether it takes its parameter's memory order, and not C order
+
+    def shape(self, of: Shape) -> Shape:
+        """For state of the shape `of`."""
+        return of if self.per == 1 else (-(-math.prod(of) // self.per),)
+
+
+class Format(ABC):
+    """Zeroed buffers hold zeros."""
+
+    name: str
+    buffers: tuple[Buffer, ...]
+    block = 1  # how many values, in C order, are written together
+    smallest = 0  # the fewest elements of a tensor whose state takes this format
+
+    @property
+    def blockwise(self) -> bool:
+        """If not, it has one buffer, which holds the values as NumPy reads them."""
+        return self.block > 1
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @abstractmethod
+    def decode(self, *stored: Value) -> Value:
+        """The number that an element of each buffer stands for: float32, or float64 if it is one."""
+
+    @abstractmethod
+    def encode(self, x: Value, dither: Dither) -> tuple[Value, ...]:
+        """What to store in each buffer for the state `x`, which has the dtype that `decode` gives."""
+
+    @abstractmethod
+    def to_values(self, arrays: Sequence[NDArray[Any]], shape: Shape) -> NDArray[Any]:
+        """On the host: the numbers that the buffers hold."""
+
+    @abstractmethod
+    def from_values(self, values: NDArray[Any]) -> list[NDArray[Any]]:
+        """On the host: what to write to each buffer to hold the nearest numbers to `values`."""
+
+
+class Blockwise(Format):
+    block = BLOCK
+    smallest = 4096
+
+    def to_values(self, arrays: Sequence[NDArray[Any]], shape: Shape) -> NDArray[Any]:
+        values = np.empty(shape, np.float32)
+        self._by_chunks(lambda *stored: [self.decode(*stored)], self._flat(arrays), [(values.reshape(-1), 1)])
+        return values
+
+    def from_values(self, values: NDArray[Any]) -> list[NDArray[Any]]:
+        def nearest(x: Value) -> tuple[Value, ...]:
+            x = x.to("float32")
+            return self.encode(x, lambda: x.bits.like(1 << 15))
+
+        arrays = [np.empty(buffer.shape(values.shape), buffer.dtype) for buffer in self.buffers]
+        self._by_chunks(nearest, [(values.reshape(-1), 1)], self._flat(arrays))
+        return arrays
+
+    def _flat(self, arrays: Sequence[NDArray[Any]]) -> "_Flat":
+        return [(array.reshape(-1), buffer.per) for array, buffer in zip(arrays, self.buffers, strict=True)]
+
+    def _by_chunks(self, function: Callable[..., Sequence[Value]], inputs: "_Flat", outputs: "_Flat") -> None:
+        graph = Graph()
+        results = function(*(leaf(graph, "input", array.dtype.name, n) for n, (array, _) in enumerate(inputs)))
+        nodes = live(result.node for result in results)
+        arrays = [(array, self.block // per) for array, per in inputs + outputs]
+        for start in range(0, -(-arrays[0][0].size // arrays[0][1]), CHUNK):
+            chunks = [(array[start * width : (start + CHUNK) * width], width) for array, width in arrays]
+            blocks = [np.pad(c, (0, -c.size % width)).reshape(-1, width) for c, width in chunks[: len(inputs)]]
+            values = interpret(nodes, lambda node, blocks=blocks: blocks[node.attr])
+            for (chunk, _), result in zip(chunks[len(inputs) :], results, strict=True):
+                chunk[:] = values[result.node].reshape(-1)[: chunk.size]
+            values.clear()
+
+
+_Flat = list[tuple[NDArray[Any], int]]  # flat arrays, each with how many values share an element

@@ -1,0 +1,134 @@
+"""The floating-point formats, of parameters and gradients as well as state."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..language.extents import Shape
+from ..language.values import Value, larger, select, smaller
+from .base import Buffer, Dither, Format
+
+# The bits of a float32.
+SIGN, INFINITY, QUIET_NAN, BINADE = 0x80000000, 0x7F800000, 0x7FC00000, 1 << 23
+
+HALF_INFINITY = 0x7C00
+HALF_NORMAL = 2.0**-14  # the smallest normal float16
+HALF_BIAS = (127 - 15) * BINADE
+
+
+class Float(Format):
+    """One that kernels compute in."""
+
+    def __init__(self, name: str, mantissa: int, stored: str | None = None) -> None:
+        self.name, self.mantissa, self.stored = name, mantissa, stored or name
+        self.buffers = (Buffer("", name, self.stored, follows=True),)
+
+    def decode(self, *stored: Value) -> Value:
+        return stored[0]
+
+    def round(self, x: Value) -> Value:
+        """To the nearest, ties to even."""
+        return x.to(self.name)
+
+    def encode(self, x: Value, dither: Dither) -> tuple[Value, ...]:
+        return (flush(x),)
+
+    def to_values(self, arrays: Sequence[NDArray[Any]], shape: Shape) -> NDArray[Any]:
+        return arrays[0].reshape(shape)
+
+    def from_values(self, values: NDArray[Any]) -> list[NDArray[Any]]:
+        return [values]  # a back end rounds what it writes
+
+
+class Narrow(Float):
+    """One of 16 bits. Its code is those bits as uint32."""
+
+    least_binade = 0.0  # below it, steps stop shrinking, where float32's do not
+
+    def __init__(self, name: str, mantissa: int) -> None:
+        super().__init__(name, mantissa, "uint16")
+
+    @abstractmethod
+    def value(self, code: Value) -> Value: ...
+
+    @abstractmethod
+    def code(self, x: Value, dither: Value | None = None) -> Value:
+        """Of the nearest, ties to even; or of a random neighbour, given 16 random bits."""
+
+    def decode(self, *stored: Value) -> Value:
+        return self.value(stored[0].to("uint32"))
+
+    def round(self, x: Value, dither: Value | None = None) -> Value:
+        return self.code(x.to("float32"), dither).to("uint16")
+
+    def encode(self, x: Value, dither: Dither) -> tuple[Value, ...]:
+        return (self.round(flush(x), dither()),)
+
+
+class BFloat16(Narrow):
+    def __init__(self) -> None:
+        super().__init__("bfloat16", 7)
+
+    def value(self, code: Value) -> Value:
+        return (code << 16).view("float32")
+
+    def code(self, x: Value, dither: Value | None = None) -> Value:
+        if dither is not None:
+            return select(x.eq(x), x.bits + dither, QUIET_NAN) >> 16
+        return select(x.eq(x), _toward_even(x.bits, 16), (x.bits & SIGN) | QUIET_NAN) >> 16
+
+
+class Float16(Narrow):
+    least_binade = HALF_NORMAL
+
+    def __init__(self) -> None:
+        super().__init__("float16", 10)
+
+    def value(self, code: Value) -> Value:
+        size = code & 0x7FFF
+        normal = (size << 13) + HALF_BIAS
+        subnormal = (normal + BINADE).view("float32") - HALF_NORMAL
+        bits = select(size < 0x400, subnormal.bits, select(size < HALF_INFINITY, normal, normal | INFINITY))
+        return (bits | ((code << 16) & SIGN)).view("float32")
+
+    def code(self, x: Value, dither: Value | None = None) -> Value:
+        size = abs(x)
+        normal = size.bits - HALF_BIAS
+        # Adding a power of two lines a subnormal's digits up at a known bit.
+        if dither is None:
+            code = select(size < HALF_NORMAL, (size + 0.5).bits & (BINADE - 1), _toward_even(normal, 13) >> 13)
+        else:
+            subnormal = (size + HALF_NORMAL).bits - (HALF_BIAS + BINADE)
+            code = (select(size < HALF_NORMAL, subnormal, normal) + (dither >> 3)) >> 13
+        nan = larger((x.bits >> 13) & 0x7FFF, HALF_INFINITY + 1)
+        return select(x.eq(x), smaller(code, HALF_INFINITY), nan) | ((x.bits >> 16) & 0x8000)
+
+
+class NativeFloat16(Float16):
+    """The same format, by the instructions that some targets have for it."""
+
+    def value(self, code: Value) -> Value:
+        return code.to("uint16").view("float16").to("float32")
+
+    def code(self, x: Value, dither: Value | None = None) -> Value:
+        return x.to("float16").view("uint16").to("uint32") if dither is None else super().code(x, dither)
+
+
+def flush(x: Value) -> Value:
+    """Subnormals, which slow a CPU down, become zeros of the same sign."""
+    info = np.finfo(x.dtype)
+    sign = 1 << (info.bits - 1)
+    exponent = sign - (1 << info.nmant)
+    return select((x.bits & exponent).eq(0), x.bits & sign, x.bits).view(x.dtype)
+
+
+def _toward_even(bits: Value, dropped: int) -> Value:
+    """What rounds to the nearest, ties to even, once its low bits are dropped."""
+    return bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)
+
+
+FLOAT64, FLOAT32, BFLOAT16, FLOAT16 = Float("float64", 52), Float("float32", 23), BFloat16(), Float16()
+NATIVE_FLOAT16 = NativeFloat16()
