@@ -54,6 +54,8 @@ class Target:
     team: int = 1  # the most work-items that share a tile's columns: a power of two, 1 on a CPU
     interleaves: bool = False  # whether it takes vectors of several registers, and of several blocks
     converts_half: bool = False  # whether `convert` goes between float16 and float32
+    turns: int = 16  # vectors for each work-item of a team, in one tile
+    block_lanes: int = 0  # if set, neighbouring work-items share a block, and each takes this many of its elements
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,6 @@ CPU_TILE = 16384  # elements: long enough to hide a tile's start, short enough t
 # A CPU cannot look far enough ahead to overlap the turns of a loop this long, so each turn takes several registers.
 INTERLEAVED_WORK = range(48, 1000)  # beyond that, the time to compile would outweigh it
 INTERLEAVED, INTERLEAVED_COLUMNS = 4, 256  # registers; the shortest rows that gain
-GPU_TURNS = 16  # vectors for each work-item
 GATHERED_COLUMNS = 256  # so that the cache lines of a strided operand are still there for the next row
 SUMMED_COLUMNS, SUMMED_ROWS = 4096, 256  # column sums stay in cache, and their parts take little memory
 
@@ -66,7 +65,7 @@ def _lanes(body: Body, target: Target, long_runs: bool) -> int:
     lanes = max(2, target.vector_bytes // np.dtype(body.compute).itemsize)
     if target.interleaves and long_runs and body.work in INTERLEAVED_WORK:
         return max(INTERLEAVED * lanes, 2 * BLOCK * bool(body.blocks))
-    return BLOCK if body.blocks else lanes
+    return (target.block_lanes or BLOCK) if body.blocks else lanes
 
 
 def lay_out(body: Body, shape: Shape, strides: Mapping[Operand, Shape], target: Target, whole: bool = False) -> Layout:
@@ -131,7 +130,7 @@ def _tile(body: Body, dimensions: list[_Dimension], target: Target, whole: bool,
     lanes = _lanes(body, target, is_long and set(columns.strides) <= {0, 1})
     sums = [body.operands.index(operand) for operand in body.sums]
     team = min(target.team, 32) if len(dimensions) > 1 and columns.size <= 64 * lanes else target.team
-    elements = CPU_TILE if target.team == 1 else team * lanes * GPU_TURNS
+    elements = CPU_TILE if target.team == 1 else team * lanes * target.turns
     gathered = [o.label for o, s in zip(body.operands, columns.strides, strict=True) if s not in (0, 1)]
     gathered = [label for label in gathered if label != "index"]
     sums_columns = rows.size > 1 and any(columns.strides[i] and not rows.strides[i] for i in sums)
