@@ -1,5 +1,6 @@
 """The rule language: what a rule, built in or not, is written with."""
 
+from .advice import PUBLIC
 from .errors import RuleError
 from .expr import Expr
 from .functions import (
@@ -37,3 +38,4 @@ __all__ = [
     "floor", "isfinite", "lerp", "log", "log1p", "maximum", "mean", "minimum", "norm", "normal", "rsqrt", "rule",
     "sign", "sqrt", "square", "sum", "tanh", "uniform", "update", "where",
 ]  # fmt: skip
+PUBLIC.update(__all__)

@@ -1,6 +1,6 @@
 """What to write in place of a habit from torch or NumPy that the rule language lacks."""
 
-from .. import language
+PUBLIC: set[str] = set()  # the names that the language exports; the package fills it
 
 _BY_NAMES = {
     "abs absolute": "Write abs(x).",
@@ -44,7 +44,7 @@ PER = 'Say what the result has one value for: per="row" reduces the last axis, a
 def instead_of(name: str) -> str:
     """For a function or a method. One that ends in an underscore is torch's in-place form."""
     name = name.removesuffix("_")
-    if name in language.__all__:
+    if name in PUBLIC:
         return f"It is a function, which gives a new value: write fo.{name}(...)."
     return _INSTEAD.get(
         name,

@@ -1,15 +1,25 @@
 """The `s` and `inner` that a rule is given: thin faces of the tracer."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from .errors import rule_error
 from .expr import Expr, Operand, refused
 from .extents import Per
 
-if TYPE_CHECKING:
-    from .tracer import Tracer
-
 RESERVED = ("t", "step", "init", "report", "evaluating")
+
+
+class Tracing(Protocol):
+    """What the faces ask of the tracer. `depth` is the rule's place in its nest of wrappers."""
+
+    def count(self, depth: int) -> Expr: ...
+    def ask_evaluating(self, depth: int) -> bool: ...
+    def init(self, depth: int, name: str, start: object, per: Per) -> None: ...
+    def read(self, depth: int, name: str) -> Expr: ...
+    def assign(self, depth: int, name: str, value: object) -> None: ...
+    def report(self, name: str, value: object) -> None: ...
+    def call_inner(self, depth: int, p: object, g: object, overrides: dict[str, Any]) -> Expr: ...
+    def read_inner(self, depth: int, name: str) -> Any: ...
 
 
 def _state_name(name: str) -> str:
@@ -22,10 +32,10 @@ def _state_name(name: str) -> str:
 
 
 class _Face:
-    _Face__tracer: "Tracer"
+    _Face__tracer: Tracing
     _Face__depth: int
 
-    def __init__(self, tracer: "Tracer", depth: int) -> None:
+    def __init__(self, tracer: Tracing, depth: int) -> None:
         # Mangled, so that these take no name away from the user's state.
         self.__dict__.update(_Face__tracer=tracer, _Face__depth=depth)
 
