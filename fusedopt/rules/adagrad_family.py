@@ -1,8 +1,8 @@
 """Rules that divide the gradient by the root of its past squares."""
 
-from ..language import Expr, State, lerp, maximum, mean, minimum, rsqrt, rule, sqrt
-from .checks import at_least, fraction, require
-from .terms import with_l2
+from ..language import Expr, State, lerp, maximum, mean, minimum, rsqrt, rule, sqrt, where
+from .checks import at_least, checked_rate, fraction, require
+from .terms import times_square, with_l2
 
 
 @rule
@@ -14,7 +14,8 @@ def adagrad(
 
     Matches `torch.optim.Adagrad`, on dense and on sparse gradients.
     """
-    at_least(0, lr=lr, lr_decay=lr_decay, weight_decay=weight_decay, eps=eps)
+    lr = checked_rate(lr)
+    at_least(0, lr_decay=lr_decay, weight_decay=weight_decay, eps=eps)
     at_least(0, initial_accumulator_value=initial_accumulator_value)
     s.init(sum=initial_accumulator_value)
     g = with_l2(-g if maximize else g, p, weight_decay)
@@ -30,7 +31,8 @@ def rowwise_adagrad(
 
     Matches the formula of FBGEMM's row-wise AdaGrad: a row adds up its mean squared gradient.
     """
-    at_least(0, lr=lr, initial_accumulator_value=initial_accumulator_value, eps=eps)
+    lr = checked_rate(lr)
+    at_least(0, initial_accumulator_value=initial_accumulator_value, eps=eps)
     row = 0 if p.ndim else "tensor"
     s.init(sum=initial_accumulator_value, per=row)
     s.sum += mean(g**2, per=row)
@@ -44,14 +46,16 @@ def rmsprop(
 ) -> Expr:  # fmt: skip
     """The gradient over its moving root mean square, or its deviation if `centered` (Hinton 2012; Graves 2013).
 
-    Matches `torch.optim.RMSprop`.
+    Matches `torch.optim.RMSprop`. Where rounding leaves a steady gradient no variance, or less than none, the step is
+    not centered: torch divides by `eps` alone there, or gives NaN.
     """
-    at_least(0, lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum)
+    lr = checked_rate(lr)
+    at_least(0, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum)
     g = with_l2(-g if maximize else g, p, weight_decay)
-    variance = s.square_avg = alpha * s.square_avg + (1 - alpha) * g**2
+    variance = s.square_avg = alpha * s.square_avg + times_square(1 - alpha, g)
     if centered:
         s.grad_avg = lerp(s.grad_avg, g, 1 - alpha)
-        variance -= s.grad_avg**2
+        variance = where(variance > s.grad_avg**2, variance - s.grad_avg**2, variance)
     direction = g / (sqrt(variance) + eps)
     if momentum:
         direction = s.momentum_buffer = momentum * s.momentum_buffer + direction
@@ -64,9 +68,10 @@ def windowgrad(p: Expr, g: Expr, s: State, *, lr: float = 0.01, rho: float = 0.9
 
     Matches gortex's WindowGrad. It is `rmsprop` with `eps` under the root.
     """
-    at_least(0, lr=lr, eps=eps)
+    lr = checked_rate(lr)
+    at_least(0, eps=eps)
     fraction(rho=rho)
-    s.square_avg = rho * s.square_avg + (1 - rho) * g**2
+    s.square_avg = rho * s.square_avg + times_square(1 - rho, g)
     return p - lr * g / sqrt(s.square_avg + eps)
 
 
@@ -79,10 +84,11 @@ def adadelta(
 
     Matches `torch.optim.Adadelta`.
     """
-    at_least(0, lr=lr, eps=eps, weight_decay=weight_decay)
+    lr = checked_rate(lr)
+    at_least(0, eps=eps, weight_decay=weight_decay)
     fraction(rho=rho)
     g = with_l2(-g if maximize else g, p, weight_decay)
-    s.square_avg = rho * s.square_avg + (1 - rho) * g**2
+    s.square_avg = rho * s.square_avg + times_square(1 - rho, g)
     delta = sqrt((s.acc_delta + eps) / (s.square_avg + eps)) * g
     s.acc_delta = rho * s.acc_delta + (1 - rho) * delta**2
     return p - lr * delta
@@ -99,7 +105,8 @@ def adafactor(
     """
     eps1, eps2 = eps
     eps1 = p.eps if eps1 is None else eps1
-    at_least(0, lr=lr, weight_decay=weight_decay, **{"eps[0]": eps1, "eps[1]": eps2})
+    lr = checked_rate(lr)
+    at_least(0, weight_decay=weight_decay, **{"eps[0]": eps1, "eps[1]": eps2})
     at_least(1, d=d)
     require(beta2_decay <= 0, "beta2_decay", beta2_decay, "at most 0")
     g = -g if maximize else g

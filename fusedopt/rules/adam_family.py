@@ -1,30 +1,8 @@
 """Adam and its descendants."""
 
-from ..language import Expr, State, lerp, maximum, rule, sign, sqrt, where
-from .checks import at_least, checked_betas, positive
-from .terms import debiased_root, decayed, track_moments, with_l2
-
-
-def _second_moment(s: State, amsgrad: bool) -> Expr:
-    """AMSGrad divides by the largest second moment so far (Reddi et al. 2018)."""
-    if amsgrad:
-        s.max_exp_avg_sq = maximum(s.max_exp_avg_sq, s.exp_avg_sq)
-    return s.max_exp_avg_sq if amsgrad else s.exp_avg_sq
-
-
-def _adam_step(g: Expr, s: State, lr: float, betas: tuple[float, float], eps: float, amsgrad: bool) -> Expr:
-    b1, b2 = checked_betas(betas)
-    track_moments(g, s, b1, b2)
-    step_size = lr / (1 - b1**s.t)
-    return step_size * s.exp_avg / (debiased_root(_second_moment(s, amsgrad), b2, s.t) + eps)
-
-
-def _folded_adam_step(g: Expr, s: State, lr: float, betas: tuple[float, float], eps: float, amsgrad: bool) -> Expr:
-    """Both bias corrections are in the step size, so `eps` is added to the uncorrected root."""
-    b1, b2 = checked_betas(betas)
-    track_moments(g, s, b1, b2)
-    step_size = lr * sqrt(1 - b2**s.t) / (1 - b1**s.t)
-    return step_size * s.exp_avg / (sqrt(_second_moment(s, amsgrad)) + eps)
+from ..language import Expr, State, lerp, maximum, rsqrt, rule, sign, sqrt, where
+from .checks import at_least, checked_betas, checked_rate, positive
+from .terms import times_square, with_l2
 
 
 @rule
@@ -34,11 +12,22 @@ def adam(
 ) -> Expr:  # fmt: skip
     """The mean gradient over its root mean square, both corrected for bias (Kingma and Ba 2015).
 
-    Matches `torch.optim.Adam`.
+    Matches `torch.optim.Adam`. `amsgrad` divides by the largest second moment so far (Reddi et al. 2018).
     """
-    at_least(0, lr=lr, eps=eps, weight_decay=weight_decay)
-    p, g = decayed(p, -g if maximize else g, lr, weight_decay, decoupled_weight_decay)
-    return p - _adam_step(g, s, lr, betas, eps, amsgrad)
+    lr = checked_rate(lr)
+    at_least(0, eps=eps, weight_decay=weight_decay)
+    b1, b2 = checked_betas(betas)
+    g = -g if maximize else g
+    if decoupled_weight_decay:
+        p = (1 - lr * weight_decay) * p
+    else:
+        g = with_l2(g, p, weight_decay)
+    m = s.exp_avg = lerp(s.exp_avg, g, 1 - b1)
+    v = s.exp_avg_sq = b2 * s.exp_avg_sq + times_square(1 - b2, g)
+    if amsgrad:
+        v = s.max_exp_avg_sq = maximum(s.max_exp_avg_sq, v)
+    step_size = lr / (1 - b1**s.t)
+    return p - step_size * m / (sqrt(v) * rsqrt(1 - b2**s.t) + eps)
 
 
 @rule
@@ -50,8 +39,16 @@ def adamw(
 
     Matches `torch.optim.AdamW`.
     """
-    at_least(0, lr=lr, eps=eps, weight_decay=weight_decay)
-    return (1 - lr * weight_decay) * p - _adam_step(-g if maximize else g, s, lr, betas, eps, amsgrad)
+    lr = checked_rate(lr)
+    at_least(0, eps=eps, weight_decay=weight_decay)
+    b1, b2 = checked_betas(betas)
+    g = -g if maximize else g
+    m = s.exp_avg = lerp(s.exp_avg, g, 1 - b1)
+    v = s.exp_avg_sq = b2 * s.exp_avg_sq + times_square(1 - b2, g)
+    if amsgrad:
+        v = s.max_exp_avg_sq = maximum(s.max_exp_avg_sq, v)
+    step_size = lr / (1 - b1**s.t)
+    return (1 - lr * weight_decay) * p - step_size * m / (sqrt(v) * rsqrt(1 - b2**s.t) + eps)
 
 
 @rule
@@ -63,8 +60,15 @@ def keras_adam(
 
     Matches the formula of Keras and yarnn. It equals `adam` with `eps / sqrt(1 - betas[1]**t)` for `eps`.
     """
-    at_least(0, lr=lr, eps=eps)
-    return p - _folded_adam_step(g, s, lr, betas, eps, amsgrad)
+    lr = checked_rate(lr)
+    at_least(0, eps=eps)
+    b1, b2 = checked_betas(betas)
+    m = s.exp_avg = lerp(s.exp_avg, g, 1 - b1)
+    v = s.exp_avg_sq = b2 * s.exp_avg_sq + times_square(1 - b2, g)
+    if amsgrad:
+        v = s.max_exp_avg_sq = maximum(s.max_exp_avg_sq, v)
+    step_size = lr * sqrt(1 - b2**s.t) / (1 - b1**s.t)
+    return p - step_size * m / (sqrt(v) + eps)
 
 
 @rule
@@ -76,9 +80,14 @@ def sparse_adam(
 
     Matches `torch.optim.SparseAdam`. It also takes dense gradients, and `lr=0`, where a warm-up starts.
     """
-    at_least(0, lr=lr)
+    lr = checked_rate(lr)
     positive(eps=eps)
-    return p - _folded_adam_step(-g if maximize else g, s, lr, betas, eps, amsgrad=False)
+    b1, b2 = checked_betas(betas)
+    g = -g if maximize else g
+    m = s.exp_avg = lerp(s.exp_avg, g, 1 - b1)
+    v = s.exp_avg_sq = b2 * s.exp_avg_sq + times_square(1 - b2, g)
+    step_size = lr * sqrt(1 - b2**s.t) / (1 - b1**s.t)
+    return p - step_size * m / (sqrt(v) + eps)
 
 
 @rule
@@ -90,7 +99,8 @@ def adamax(
 
     Matches `torch.optim.Adamax`.
     """
-    at_least(0, lr=lr, eps=eps, weight_decay=weight_decay)
+    lr = checked_rate(lr)
+    at_least(0, eps=eps, weight_decay=weight_decay)
     b1, b2 = checked_betas(betas)
     g = with_l2(-g if maximize else g, p, weight_decay)
     s.exp_avg = lerp(s.exp_avg, g, 1 - b1)
@@ -108,15 +118,21 @@ def nadam(
 
     Matches `torch.optim.NAdam`.
     """
-    at_least(0, lr=lr, eps=eps, weight_decay=weight_decay, momentum_decay=momentum_decay)
+    lr = checked_rate(lr)
+    at_least(0, eps=eps, weight_decay=weight_decay, momentum_decay=momentum_decay)
     b1, b2 = checked_betas(betas)
     s.init(mu_product=1.0, per="tensor")
-    p, g = decayed(p, -g if maximize else g, lr, weight_decay, decoupled_weight_decay)
-    track_moments(g, s, b1, b2)
+    g = -g if maximize else g
+    if decoupled_weight_decay:
+        p = (1 - lr * weight_decay) * p
+    else:
+        g = with_l2(g, p, weight_decay)
+    s.exp_avg = lerp(s.exp_avg, g, 1 - b1)
+    s.exp_avg_sq = b2 * s.exp_avg_sq + times_square(1 - b2, g)
     mu, mu_next = (b1 * (1 - 0.5 * 0.96 ** (t * momentum_decay)) for t in (s.t, s.t + 1))
     s.mu_product *= mu
     ahead = lr * (1 - mu) / (1 - s.mu_product) * g + lr * mu_next / (1 - s.mu_product * mu_next) * s.exp_avg
-    return p - ahead / (debiased_root(s.exp_avg_sq, b2, s.t) + eps)
+    return p - ahead / (sqrt(s.exp_avg_sq) * rsqrt(1 - b2**s.t) + eps)
 
 
 @rule
@@ -128,10 +144,16 @@ def radam(
 
     Matches `torch.optim.RAdam`.
     """
-    at_least(0, lr=lr, eps=eps, weight_decay=weight_decay)
+    lr = checked_rate(lr)
+    at_least(0, eps=eps, weight_decay=weight_decay)
     b1, b2 = checked_betas(betas)
-    p, g = decayed(p, -g if maximize else g, lr, weight_decay, decoupled_weight_decay)
-    track_moments(g, s, b1, b2)
+    g = -g if maximize else g
+    if decoupled_weight_decay:
+        p = (1 - lr * weight_decay) * p
+    else:
+        g = with_l2(g, p, weight_decay)
+    s.exp_avg = lerp(s.exp_avg, g, 1 - b1)
+    s.exp_avg_sq = b2 * s.exp_avg_sq + times_square(1 - b2, g)
     step_size = lr / (1 - b1**s.t)
     rho_inf = 2 / (1 - b2) - 1
     rho = rho_inf - 2 * s.t * b2**s.t / (1 - b2**s.t)
@@ -150,11 +172,12 @@ def adabelief(
 
     Matches `optax.adabelief`. Weight decay is decoupled.
     """
-    at_least(0, lr=lr, eps=eps, eps_root=eps_root, weight_decay=weight_decay)
+    lr = checked_rate(lr)
+    at_least(0, eps=eps, eps_root=eps_root, weight_decay=weight_decay)
     b1, b2 = checked_betas(betas)
     s.exp_avg = lerp(s.exp_avg, g, 1 - b1)
-    s.exp_avg_var = b2 * s.exp_avg_var + (1 - b2) * (g - s.exp_avg) ** 2 + eps_root
-    step = lr / (1 - b1**s.t) * s.exp_avg / (debiased_root(s.exp_avg_var, b2, s.t) + eps)
+    s.exp_avg_var = b2 * s.exp_avg_var + times_square(1 - b2, g - s.exp_avg) + eps_root
+    step = lr / (1 - b1**s.t) * s.exp_avg / (sqrt(s.exp_avg_var) * rsqrt(1 - b2**s.t) + eps)
     return (1 - lr * weight_decay) * p - step
 
 
@@ -167,12 +190,13 @@ def yogi(
 
     Matches `optax.yogi`. Weight decay is decoupled.
     """
-    at_least(0, lr=lr, eps=eps, initial_accumulator_value=initial_accumulator_value, weight_decay=weight_decay)
+    lr = checked_rate(lr)
+    at_least(0, eps=eps, initial_accumulator_value=initial_accumulator_value, weight_decay=weight_decay)
     b1, b2 = checked_betas(betas)
     s.init(exp_avg_sq=initial_accumulator_value)
     s.exp_avg = lerp(s.exp_avg, g, 1 - b1)
-    s.exp_avg_sq -= (1 - b2) * sign(s.exp_avg_sq - g**2) * g**2
-    step = lr / (1 - b1**s.t) * s.exp_avg / (debiased_root(s.exp_avg_sq, b2, s.t) + eps)
+    s.exp_avg_sq -= sign(s.exp_avg_sq - g**2) * times_square(1 - b2, g)
+    step = lr / (1 - b1**s.t) * s.exp_avg / (sqrt(s.exp_avg_sq) * rsqrt(1 - b2**s.t) + eps)
     return (1 - lr * weight_decay) * p - step
 
 
@@ -185,13 +209,14 @@ def adan(
 
     Matches `optax.adan`. Weight decay is decoupled.
     """
-    at_least(0, lr=lr, eps=eps, eps_root=eps_root, weight_decay=weight_decay)
+    lr = checked_rate(lr)
+    at_least(0, eps=eps, eps_root=eps_root, weight_decay=weight_decay)
     b1, b2, b3 = checked_betas(betas)
     change = where(s.t == 1, 0, g - s.prev_grad)
     s.prev_grad = g
     s.exp_avg = lerp(s.exp_avg, g, 1 - b1)
     s.exp_avg_diff = lerp(s.exp_avg_diff, change, 1 - b2)
-    s.exp_avg_sq = b3 * s.exp_avg_sq + (1 - b3) * (g + (1 - b2) * change) ** 2
+    s.exp_avg_sq = b3 * s.exp_avg_sq + times_square(1 - b3, g + (1 - b2) * change)
     ahead = lr / (1 - b1**s.t) * s.exp_avg + lr * (1 - b2) / (1 - b2**s.t) * s.exp_avg_diff
     return (1 - lr * weight_decay) * p - ahead / (sqrt(1 / (1 - b3**s.t) * s.exp_avg_sq + eps_root) + eps)
 
@@ -205,9 +230,11 @@ def ademamix(
 
     Matches `optax.contrib.ademamix`. For the paper's warm-ups, give `alpha` and `betas` schedules.
     """
-    at_least(0, lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay)
+    lr = checked_rate(lr)
+    at_least(0, alpha=alpha, eps=eps, weight_decay=weight_decay)
     b1, b2, b3 = checked_betas(betas)
-    track_moments(g, s, b1, b2)
+    s.exp_avg = lerp(s.exp_avg, g, 1 - b1)
+    s.exp_avg_sq = b2 * s.exp_avg_sq + times_square(1 - b2, g)
     s.exp_avg_slow = lerp(s.exp_avg_slow, g, 1 - b3)
     mixed = lr / (1 - b1**s.t) * s.exp_avg + lr * alpha * s.exp_avg_slow
-    return (1 - lr * weight_decay) * p - mixed / (debiased_root(s.exp_avg_sq, b2, s.t) + eps)
+    return (1 - lr * weight_decay) * p - mixed / (sqrt(s.exp_avg_sq) * rsqrt(1 - b2**s.t) + eps)

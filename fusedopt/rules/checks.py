@@ -1,6 +1,13 @@
 """Range checks. Each is a plain `if`, which NaN fails, and names the hyperparameter and its value."""
 
 from math import inf
+from typing import cast
+
+from ..language import where
+
+# A schedule that ends at 0 may round to just below it. torch's schedulers also move the momentum.
+_ROUNDING = 1e-12
+_SCHEDULED = ("lr", "weight_decay", "momentum", "betas[0]")
 
 
 def require(holds: object, name: str, value: object, expected: str) -> None:
@@ -8,9 +15,13 @@ def require(holds: object, name: str, value: object, expected: str) -> None:
         raise ValueError(f"{name} must be {expected}, not {value}.")
 
 
+def _slack(name: str) -> float:
+    return _ROUNDING if name in _SCHEDULED else 0
+
+
 def at_least(low: float, **values: float) -> None:
     for name, value in values.items():
-        require(value >= low, name, value, f"at least {low}")
+        require(value >= low - _slack(name), name, value, f"at least {low}")
 
 
 def positive(**values: float) -> None:
@@ -35,7 +46,17 @@ def fraction(**values: float) -> None:
 
 def decay_rate(**values: float) -> None:
     for name, value in values.items():
-        require((value >= 0) & (value < 1), name, value, "at least 0 and below 1")
+        require((value >= -_slack(name)) & (value < 1), name, value, "at least 0 and below 1")
+
+
+def checked_rate(lr: float) -> float:
+    at_least(0, lr=lr)
+    return rounded_rate(lr)
+
+
+def rounded_rate(lr: float) -> float:
+    """0 for a rate that has only rounded to below it."""
+    return cast(float, where((lr < 0) & (lr >= -_ROUNDING), 0, lr))
 
 
 def checked_betas(betas: tuple[float, ...]) -> tuple[float, ...]:

@@ -1,7 +1,7 @@
 """Gradient descent and its kinds of momentum."""
 
 from ..language import Expr, State, lerp, maximum, rule, where
-from .checks import a_number, at_least, require
+from .checks import a_number, at_least, checked_rate, require
 from .terms import with_l2
 
 
@@ -14,7 +14,8 @@ def sgd(
 
     Matches `torch.optim.SGD`. The buffer starts as the tensor's first gradient, undamped.
     """
-    at_least(0, lr=lr, momentum=momentum, weight_decay=weight_decay)
+    lr = checked_rate(lr)
+    at_least(0, momentum=momentum, weight_decay=weight_decay)
     a_number(dampening=dampening)
     if nesterov:
         require(momentum > 0, "momentum", momentum, "above 0 with nesterov")
@@ -34,7 +35,8 @@ def classical_momentum(
 
     Matches gortex's SGD and Nesterov. It equals `sgd` until `lr` changes: here the old steps keep their old rate.
     """
-    at_least(0, lr=lr, momentum=momentum)
+    lr = checked_rate(lr)
+    at_least(0, momentum=momentum)
     s.velocity = momentum * s.velocity - lr * g
     return p + (momentum * s.velocity - lr * g if nesterov else s.velocity)
 
@@ -45,7 +47,8 @@ def powerball(p: Expr, g: Expr, s: State, *, lr: float = 0.01, gamma: float = 0.
 
     Matches gortex's Powerball, in which a zero gradient counts as positive.
     """
-    at_least(0, lr=lr, gamma=gamma, momentum=momentum)
+    lr = checked_rate(lr)
+    at_least(0, gamma=gamma, momentum=momentum)
     size = abs(g) ** 0.5 if gamma == 0.5 else abs(g) ** gamma  # a constant half is a square root, which is far quicker
     step = where(g >= 0, -lr, lr) * size
     if momentum:
@@ -62,7 +65,8 @@ def asgd(
 
     Matches `torch.optim.ASGD`. Each step sets the rate of the next, so a new `lr` shows one step later.
     """
-    at_least(0, lr=lr, weight_decay=weight_decay)
+    lr = checked_rate(lr)
+    at_least(0, weight_decay=weight_decay)
     a_number(lambd=lambd, alpha=alpha)
     require(t0 == t0, "t0", t0, "a number")
     s.init(eta=lr, mu=1.0, per="tensor")

@@ -1,8 +1,8 @@
 """Rules that scale each tensor's step by its norms."""
 
-from ..language import Expr, State, lerp, norm, rule, sqrt, sum, where
-from .checks import at_least, checked_betas, positive
-from .terms import debiased_root, track_moments
+from ..language import Expr, State, lerp, norm, rsqrt, rule, sqrt, sum, where
+from .checks import at_least, checked_betas, checked_rate, positive
+from .terms import times_square
 
 
 def _trust_ratio(p: Expr, update: Expr, coefficient: float = 1.0, eps: float = 0.0) -> Expr:
@@ -20,10 +20,12 @@ def lamb(
 
     Matches `optax.lamb`.
     """
-    at_least(0, lr=lr, eps=eps, weight_decay=weight_decay)
+    lr = checked_rate(lr)
+    at_least(0, eps=eps, weight_decay=weight_decay)
     b1, b2 = checked_betas(betas)
-    track_moments(g, s, b1, b2)
-    update = 1 / (1 - b1**s.t) * s.exp_avg / (debiased_root(s.exp_avg_sq, b2, s.t) + eps) + weight_decay * p
+    s.exp_avg = lerp(s.exp_avg, g, 1 - b1)
+    s.exp_avg_sq = b2 * s.exp_avg_sq + times_square(1 - b2, g)
+    update = 1 / (1 - b1**s.t) * s.exp_avg / (sqrt(s.exp_avg_sq) * rsqrt(1 - b2**s.t) + eps) + weight_decay * p
     return p - lr * _trust_ratio(p, update) * update
 
 
@@ -36,7 +38,8 @@ def lars(
 
     Matches `optax.lars`. For its masks, put biases in a group with `classical_momentum`.
     """
-    at_least(0, lr=lr, momentum=momentum, weight_decay=weight_decay, eps=eps)
+    lr = checked_rate(lr)
+    at_least(0, momentum=momentum, weight_decay=weight_decay, eps=eps)
     positive(trust_coefficient=trust_coefficient)
     update = g + weight_decay * p
     step = lr * _trust_ratio(p, update, trust_coefficient, eps) * update
@@ -53,7 +56,8 @@ def novograd(
 
     Matches `optax.novograd`. The average starts from the tensor's first gradient.
     """
-    at_least(0, lr=lr, eps=eps, weight_decay=weight_decay)
+    lr = checked_rate(lr)
+    at_least(0, eps=eps, weight_decay=weight_decay)
     b1, b2 = checked_betas(betas)
     s.init(exp_avg_sq=0.0, per="tensor")
     s.exp_avg_sq = lerp(s.exp_avg_sq, sum(g**2), where(s.t == 1, 1, 1 - b2))

@@ -2,9 +2,9 @@
 
 from math import inf
 
-from ..language import Expr, State, lerp, maximum, minimum, rule, sqrt, sum, where
-from .checks import a_number, at_least, checked_betas, decay_rate, positive
-from .terms import debiased_root, with_l2
+from ..language import Expr, State, lerp, maximum, minimum, rsqrt, rule, sqrt, sum, where
+from .checks import a_number, at_least, checked_betas, checked_rate, decay_rate, positive
+from .terms import times_square, with_l2
 
 
 @rule
@@ -17,7 +17,8 @@ def schedule_free_adamw(
     Matches `schedulefree.AdamWScheduleFree`. The parameters lie between `z` and the average, so validate and export
     inside `opt.evaluating()`, which gives the average.
     """
-    at_least(0, lr=lr, eps=eps, weight_decay=weight_decay, warmup_steps=warmup_steps)
+    lr = checked_rate(lr)
+    at_least(0, eps=eps, weight_decay=weight_decay, warmup_steps=warmup_steps)
     a_number(r=r, weight_lr_power=weight_lr_power)
     b1, b2 = checked_betas(betas)
     positive(**{"betas[0]": b1})
@@ -30,8 +31,8 @@ def schedule_free_adamw(
     weight = s.t**r * s.lr_max**weight_lr_power
     s.weight_sum += weight
     share = where(s.weight_sum > 0, weight / s.weight_sum, 0)
-    s.exp_avg_sq = b2 * s.exp_avg_sq + (1 - b2) * g**2
-    update = g / (debiased_root(s.exp_avg_sq, b2, s.t) + eps) + weight_decay * p
+    s.exp_avg_sq = b2 * s.exp_avg_sq + times_square(1 - b2, g)
+    update = g / (sqrt(s.exp_avg_sq) * rsqrt(1 - b2**s.t) + eps) + weight_decay * p
     p = lerp(p, s.z, share) - rate * (1 - b1 * (1 - share)) * update
     s.z -= rate * update
     return p
@@ -49,7 +50,8 @@ def prodigy(
     Matches `prodigyopt.Prodigy`, except that a step with `lr=0` still counts and gathers moments. `None` for `beta3`
     is `sqrt(betas[1])`. All tensors share `d`, so give every group the same `beta3`, `d0`, `d_coef` and `growth_rate`.
     """
-    at_least(0, lr=lr, weight_decay=weight_decay)
+    lr = checked_rate(lr)
+    at_least(0, weight_decay=weight_decay)
     positive(eps=eps, d0=d0, d_coef=d_coef)
     at_least(1, growth_rate=growth_rate)
     b1, b2 = checked_betas(betas)
@@ -71,7 +73,7 @@ def prodigy(
 
     if b1:
         s.exp_avg = b1 * s.exp_avg + d * (1 - b1) * g
-    s.exp_avg_sq = b2 * s.exp_avg_sq + d**2 * (1 - b2) * g**2
+    s.exp_avg_sq = b2 * s.exp_avg_sq + times_square(d**2 * (1 - b2), g)
     rate = where(d_denominator == 0, 0, rate)
     p = (1 - rate * weight_decay) * p if decouple else p
     return p - rate * (s.exp_avg if b1 else s.d * g) / (sqrt(s.exp_avg_sq) + s.d * eps)

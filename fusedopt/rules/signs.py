@@ -3,14 +3,7 @@
 from math import e
 
 from ..language import Expr, State, clip, rule, sign, where
-from .checks import a_number, at_least, checked_betas, decay_rate, positive, require
-
-
-def _opposes_momentum(g: Expr, s: State, beta: float) -> Expr:
-    """Whether `g` and its moving average differ in sign. Zero counts as positive."""
-    decay_rate(beta=beta)
-    s.exp_avg = beta * s.exp_avg + (1 - beta) * g
-    return (g >= 0) ^ (s.exp_avg >= 0)
+from .checks import a_number, at_least, checked_betas, checked_rate, decay_rate, positive, require
 
 
 @rule
@@ -21,7 +14,8 @@ def lion(
 
     Matches `optax.lion`, whose `weight_decay` defaults to 0.001. Weight decay is decoupled.
     """
-    at_least(0, lr=lr, weight_decay=weight_decay)
+    lr = checked_rate(lr)
+    at_least(0, weight_decay=weight_decay)
     b1, b2 = checked_betas(betas)
     direction = sign(b1 * s.exp_avg + (1 - b1) * g)
     s.exp_avg = b2 * s.exp_avg + (1 - b2) * g
@@ -35,11 +29,11 @@ def rprop(
 ) -> Expr:  # fmt: skip
     """A step size for each element, which grows while its gradient keeps its sign (Riedmiller and Braun 1993).
 
-    Matches `torch.optim.Rprop`. `lr` is only the first step size.
+    Matches `torch.optim.Rprop`. `lr` is only the first step size. A NaN gradient has no sign, and moves nothing.
     """
     shrink, grow = etas
     smallest, largest = step_sizes
-    at_least(0, lr=lr)
+    lr = checked_rate(lr)
     require((shrink > 0) & (shrink < 1), "etas[0]", shrink, "above 0 and below 1")
     require(grow > 1, "etas[1]", grow, "above 1")
     require(smallest <= largest, "step_sizes", step_sizes, "in rising order")
@@ -48,7 +42,7 @@ def rprop(
     agreement = g * s.prev
     s.step_size = clip(s.step_size * where(agreement > 0, grow, where(agreement < 0, shrink, 1)), smallest, largest)
     s.prev = where(agreement < 0, 0, g)
-    return p - sign(s.prev) * s.step_size
+    return p - where(s.prev > 0, s.step_size, where(s.prev < 0, -s.step_size, 0))
 
 
 @rule
@@ -59,10 +53,13 @@ def powersign(
 
     Matches gortex's PowerSign. For the paper's decay, give `sign_decay` a schedule.
     """
-    at_least(0, lr=lr)
+    lr = checked_rate(lr)
     positive(base=base)
     a_number(sign_decay=sign_decay)
-    return p - where(_opposes_momentum(g, s, beta), lr * base**-sign_decay, lr * base**sign_decay) * g
+    decay_rate(beta=beta)
+    s.exp_avg = beta * s.exp_avg + (1 - beta) * g
+    opposed = (g >= 0) ^ (s.exp_avg >= 0)
+    return p - where(opposed, lr * base**-sign_decay, lr * base**sign_decay) * g
 
 
 @rule
@@ -73,6 +70,10 @@ def addsign(
 
     Matches gortex's AddSign. For the paper's decay, give `sign_decay` a schedule.
     """
-    at_least(0, lr=lr, alpha=alpha)
+    lr = checked_rate(lr)
+    at_least(0, alpha=alpha)
     a_number(sign_decay=sign_decay)
-    return p - where(_opposes_momentum(g, s, beta), lr * (alpha - sign_decay), lr * (alpha + sign_decay)) * g
+    decay_rate(beta=beta)
+    s.exp_avg = beta * s.exp_avg + (1 - beta) * g
+    opposed = (g >= 0) ^ (s.exp_avg >= 0)
+    return p - where(opposed, lr * (alpha - sign_decay), lr * (alpha + sign_decay)) * g

@@ -1,7 +1,7 @@
 """Wrappers: each changes what goes into an inner rule, or what comes out, in the same kernel."""
 
 from ..language import Expr, Inner, State, clip, lerp, minimum, norm, normal, rule, sqrt, where
-from .checks import at_least, checked_bounds, fraction, whole
+from .checks import at_least, checked_bounds, fraction, rounded_rate, whole
 
 
 @rule
@@ -49,7 +49,7 @@ def decoupled_decay(p: Expr, g: Expr, s: State, inner: Inner, *, weight_decay: f
     Matches `torch.optim.AdamW` when it wraps `adam`.
     """
     at_least(0, weight_decay=weight_decay)
-    return inner(p, g) - inner.lr * weight_decay * p
+    return inner(p, g) - rounded_rate(inner.lr) * weight_decay * p
 
 
 @rule
