@@ -1,5 +1,7 @@
-"""`fo.check`: a rule's kernels against float64, on awkward sizes and values."""
+"""`fo.check`: every branch of a rule, and its kernels against float64 on awkward sizes and values."""
 
+import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,13 +11,14 @@ import numpy as np
 from ..language.errors import RuleError
 from ..language.extents import ELEMENT, MODEL, Shape
 from ..language.graph import live
-from ..language.rule import Rule, as_rule, layers_of, title_of
-from ..language.trace import Trace
+from ..language.rule import Definition, Rule, as_rule, layers_of, title_of
 from ..optimizer import Optimizer
 from ..runtime.options import one_of
 from ..runtime.state import model_slot
 from ..runtime.tensors import FLOATS
 from ..transfer import to_device
+from . import suspects
+from .branches import Branches
 from .diagnosis import fault_blocks
 from .dry import float_name
 from .reference import Reference
@@ -29,7 +32,10 @@ DTYPES = ("float32", "float64", "float16", "bfloat16")
 SHAPES: tuple[Shape, ...] = ((), (0,), (1,), (17,), (1, 1), (3, 2, 17), (129, 131), (7, 33))
 ROUNDINGS = 256  # the error that is allowed, in roundings of the arithmetic, beside one of the store
 TIED_SHARE = 0.01
+MOST_LATE_PATHS = 8  # that are run; all are traced
 _JUMPS = ("sign", "floor", "floordiv")
+
+Counts = tuple[int, ...]  # of each layer, before a step
 
 
 class Case(NamedTuple):
@@ -49,6 +55,8 @@ CASES = (
     Case("tiny gradients", 3, 0.0, 1e-12),
     Case("huge gradients", 3, 1.0, 1e12),
 )
+
+_SIMPLEST = Definition(lambda p, g, s: p - g)
 
 
 class Expected(NamedTuple):
@@ -74,7 +82,8 @@ class Checked(Verdict):
 def check(rule: Any, *, backends: Sequence[str] | None = None, dtypes: Sequence[Any] = DTYPES) -> Checked:
     """Run `rule` on each back end that is available and in each dtype, and compare every step with float64.
 
-    Returns a report, which is a string with `.ok` and `.worst`.
+    It also traces the branches that only a late step, another shape or another hyperparameter takes. Returns a report,
+    which is a string with `.ok` and `.worst`. What is only suspect, such as a rule that climbs, is a warning in it.
     """
     return check_showing(iter, rule, backends, dtypes)
 
@@ -89,48 +98,71 @@ def check_showing(
     for backend in (chosen := BACKENDS if backends is None else _several("backends", backends)):
         one_of("backend", backend, BACKENDS)
     shapes, misses, faults = _shapes_for(rule), dict[tuple[str, str], Miss](), dict[str, list[str]]()
-    traces = set[Trace]()
+    branches = Branches(layers_of(rule), shapes[-1])
+    jumps = [] if branches.faults else branches.late_counts(CASES[0].steps)[:MOST_LATE_PATHS]
     absent = {(b, d): why for b in chosen for d in dtypes if (why := _absence(b, d))}
     runs = [(b, d, case) for b in chosen for d in dtypes if (b, d) not in absent for case in CASES]
     if not runs:
         raise RuntimeError(f"there is nothing to check on: {next(iter(absent.values()))}.")
     for backend, dtype, case in progress(runs):
         with np.errstate(all="ignore"):
-            found = list(_run(rule, backend, dtype, case, shapes, faults, traces))
+            found = list(_run(rule, backend, dtype, case, shapes, faults, jumps if case is CASES[0] else []))
         found += [misses.get((backend, dtype), Miss(0.0, _allowed(dtype, dtype), ""))]
         misses[backend, dtype] = max(reversed(found), key=lambda miss: miss.error / miss.allowed)
-    return _report(rule, misses, absent, faults, _unread(traces))
-
-
-def _unread(traces: set[Trace]) -> list[str]:
-    """A name that is mistyped where it is assigned makes a sound rule, but not the one that was meant."""
-    roots = [node for own in traces for node in (own.result, *own.stores.values(), *(n for _, n in own.reports))]
-    read = {node.attr for node in live(roots) if node.op == "state"}
-    return [
-        f"s.{name} is written, but none of these steps reads it. Unless it is for evaluation or later, check its name."
-        for name in sorted({name for own in traces for name in own.stores} - read)
+    broken = [
+        section(f"{when}, the rule raises an error:", str(error).split("\n"))
+        for when, error in branches.faults.values()
     ]
+    return _report(rule, misses, absent, list(faults.values()), broken, _warnings(rule, branches, jumps))
+
+
+def _warnings(rule: Rule, branches: Branches, jumps: list[Counts]) -> list[str]:
+    def stepper(weights: list[np.ndarray]) -> Any:
+        return functools.partial(_step, Optimizer(weights, rule, backend="numpy"))
+
+    warnings, shapes = suspects.in_the_text(branches), _taken(rule, suspects.PROBES)[0]
+    maximizes = any(value is True for name, value in branches.first.hyper.items() if name.endswith("maximize"))
+    # A rule may refuse a step past its end, and a broken branch is reported already.
+    with np.errstate(all="ignore"), contextlib.suppress(ValueError, RuleError):
+        warnings += suspects.in_motion(stepper, shapes, jumps, maximizes) if shapes else []
+    return [f"Warning: {warning}" for warning in warnings]
+
+
+def _jump(optimizer: Optimizer, counts: Counts | None) -> None:
+    """As if the steps up to `counts` had been taken. A rule that has not run yet must still start its state."""
+    if counts:
+        own = optimizer._engine.counts.by_tensor
+        own[...] = np.where(own > 0, np.maximum(counts, 1), 0)
+
+
+def _step(optimizer: Optimizer, grads: list[np.ndarray], counts: Counts | None) -> None:
+    _jump(optimizer, counts)
+    optimizer.step(grads)
 
 
 def _report(
     rule: Rule,
     misses: dict[tuple[str, str], Miss],
     absent: dict[tuple[str, str], str],
-    faults: dict[str, list[str]],
-    notes: list[str],
+    nonfinite: list[list[str]],
+    broken: list[list[str]],
+    warnings: list[str],
 ) -> Checked:
     rows = [["back end", "dtype", "worst error", "allowed", "", "where"]]
     for key, (error, allowed, where) in misses.items():
         rows.append([*key, f"{error:.1e}", f"{allowed:.1e}", "ok" if error <= allowed else "FAILED", where])
-    ok = not faults and all(miss.error <= miss.allowed for miss in misses.values())
+    rows += [[*key, "", "", "skipped", ""] for key in absent]
+    ok = not nonfinite and not broken and all(miss.error <= miss.allowed for miss in misses.values())
     worst = max(miss.error for miss in misses.values())
-    outcome = "Passed" if ok else "FAILED: the rule gives NaN or infinity" if faults else "FAILED"
+    outcome = "Passed" if ok else "FAILED: the rule gives NaN or infinity" if nonfinite else "FAILED"
+    outcome = "FAILED: a branch of the rule raises an error" if broken else outcome
     text = paragraphs(
         [f"{title_of(layers_of(rule))} against float64. Errors are relative to an array's largest value."],
         table(rows),
         [f"Not checked on {backend}: {why}." for backend, why in dict.fromkeys((b, w) for (b, _), w in absent.items())],
-        notes,
-        *faults.values(),
+        warnings,
+        *nonfinite,
+        *broken,
         [f"{outcome}. The worst error is {worst:.1e}."],
     )
     report = Checked(text, ok)
@@ -153,7 +185,14 @@ def _absence(backend: str, dtype: str) -> str | None:
     if not devices.all_devices():
         return "no OpenCL device was found"
     lacks_dtype = dtype == "float64" != devices.target_of(devices.default_queue().device).wide
-    return "the device has no float64" if lacks_dtype else None
+    if lacks_dtype:
+        return "the device has no float64"
+    try:
+        param, grad = to_device([np.ones(1, np.float32)] * 2)
+        Optimizer(param, _SIMPLEST, backend=backend).step(grad)
+    except RuntimeError as error:
+        return f"it cannot build even `p - g` here. {' '.join(str(error).split()).removesuffix('.')}"
+    return None
 
 
 def _shapes_for(rule: Rule) -> list[Shape]:
@@ -165,16 +204,21 @@ def _shapes_for(rule: Rule) -> list[Shape]:
         if isinstance(value, dict) or (hasattr(value, "__len__") and hasattr(value, "shape"))
     ):
         raise ValueError(f"check makes its own tensors, so {name} must be one value for all of them.")
+    shapes, refusals = _taken(rule, SHAPES)
+    if not shapes:
+        raise refusals[-1]
+    return shapes
+
+
+def _taken(rule: Rule, candidates: Sequence[Shape]) -> tuple[list[Shape], list[Exception]]:
     shapes, refusals = [], []
-    for shape in SHAPES:
+    for shape in candidates:
         try:
             Optimizer(np.zeros(shape, np.float32), rule, backend="numpy")
             shapes.append(shape)
         except (RuleError, ValueError) as refusal:
             refusals.append(refusal)
-    if not shapes:
-        raise refusals[-1]
-    return shapes
+    return shapes, refusals
 
 
 def _run(
@@ -184,7 +228,7 @@ def _run(
     case: Case,
     shapes: list[Shape],
     faults: dict[str, list[str]],
-    traces: set[Trace],
+    jumps: list[Counts],
 ) -> Iterator[Miss]:
     """Each step is judged from the optimizer's own state before it, so that errors do not build on each other."""
     random = np.random.default_rng(0)
@@ -198,10 +242,10 @@ def _run(
         return to_device(tree) if backend == "opencl" else tree
 
     optimizer = Optimizer(drawn(case.weights), rule, backend=backend)
-    for step in range(1, case.steps + 1):
+    for step, counts in [*((step + 1, None) for step in range(case.steps)), *((own[0] + 1, own) for own in jumps)]:
+        _jump(optimizer, counts)
         grads = drawn(case.gradients, case.zeros)
         shares = shares_of(optimizer._engine, list(grads.values()))
-        traces.update(share.trace for share in shares)
         exact = Reference(shares, exact=True)
         expected = list(_expected(exact, Reference(shares, exact=False)))
         if not all(np.isfinite(own.after).all() for own in expected):
