@@ -13,7 +13,7 @@ __all__ = ["main"]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status: 0, 1 for a check that fails, or 2 for bad input."""
+    """The exit status: 0, 1 for a check or a comparison that fails, or 2 for bad input."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a rule's lines may hold what the locale cannot spell
     try:

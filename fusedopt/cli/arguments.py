@@ -16,7 +16,8 @@ _EXAMPLES = """\
 examples:
   fusedopt emit adamw --target opencl --dtype bfloat16 --set lr=0.1
   fusedopt explain lamb --wrap clip_by_global_norm
-  fusedopt check my_rules.py:tiger"""
+  fusedopt check my_rules.py:tiger
+  fusedopt compare my_rules.py:my_adam Adam --set lr=0.1"""
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -52,10 +53,19 @@ def parser() -> argparse.ArgumentParser:
     explain.add_argument("--target", choices=TARGETS, default="llvm", help="(default: llvm)")
     _add_step(explain, "1024,1024")
 
-    check = command("check", commands.check, "compare a rule's kernels with float64, on awkward sizes and values")
+    check = command("check", commands.check, "look for mistakes in every branch, and test the kernels against float64")
     _add_rule(check)
     check.add_argument("--backend", choices=BACKENDS, action="append", help="may be repeated (default: all available)")
     check.add_argument("--dtype", choices=DTYPES, action="append", help="may be repeated (default: all)")
+
+    compare = command("compare", commands.compare, "run a rule beside a torch optimizer, and say why they differ")
+    _add_rule(compare)
+    add = compare.add_argument
+    add("peer", metavar="PEER", help="a class of torch.optim, FILE.py:name or module:name")
+    add("--peer-set", metavar="NAME=VALUE", type=_setting, action="append", default=[], help="for the peer alone")
+    add("--shape", type=_shape, action="append", help="may be repeated (default: two matrices and a vector)")
+    add("--steps", type=_count, default=50, metavar="N", help="(default: 50)")
+    add("--tolerance", type=float, default=1e-9, metavar="X", help="relative to the update (default: 1e-9)")
 
     bench = command("bench", commands.bench, "time a rule's step, as a share of this machine's memory speed")
     _add_rule(bench)

@@ -1,5 +1,7 @@
 """What each subcommand does."""
 
+import functools
+import importlib.util
 import inspect
 from argparse import Namespace
 from typing import Any
@@ -14,7 +16,8 @@ from ..inspection.emitting import as_one_file
 from ..inspection.words import counted, paragraphs, section, size, table
 from ..language.rule import Rule, layers_of, title_of
 from ..runtime.engine import Engine
-from .loading import load_rule
+from .loading import failure, load_rule
+from .peers import arguments_for, load_peer
 from .terminal import print_code, progress
 
 
@@ -43,6 +46,27 @@ def check(options: Namespace) -> int:
     report = check_showing(progress, _rule(options), options.backend, options.dtype or DTYPES)
     print(report)
     return 0 if report.ok else 1
+
+
+def compare(options: Namespace) -> int:
+    if importlib.util.find_spec("torch") is None:
+        raise RuntimeError("compare needs PyTorch: pip install 'fusedopt[torch]'")
+    from ..torch import compare
+
+    rule, peer = _rule(options), load_peer(options.peer)
+    arguments = arguments_for(peer, rule, dict(options.peer_set))
+    listed = ", ".join(["params", *(f"{name}={value!r}" for name, value in arguments.items())])
+    print(f"rule: {rule!r}\npeer: {getattr(peer, '__name__', options.peer)}({listed})\n")
+    make = functools.partial(peer, **arguments)
+    try:
+        worst = compare(rule, make, steps=options.steps, shapes=options.shape, tolerance=options.tolerance)
+    except AssertionError as difference:
+        print(difference)
+        return 1
+    except (ArithmeticError, AttributeError, LookupError, NameError) as error:
+        raise RuntimeError(failure(options.peer, error)) from None
+    print(f"They agree for {counted(options.steps, 'step')}. The largest relative difference is {worst:.1e}.")
+    return 0
 
 
 def bench(options: Namespace) -> None:

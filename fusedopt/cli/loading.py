@@ -59,8 +59,7 @@ def _find(spec: str) -> Definition | Rule:
             raise ValueError(f"there is no built-in rule {name!r}. {advice} For your own, write FILE.py:name.")
         builtin: Definition = getattr(rules, name)
         return builtin
-    is_file = source.endswith(".py") or os.sep in source or os.path.isfile(source)
-    module = _run_file(source) if is_file else _import(source)
+    module = load_module(source)
     offered = {key: value for key, value in vars(module).items() if isinstance(value, Definition | Rule)}
     if not name and len(offered) == 1:
         (name,) = offered
@@ -71,6 +70,11 @@ def _find(spec: str) -> Definition | Rule:
     if hasattr(module, name):
         raise TypeError(f"{name} in {source} is not a rule. Decorate a function of (p, g, s) with @fo.rule.")
     raise ValueError(f"{source} has no rule {name!r}. {suggest(name, offered)}")
+
+
+def load_module(source: str) -> ModuleType:
+    is_file = source.endswith(".py") or os.sep in source or os.path.isfile(source)
+    return _run_file(source) if is_file else _import(source)
 
 
 def _run_file(source: str) -> ModuleType:
@@ -106,12 +110,12 @@ def _as_users_code(source: str, folder: Path) -> Iterator[None]:
     except SystemExit:
         raise RuntimeError(f'{source} exits as it loads. Put its work under `if __name__ == "__main__":`.') from None
     except Exception as error:
-        raise RuntimeError(_failure(source, error)) from None
+        raise RuntimeError(failure(source, error)) from None
     finally:
         sys.argv = arguments
 
 
-def _failure(source: str, error: Exception) -> str:
+def failure(source: str, error: Exception) -> str:
     """One message, at the last line of the user's that ran."""
     if isinstance(error, SyntaxError) and error.lineno:
         where, line, message = f"{error.filename}:{error.lineno}", error.text, error.msg

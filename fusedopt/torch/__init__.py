@@ -15,9 +15,10 @@ from .classes import (
     Rprop,
     SparseAdam,
 )
+from .compare import compare
 from .optimizer import Optimizer
 
 __all__ = [
     "ASGD", "SGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "Optimizer", "RAdam",
-    "RMSprop", "Rprop", "SparseAdam",
+    "RMSprop", "Rprop", "SparseAdam", "compare",
 ]  # fmt: skip
