@@ -3,11 +3,13 @@
 import functools
 import os
 import re
+import signal
 import threading
 
 import pyopencl as cl
 
 from ...compiler.kernel import Target
+from ..signals import keeping_handlers
 
 _NO_DRIVER = (
     "no OpenCL device was found. Install your GPU maker's OpenCL driver, or PoCL, a driver for the CPU: "
@@ -28,11 +30,13 @@ def refuse_forked() -> None:
 
 def all_devices() -> list[cl.Device]:
     """The devices of every driver: none if no driver is installed."""
-    try:
-        platforms = cl.get_platforms()
-    except cl.LogicError:  # how the loader says that it has no driver
-        return []
-    return [device for platform in platforms for device in platform.get_devices()]
+    # The LLVM in a driver takes over most signals as it starts. PoCL needs SIGFPE, for kernels that divide by zero.
+    with keeping_handlers(but=[signal.SIGFPE]):
+        try:
+            platforms = cl.get_platforms()
+        except cl.LogicError:  # how the loader says that it has no driver
+            return []
+        return [device for platform in platforms for device in platform.get_devices()]
 
 
 def default_queue() -> cl.CommandQueue:
