@@ -107,7 +107,7 @@ def test_an_overlap_through_a_sub_buffer_is_found(queue):
 
 def fail_lazily(*_):
     """As a driver does that allocates at first use."""
-    raise cl.MemoryError(cl._cl._ErrorRecord("clEnqueueFillBuffer", cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, ""))
+    raise cl.MemoryError(cl._cl._ErrorRecord("clEnqueue", cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, ""))
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def fail_lazily(*_):
     [
         (memory, "limits", lambda device: (3000, 10**6)),
         (memory, "limits", lambda device: (10**6, 3000)),
-        (cl, "enqueue_fill_buffer", fail_lazily),
+        (cl, "enqueue_nd_range_kernel", fail_lazily),
     ],
     ids=["one buffer", "the whole device", "at first use"],
 )
@@ -147,8 +147,8 @@ def test_a_driver_that_does_not_know_the_cpu_is_explained(queue, monkeypatch):
         log = "error: unknown target CPU 'generic'"
         raise cl.RuntimeError(cl._cl._ErrorRecord("clBuildProgram", cl.status_code.BUILD_PROGRAM_FAILURE, log))
 
-    monkeypatch.setattr(cl.Program, "build", build)
     p, g = fo.to_device([ONES, ONES])
+    monkeypatch.setattr(cl.Program, "build", build)
     with pytest.raises(RuntimeError, match=r"(?s)unknown target CPU.*apt install pocl-opencl-icd"):
         fo.Optimizer(p, fo.rule(lambda p, g, s: p - 0.8765 * g)).step(g)
 

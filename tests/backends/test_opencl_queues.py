@@ -14,7 +14,8 @@ import pyopencl.array
 import pytest
 
 import fusedopt as fo
-from fusedopt.backends.opencl import devices, memory
+from fusedopt.backends.opencl import devices, memory, programs, snapshots
+from fusedopt.compiler.kernel import Target
 
 OUT_OF_ORDER = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
 
@@ -36,7 +37,12 @@ def new_queue(properties=0):
 @pytest.fixture
 def launches(monkeypatch):
     seen, launch = [], cl.enqueue_nd_range_kernel
-    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", lambda *arguments: seen.append(1) or launch(*arguments))
+
+    def counted(queue, kernel, *arguments):
+        seen.extend({kernel.function_name} - {"zero"})  # which comes with an allocation
+        return launch(queue, kernel, *arguments)
+
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", counted)
     return seen
 
 
@@ -91,9 +97,22 @@ def test_state_is_zeroed_past_two_gibibytes(monkeypatch):
         cl.enqueue_fill_buffer(queue, dirty, np.uint8(255), place, 8).wait()
     with monkeypatch.context() as patch:  # fresh memory from the system would be zero anyway
         patch.setattr(cl, "Buffer", lambda *_: dirty)
+        patch.delattr(cl, "enqueue_fill_buffer")  # which NVIDIA's driver does not survive at such an offset
         ((buffer, _),) = memory.allocate(queue, [size])
     for place in places:
         assert not cl.array.Array(queue, 8, np.uint8, data=buffer, offset=place).get().any()
+
+
+@pytest.mark.parametrize("team", [1, 64], ids=["a CPU", "a GPU"])
+def test_every_byte_is_zeroed_and_none_beyond(monkeypatch, team):
+    queue, tile = new_queue(), programs.ZERO_TILE
+    monkeypatch.setattr(devices, "target_of", lambda device: Target(16, team=team))
+    for size in (1, 15, 16, 17, 1031, tile - 1, tile, tile + 1, 2 * tile + 33):
+        dirty = cl.array.to_device(queue, np.full(3 * tile, 255, np.uint8))
+        with monkeypatch.context() as patch:
+            patch.setattr(cl, "Buffer", lambda *arguments, whole=dirty.data: whole.get_sub_region(0, arguments[-1]))
+            memory.allocate(queue, [size])
+        assert np.array_equal(dirty.get(), 255 * (np.arange(3 * tile) >= size))
 
 
 def test_gradients_may_change_buffers_at_equal_offsets():
@@ -179,18 +198,47 @@ def test_a_step_waits_for_another_queues_work_that_left_no_event():
     assert np.all(p.get() == -7 - 8)
 
 
-def test_reports_are_read_only_when_asked_for_and_keep_their_step():
-    @fo.rule
-    def watched(p, g, s):
-        s.report("weight", p)
-        return p - g
+@fo.rule
+def watched(p, g, s):
+    s.report("weight", p)
+    return p - g
 
+
+def test_reports_are_read_only_when_asked_for_and_keep_their_step():
     p, g = fo.to_device([full(0), full(7)], new_queue(OUT_OF_ORDER))
     opt = fo.Optimizer(p, watched)
     with gate() as opened:
         g.add_event(fill_after(opened, g, 1))
         reports = [opt.step(g) for _ in range(3)]
     assert [report["weight"] for report in reports] == [0, -100, -200]
+
+
+def test_a_step_that_reports_neither_makes_a_buffer_nor_copies_from_one(monkeypatch):
+    """NVIDIA's driver made the host wait in a step that did both."""
+    p, g = fo.to_device([full(0), full(1)])
+    opt, copy = fo.Optimizer(p, watched), cl.enqueue_copy
+    opt.step(g)
+
+    def only_from_the_host(queue, to, source, **options):
+        assert isinstance(source, np.ndarray) and not options["is_blocking"]
+        return copy(queue, to, source, **options)
+
+    with monkeypatch.context() as patch:
+        patch.delattr(cl, "Buffer")
+        patch.setattr(cl, "enqueue_copy", only_from_the_host)
+        for _ in range(1100):  # more than there are slots
+            report = opt.step(g)
+    assert report["weight"] == -100 * 1100
+
+
+def test_any_number_of_reports_may_be_kept_and_outlive_their_optimizer(monkeypatch):
+    monkeypatch.setattr(snapshots, "_FIRST_BYTES", 16)
+    p, g = fo.to_device([full(0), full(1)])
+    opt = fo.Optimizer(p, watched)
+    kept = {t: report for t in range(60) if (report := opt.step(g)) and t % 3}
+    del opt
+    gc.collect()
+    assert {t: report["weight"] for t, report in kept.items()} == {t: -100 * t for t in range(60) if t % 3}
 
 
 def test_threads_share_a_kernel():

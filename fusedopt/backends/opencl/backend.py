@@ -16,6 +16,7 @@ from ..protocol import ITEMSIZE, Backend, Launch, Mailbox, Matcher, Unusable, Vi
 from . import devices, memory
 from .launches import DeviceMailbox, Launcher
 from .programs import Program, program_for
+from .snapshots import Snapshots
 from .timeline import Timeline
 from .views import DeviceMatcher, Viewer
 
@@ -35,6 +36,7 @@ class OpenclBackend(Backend):
         self.target = devices.target_of(self._queue.device)
         self._viewer = Viewer(self._queue, doubles=self.target.wide == "float64")
         self._timeline = Timeline(self._queue)
+        self._snapshots = Snapshots(self._timeline)
         self._program: Callable[[Kernel], Program] = functools.lru_cache(256)(
             functools.partial(program_for, self._queue)
         )
@@ -77,15 +79,7 @@ class OpenclBackend(Backend):
             self._queue.flush()
 
     def fetch_later(self, view: View) -> Callable[[], np.ndarray]:
-        # The copy stays on the device: with some drivers, any read into the host's ordinary memory waits.
-        kept = Array(self._queue, view.shape, view.dtype)
-        if view.nbytes:
-            kept.add_event(
-                self._timeline.enqueue(
-                    cl.enqueue_copy, kept.base_data, view.base, byte_count=view.nbytes, src_offset=view.address
-                )
-            )
-        return functools.partial(memory.download, kept)
+        return self._snapshots.take(view)
 
     def prepare(self, launches: Sequence[Launch], table: Mailbox) -> Callable[[], object]:
         assert isinstance(table, DeviceMailbox)

@@ -7,10 +7,11 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
+from . import devices
 from .devices import describe, refuse_forked
+from .programs import ZERO_TILE, byte_program
 
 _ALIGNMENT = 64
-_LARGEST_FILL = 1 << 30  # some drivers keep the size of a fill in 32 bits
 _EXHAUSTED = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_RESOURCES,
@@ -60,13 +61,12 @@ def allocate(queue: cl.CommandQueue, sizes: Sequence[int]) -> list[tuple[cl.Buff
 
 
 def _zeroed(queue: cl.CommandQueue, lengths: list[int]) -> list[cl.Buffer]:
-    # Drivers allocate at first use, so wait for the fill, on a queue that the user's work does not hold up.
+    # Drivers allocate at first use, so wait for the zeros, on a queue that the user's work does not hold up.
     filling = cl.CommandQueue(queue.context, queue.device)
+    zero = byte_program(filling, "zero", devices.target_of(queue.device).team)
     buffers = [cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, length) for length in lengths]
     for buffer in buffers:
-        for start in range(0, buffer.size, _LARGEST_FILL):
-            length = min(_LARGEST_FILL, buffer.size - start)
-            cl.enqueue_fill_buffer(filling, buffer, np.zeros(1, np.uint8), start, length).wait()
+        zero.launch(filling, -(-buffer.size // ZERO_TILE), (buffer, np.int64(buffer.size)), []).wait()
     return buffers
 
 

@@ -11,8 +11,11 @@ import pyopencl as cl
 
 from ... import cache
 from ...codegen.opencl import render
+from ...codegen.render import template
 from ...compiler.kernel import Kernel
 from .devices import describe
+
+ZERO_TILE = 1 << 16  # bytes for each work-group
 
 _OLD_POCL = (
     "\nThis PoCL is older than the CPU, as the one that pip installs can be. Install a newer one, such as Debian's: "
@@ -23,8 +26,7 @@ _OLD_POCL = (
 class Program:
     """One built kernel, which all threads and optimizers of a context share."""
 
-    def __init__(self, queue: cl.CommandQueue, binary: bytes, options: list[str], team: int) -> None:
-        program = cl.Program(queue.context, [queue.device], [binary]).build(options, [queue.device])
+    def __init__(self, queue: cl.CommandQueue, program: cl.Program, binary: bytes, team: int) -> None:
         (self._kernel,) = program.all_kernels()
         self._lock = threading.Lock()  # arguments are set on the kernel, not passed to a launch
         self.binary = binary
@@ -42,24 +44,43 @@ class Program:
 
 def program_for(queue: cl.CommandQueue, kernel: Kernel) -> Program:
     """`kernel`, built for a smaller team if it needs too many registers for its own."""
-    device = queue.device
-    source = render(kernel, annotated=False)
-    options = ["-cl-std=CL1.2", "-w"]
-    if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
-        options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-    driver = (device.platform.name, device.platform.version, device.name, device.version, device.driver_version)
-    program = cache.compiled(
-        ("opencl", *driver, *options, os.environ.get("PYOPENCL_BUILD_OPTIONS", ""), source),
-        lambda: _build(queue, source, options, kernel.name),
-        lambda binary: Program(queue, binary, options, kernel.team),
-        scope=(queue.context, device),
-    )
+    program = program_of(queue, render(kernel, annotated=False), kernel.name, kernel.team)
     if program.most_items < kernel.team:
         return program_for(queue, dataclasses.replace(kernel, team=kernel.team // 2))
     return program
 
 
-def _build(queue: cl.CommandQueue, source: str, options: list[str], name: str) -> bytes:
+def byte_program(queue: cl.CommandQueue, name: str, team: int) -> Program:
+    """The kernel "zero" or "copy"."""
+    source = template("opencl/bytes.cl.j2").render(name=name, tile=ZERO_TILE)
+    program = program_of(queue, source, name, team, counted=False)
+    return byte_program(queue, name, team // 2) if program.most_items < team else program
+
+
+def program_of(queue: cl.CommandQueue, source: str, name: str, team: int, counted: bool = True) -> Program:
+    """The one kernel in `source`. A cached binary that the driver refuses is a miss."""
+    device = queue.device
+    options = ["-cl-std=CL1.2", "-w"]
+    if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+    built: list[cl.Program] = []
+
+    def build() -> bytes:
+        built.append(_build(queue, source, options, name))
+        # In a context of several devices, some drivers list an empty binary for each of the others, and some none.
+        return max(built[0].binaries, key=len, default=b"")
+
+    def load(binary: bytes) -> Program:
+        # What has just been built is used as it is: a driver need not accept even its own binary.
+        program = built[0] if built else cl.Program(queue.context, [device], [binary]).build(options, [device])
+        return Program(queue, program, binary, team)
+
+    driver = (device.platform.name, device.platform.version, device.name, device.version, device.driver_version)
+    key = ("opencl", *driver, *options, os.environ.get("PYOPENCL_BUILD_OPTIONS", ""), source)
+    return cache.compiled(key, build, load, counted=counted, scope=(queue.context, device, team))
+
+
+def _build(queue: cl.CommandQueue, source: str, options: list[str], name: str) -> cl.Program:
     try:
         program = cl.Program(queue.context, source)
         program.build(options, [queue.device], cache_dir=False)  # type: ignore[arg-type]  # pyopencl's own cache is off
@@ -71,4 +92,4 @@ def _build(queue: cl.CommandQueue, source: str, options: list[str], name: str) -
         raise RuntimeError(
             f"{describe(queue.device)} could not build the kernel of {name}. The driver said:\n{error}\n{shown}{advice}"
         ) from None
-    return program.binaries[program.devices.index(queue.device)]
+    return program
