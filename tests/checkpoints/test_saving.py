@@ -99,6 +99,26 @@ def test_the_file_is_synced_before_it_is_renamed_and_its_folder_after(path, monk
     assert synced == [(path.stat().st_ino, False), (path.parent.stat().st_ino, True)]
 
 
+@pytest.mark.parametrize("answer", [0, errno.ENOTSUP, errno.EIO], ids=["done", "not on this share", "failed"])
+def test_on_macos_the_drive_is_told_to_empty_its_cache(path, monkeypatch, answer):
+    def control(descriptor, command):
+        flushed.append((command, os.fstat(descriptor).st_ino))
+        if answer:
+            raise OSError(answer, os.strerror(answer))
+
+    flushed = []
+    counter(1).save(path)
+    monkeypatch.setattr("fcntl.F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr("fcntl.fcntl", control)
+    if answer == errno.EIO:
+        with pytest.raises(OSError, match="cannot save"):
+            counter(2).save(path)
+        assert steps_in(path) == 1
+    else:
+        counter(2).save(path)
+        assert flushed == [(51, path.stat().st_ino), (51, path.parent.stat().st_ino)]
+
+
 def test_a_new_file_has_the_usual_permissions_and_an_old_one_keeps_its_own(path, tmp_path):
     (tmp_path / "usual").touch()
     counter(1).save(path)
