@@ -31,7 +31,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _lock = threading.RLock()
 _memory: collections.OrderedDict[tuple[str, Hashable], Any] = collections.OrderedDict()
 _counts: collections.Counter[str] = collections.Counter()
-_unusable: set[Path] = set()
+_unusable: set[str] = set()
 
 
 class CacheInfo(NamedTuple):
@@ -56,7 +56,11 @@ def clear_cache() -> None:
 
 
 def folder() -> Path:
-    return Path(os.path.expanduser(os.environ.get("FUSEDOPT_CACHE_DIR") or platformdirs.user_cache_dir("fusedopt")))
+    """Raises `OSError` if it would be in a home folder that the user lacks, as in many containers."""
+    try:
+        return Path(os.environ.get("FUSEDOPT_CACHE_DIR") or platformdirs.user_cache_dir("fusedopt")).expanduser()
+    except RuntimeError:
+        raise FileNotFoundError("there is no home folder for the cache. Set FUSEDOPT_CACHE_DIR.") from None
 
 
 def disk_usage() -> tuple[int, int]:
@@ -88,14 +92,14 @@ def compiled(
             count("hits")
             _memory.move_to_end((digest, scope))
             return _memory[digest, scope]
-    path = folder() / f"{digest}.kernel"
-    loaded = _read(path, load)
+    name = f"{digest}.kernel"
+    loaded = _read(name, load)
     if loaded is None:
         count("misses")
         code = build()
         count("compiles")
         loaded = load(code)
-        _write(path, code)
+        _write(name, code)
     else:
         count("hits")
     with _lock:
@@ -105,41 +109,53 @@ def compiled(
     return kept
 
 
-def _checksum(path: Path, code: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + code).digest()
+def _checksum(name: str, code: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + code).digest()
 
 
-def _read(path: Path, load: Callable[[bytes], T]) -> T | None:
+def _read(name: str, load: Callable[[bytes], T]) -> T | None:
     with contextlib.suppress(Exception):  # a driver may refuse even sound bytes, with any error
+        path = folder() / name
         entry = path.read_bytes()
         checksum, code = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
-        if checksum == _checksum(path, code):
+        if checksum == _checksum(name, code):
             with contextlib.suppress(OSError):
                 os.utime(path)
             return load(code)
     return None
 
 
-def _write(path: Path, code: bytes) -> None:
+def _write(name: str, code: bytes) -> None:
+    try:
+        path = folder() / name
+    except OSError:
+        return _warn_once("~", "the user has no home folder")
     partial = path.with_suffix(f".{os.urandom(8).hex()}.partial")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        partial.write_bytes(_checksum(path, code) + code)
+        partial.write_bytes(_checksum(name, code) + code)
         partial.replace(path)
     except OSError as error:
+        # Windows does not replace a file that is open: another process has just written this entry, and is using it.
+        is_in_use = isinstance(error, PermissionError) and os.path.exists(partial) and os.path.isfile(path)
         _remove(partial)
-        with _lock:
-            is_news = path.parent not in _unusable
-            _unusable.add(path.parent)
-        if is_news:
-            warnings.warn(
-                f"fusedopt cannot write its cache in {path.parent} ({error.strerror}), so each process compiles its "
-                "kernels again. Set FUSEDOPT_CACHE_DIR to a folder that it can write.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
+        if not is_in_use:
+            _warn_once(str(path.parent), error.strerror)
     else:
-        _evict(path.name[0])
+        _evict(name[0])
+
+
+def _warn_once(place: str, cause: str | None) -> None:
+    with _lock:
+        is_news = place not in _unusable
+        _unusable.add(place)
+    if is_news:
+        warnings.warn(
+            f"fusedopt cannot write its cache in {place} ({cause}), so each process compiles its kernels again. "
+            "Set FUSEDOPT_CACHE_DIR to a folder that it can write.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 def _evict(initial: str) -> None:

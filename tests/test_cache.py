@@ -1,7 +1,6 @@
 import errno
 import os
 import pathlib
-import signal
 import subprocess
 import sys
 import threading
@@ -142,13 +141,13 @@ def test_sound_bytes_that_no_longer_load_are_a_miss():
 
 def test_a_process_killed_while_writing_leaves_a_miss_and_a_file_that_can_be_cleared(folder):
     script = """
-import pathlib, signal
+import os, pathlib
 from fusedopt import cache
 
-pathlib.Path.replace = lambda *_: signal.raise_signal(signal.SIGKILL)
+pathlib.Path.replace = lambda *_: os._exit(9)
 cache.compiled(["a"], lambda: b"code", bytes)
 """
-    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == -signal.SIGKILL
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 9
     assert fetch("a", b"rebuilt") == b"rebuilt"
     assert cache.disk_usage()[0] == 2
     fo.clear_cache()
@@ -177,6 +176,52 @@ def test_steps_run_with_one_warning_when_the_folder_is_unusable(folder, monkeypa
     assert str(folder) in str(warning.message)
     assert "FUSEDOPT_CACHE_DIR" in str(warning.message)
     assert cache.disk_usage() == (0, 0)
+
+
+HOMELESS = """
+import os, pwd, warnings
+
+def no_entry(user):
+    raise KeyError(user)
+
+pwd.getpwuid = pwd.getpwnam = no_entry
+import numpy as np
+import fusedopt as fo
+
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    for dtype in (np.float32, np.float64):
+        p = np.ones(5, dtype)
+        opt = fo.Optimizer(p, fo.rules.sgd(lr=0.25))
+        opt.step(np.ones_like(p))
+        assert (p == 0.75).all()
+    fo.clear_cache()
+    opt.save("saved")
+print(*(warning.message for warning in caught), sep="\\n")
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no password file")
+@pytest.mark.parametrize("own", [{}, {"FUSEDOPT_CACHE_DIR": "~/kernels"}], ids=["the default", "one under ~"])
+def test_steps_run_with_one_warning_for_a_user_without_a_home(tmp_path, own):
+    bare = {k: v for k, v in os.environ.items() if k not in ("HOME", "XDG_CACHE_HOME", "FUSEDOPT_CACHE_DIR")}
+    ran = subprocess.run([sys.executable, "-c", HOMELESS], env=bare | own, cwd=tmp_path, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    (warning,) = ran.stdout.splitlines()
+    assert "no home folder" in warning and "FUSEDOPT_CACHE_DIR" in warning
+    assert os.listdir(tmp_path) == ["saved"]  # and no folder called "~"
+
+
+def test_an_entry_that_another_process_has_open_is_left_without_a_warning(folder, monkeypatch):
+    def refuse(*_):  # as Windows does
+        raise PermissionError(errno.EACCES, "Access is denied")
+
+    fetch("a")
+    monkeypatch.setattr(pathlib.Path, "replace", refuse)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert from_disk("a", load=lambda code: {b"rebuilt": "loaded"}[code]) == "loaded"
+    assert len(list(folder.iterdir())) == 1
 
 
 def test_clearing_empties_both_levels_and_leaves_other_files(folder):
