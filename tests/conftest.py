@@ -8,7 +8,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import BACKENDS, Backend
 
-os.environ.setdefault("FUSEDOPT_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"fusedopt-tests-{os.getuid()}"))
+_USER = os.getuid() if hasattr(os, "getuid") else ""  # on Windows each has a temporary folder of their own
+os.environ.setdefault("FUSEDOPT_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"fusedopt-tests-{_USER}"))
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # or PoCL compiles each kernel twice
 

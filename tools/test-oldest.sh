@@ -6,7 +6,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
 oldest=$(python3 -c 'import tomllib
-print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"])' | sed 's/>=/==/g')
+print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"])' | sed -E 's/>=/==/g; s/,<[^ ]*//g')
 python3 -m venv "$scratch/venv"
 "$scratch/venv/bin/pip" install --quiet --no-compile $oldest pytest hypothesis --editable .
 POCL_WORK_GROUP_SPECIALIZATION=1 FUSEDOPT_CACHE_DIR="$scratch/cache" "$scratch/venv/bin/pytest" -q -p no:cacheprovider \

@@ -14,11 +14,11 @@ from fusedopt.backends.llvm import LlvmBackend, threads
 
 PRELUDE = """
 import os, signal, sys, threading, time
-import numpy as np
+import numpy as np, psutil
 import fusedopt as fo
 
 def thread_count():
-    return len(os.listdir("/proc/self/task"))
+    return psutil.Process().num_threads()
 
 def counter(size=1_000_003, **options):
     '''Returns what takes some steps, and checks that every element has had each of them once.'''
@@ -291,7 +291,7 @@ def test_default_threads_follow_affinity_and_quota(tmp_path, monkeypatch, member
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
     monkeypatch.setattr(threads, "_CGROUPS", tmp_path)
     monkeypatch.setattr(threads, "_MEMBERSHIP", tmp_path / "membership")
     assert LlvmBackend().threads == expected

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,7 +19,8 @@ llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 
 # JITLink lays a library's code and constants out together, so no relocation is out of range however many are loaded.
-_JIT = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+# llvmlite cannot start it on Windows. The older linker puts sections anywhere, so there each address takes 64 bits.
+_JIT = llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32", suppress_errors=True)
 _library_numbers = itertools.count()
 
 if hasattr(os, "register_at_fork"):
@@ -104,8 +106,10 @@ def _host(only: str) -> Machine:
 
 @functools.cache
 def _target_machine(machine: Machine) -> Any:
+    # On Windows, llvmlite's "jitdefault" is the large model in an ELF object. COFF's relocations need ordered sections.
+    reloc, model = ("static", "jitdefault") if "windows" in machine.triple else ("pic", "small")
     return llvm.Target.from_triple(machine.triple).create_target_machine(
-        cpu="generic", features=machine.features, opt=machine.effort, reloc="pic", codemodel="small"
+        cpu="generic", features=machine.features, opt=machine.effort, reloc=reloc, codemodel=model
     )
 
 
