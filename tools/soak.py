@@ -23,6 +23,7 @@ from properties.trial import run_case
 
 SHARES = {"numpy": 10, "llvm": 9, "opencl": 1}  # of the cases; an OpenCL case takes far longer
 LARGE_SHARE = 0.04
+TEAMS = (None, None, None, 4, 32, 64)  # the loops of a CPU, or of a GPU with teams of that many threads
 
 
 def soak(first_seed: int, minutes: float, backends: list[str], shrink_seconds: float, verbose: bool) -> Counter[str]:
@@ -32,7 +33,8 @@ def soak(first_seed: int, minutes: float, backends: list[str], shrink_seconds: f
     for seed in itertools.count(first_seed):
         rng = random.Random(f"soak {seed}")
         backend, large = rng.choices(backends, [SHARES[name] for name in backends])[0], rng.random() < LARGE_SHARE
-        case, title = draw_case(seed, backend, large), f"draw_case({seed}, {backend!r}, large={large})"
+        team = None if backend == "llvm" else rng.choice(TEAMS)
+        case, title = draw_case(seed, backend, large, team), f"draw_case({seed}, {backend!r}, {large=}, {team=})"
         if verbose:
             print(title, flush=True)
         tally.update(["cases", f"{backend} cases", *["large cases"] * large])

@@ -63,10 +63,11 @@ class Case:
     options: dict
     setup: Setup
     twin: Setup  # must give the same bits
+    team: int | None = None  # if set, loops are laid out as for a GPU, with this many threads to a tile
 
 
-def draw_case(seed, backend, large=False):
-    """A `large` case has a tensor of many tiles."""
+def draw_case(seed, backend, large=False, team=None):
+    """A `large` case has a tensor of many tiles. So has one with a `team`, whose threads each take several turns."""
     rng = random.Random(seed)
     reduces, sparse = rng.random() < 0.75, rng.random() < 0.35
     kinds = [kind for kind in rng.sample(WRAPPERS, rng.choice([0, 0, 1, 1, 2, 3])) if rng.random() < 0.9]
@@ -86,6 +87,7 @@ def draw_case(seed, backend, large=False):
     tensors, is_interpreted = {}, "numpy" in (backend, twin.backend)
     for i in range(count):
         size = 300_000 if large and not i else 6000 if options.get("state_dtype") == "int8" else None
+        size = 400 * team if team and not i else size
         shape = _draw_shape(rng, size or rng.choice([1, 20, 20, 200, 200, 3000, 40_000]), is_interpreted)
         tensors[f"g{i % len(groups)}_t{i}"] = Tensor(shape, rng.choice(dtypes), _draw_layout(rng), i % len(groups))
 
@@ -93,7 +95,7 @@ def draw_case(seed, backend, large=False):
     steps = tuple(_draw_step(rng, tensors, usual, sparse, options) for _ in range(3 if large else rng.randint(3, 7)))
     if backend == "opencl" and options.get("zero_grads"):
         steps = tuple(replace(step, grads={k: _clearable(g) for k, g in step.grads.items()}) for step in steps)
-    return Case(seed, "\n\n".join(functions), tensors, groups, steps, options, setup, twin)
+    return Case(seed, "\n\n".join(functions), tensors, groups, steps, options, setup, twin, team)
 
 
 def _clearable(grad):

@@ -35,6 +35,12 @@ def test_each_case_agrees_with_the_model_or_is_refused_by_name(name, large, coun
     assert tally["tight arrays"] > tally["arrays"] / 2, "the model's bounds are too wide to show much"
 
 
+@pytest.mark.parametrize(("name", "team", "seeds"), [("numpy", 4, range(5)), ("opencl", 8, [4]), ("opencl", 64, [23])])
+def test_each_case_agrees_with_the_model_in_the_loops_of_a_gpu(name, team, seeds):
+    tally = sum((run_case(draw_case(seed, name, team=team)) for seed in seeds), Counter())
+    assert tally["tight arrays"] > tally["arrays"] / 2, "the model's bounds are too wide to show much"
+
+
 def test_an_error_of_one_part_in_100_000_is_found_and_shrunk(monkeypatch):
     step = fo.Optimizer.step
     monkeypatch.setattr(fo.Optimizer, "step", lambda opt, grads, **_: step(opt, grads, grad_scale=1.00001))

@@ -8,6 +8,9 @@ from unittest import mock
 import numpy as np
 
 from fusedopt.backends.llvm import runtime
+from fusedopt.backends.numpy import NumpyBackend
+from fusedopt.backends.opencl import devices
+from fusedopt.compiler.kernel import Target
 
 from . import intervals
 from .intervals import ELEMENT, MODEL, WIDE, shape_of, widened
@@ -20,6 +23,19 @@ from .subject import Subject, gradient_of, mask_of, named_rate, schedule, weight
 @mock.patch.multiple(runtime, THREADED_FROM=0, _BYTES_PER_THREAD=1)
 def run_case(case):
     """Raises if fusedopt is wrong. Returns a tally of what was checked."""
+    with _as_for_a_gpu(case.team) if case.team else contextlib.nullcontext():
+        return _run(case)
+
+
+@contextlib.contextmanager
+def _as_for_a_gpu(team):
+    """OpenCL runs real teams. The interpreter takes a tile at once, so it shows the tiles and their partial sums."""
+    target = Target(16, team=team)
+    with mock.patch.object(devices, "target_of", lambda _: target), mock.patch.object(NumpyBackend, "target", target):
+        yield
+
+
+def _run(case):
     if case.options.get("hogwild") and case.options.get("state_dtype") == "int8":
         with _refused("int8.*hogwild"):
             Subject(case, case.setup)
