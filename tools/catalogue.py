@@ -1,18 +1,22 @@
-"""Writes docs/catalogue.md from the built-in rules' signatures and docstrings.
+"""Writes docs/catalogue.md from the built-in rules' own source.
 
 python tools/catalogue.py
 """
 
+import ast
 import inspect
+import re
 from itertools import groupby
 from pathlib import Path
 
 from fusedopt import rules
+from fusedopt.rules import checks, terms
 
 PAGE = Path(__file__).parents[1] / "docs" / "catalogue.md"
 FAMILIES = {
     "descent": "Gradient descent",
     "adam_family": "Adam and its descendants",
+    "adam_variants": "Recent variants of Adam",
     "adagrad_family": "AdaGrad and its descendants",
     "signs": "Sign rules",
     "layerwise": "Layer-wise rules",
@@ -22,7 +26,7 @@ FAMILIES = {
 INTRODUCTION = """\
 # Catalogue
 
-<!-- Written by tools/catalogue.py from the rules' docstrings. -->
+<!-- Written by tools/catalogue.py from the rules' source. -->
 
 These rules live in `fo.rules`. Call one with hyperparameters by name. A wrapper takes its inner rule first, and the
 outermost wrapper sees the gradient first.
@@ -42,6 +46,13 @@ of range raises a `ValueError` before anything is written.
 
 [Moving from another library](migrating.md) lists where results differ.
 [`examples/custom_rules.py`](../examples/custom_rules.py) writes four more.
+
+The math under each rule is its own source, less its range checks. `p` is the parameter, `g` its gradient, `s` the state
+and `s.t` the step, from 1; the rule returns the new `p`. Functions such as `lerp` are those of
+[the rule language](rules.md), except for two:
+
+- `with_l2(g, p, weight_decay)` is `g + weight_decay * p`.
+- `times_square(w, x)` is `w * x**2`, scaled so that it stays finite in float32 where `x**2` alone would not.
 """
 
 
@@ -49,10 +60,52 @@ def family_of(definition):
     return definition.__module__.rpartition(".")[2]
 
 
+def called(node):
+    """The name of the function that a statement or expression calls, if that is all it does."""
+    call = node.value if isinstance(node, ast.Expr | ast.Assign) else node
+    return getattr(call.func, "id", None) if isinstance(call, ast.Call) else None
+
+
+def is_check(node):
+    if isinstance(node, ast.If):
+        return all(map(is_check, node.body + node.orelse))
+    is_checked = getattr(getattr(checks, called(node) or "", None), "__module__", None) == checks.__name__
+    return isinstance(node, ast.Raise) or (is_checked and isinstance(node, ast.Expr))
+
+
+def math_of(function):
+    """The lines of its body, without the docstring and the checks."""
+    source = inspect.getsource(function)
+    definition = ast.parse(source).body[0]
+    lines = dict(enumerate(source.splitlines(), 1))
+    left_out = set(range(definition.body[0].end_lineno + 1))
+    for node in ast.walk(definition):
+        if is_check(node):
+            left_out.update(range(node.lineno, node.end_lineno + 1))
+    text = "\n".join(line[4:] for number, line in lines.items() if number not in left_out)
+    text = re.sub(r"(?:checked_rate|rounded_rate|checked_betas)\(([\w.]+)\)", r"\1", text)
+    text = re.sub(r"^ *(\w+) = \1\n|^.*checked_bounds.*\n|  # (type|fmt|noqa):.*", "", text, flags=re.MULTILINE)
+    return text.strip("\n")
+
+
+def helpers_of(function, found):
+    """The functions of the rules' package that it calls, directly or not, and that the introduction does not cover."""
+    for node in ast.walk(ast.parse(inspect.getsource(function))):
+        helper = function.__globals__.get(called(node))
+        is_own = inspect.isfunction(helper) and helper.__module__.startswith(rules.__name__)
+        if is_own and helper.__module__ not in (checks.__name__, terms.__name__) and helper not in found:
+            found.append(helper)
+            helpers_of(helper, found)
+    return found
+
+
 def entry(definition):
     parameters = inspect.signature(definition).parameters.values()
     arguments = ", ".join(p.name if p.default is p.empty else f"{p.name}={p.default!r}" for p in parameters)
-    return f"### {definition.__name__}\n\n`{definition.__name__}({arguments})`\n\n{inspect.getdoc(definition)}\n"
+    name, function = definition.__name__, definition.function
+    math = "\n\n".join([*(inspect.getsource(helper).strip() for helper in helpers_of(function, [])), math_of(function)])
+    # The manual's test runs the blocks that are marked "python", and these are not programs.
+    return f"### {name}\n\n`{name}({arguments})`\n\n{inspect.getdoc(definition)}\n\n```py\n{math}\n```\n"
 
 
 def page():

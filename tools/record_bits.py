@@ -3,7 +3,7 @@
 python tools/record_bits.py 'state/int8/*'
 
 Only the cases that match a pattern are recorded again, so name just those whose bits are meant to change. The runs use
-only public names, so any release can make the record. It needs a CPU with AVX-512.
+only public names, so any release can record the rules that it has. It needs a CPU with AVX-512.
 """
 
 import fnmatch
@@ -89,9 +89,9 @@ class Case:
 
 def _rules():
     """Each rule as it comes, and then on its other branches."""
-    for name in RELEASED:
-        definition = getattr(rules, name)
-        yield name, definition(*[rules.adam(lr=0.01)] * definition.wraps)
+    for name in (*RELEASED, *LATER):
+        if definition := getattr(rules, name, None):
+            yield name, definition(*[rules.adam(lr=0.01)] * definition.wraps)
     decay = {"weight_decay": 0.1, "maximize": True}
     variants = [
         ("adadelta", decay),
@@ -132,6 +132,7 @@ RELEASED = """
     novograd penalize powerball powersign prodigy project radam rmsprop rowwise_adagrad rprop schedule_free_adamw sgd
     sparse_adam windowgrad yogi
 """.split()  # noqa: SIM905
+LATER = "adaptive_clip adopt came cautious grokfast mars schedule_free_sgd sophia stable_adamw".split()  # noqa: SIM905
 DECAYING = ("adabelief", "adan", "ademamix", "lamb", "lion", "novograd", "yogi")
 
 
@@ -184,7 +185,7 @@ def main(patterns):
         if digests != record.get(name):
             print("changed" if name in record else "new", name)
         record[name] = digests
-    lines = [f"  {json.dumps(name)}: {json.dumps(record[name])}" for name in CASES if name in record]
+    lines = [f"  {json.dumps(name)}: {json.dumps(digests)}" for name, digests in record.items()]
     RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 

@@ -1,7 +1,7 @@
 """Rules that divide the gradient by the root of its past squares."""
 
 from ..language import Expr, State, lerp, maximum, mean, minimum, rsqrt, rule, sqrt, where
-from .checks import at_least, checked_rate, fraction, require
+from .checks import at_least, checked_betas, checked_rate, fraction, positive, require
 from .terms import times_square, with_l2
 
 
@@ -124,3 +124,35 @@ def adafactor(
     update = minimum(scale, rsqrt(eps1**2)) * g
     step_size = maximum(eps2, sqrt(mean(p**2))) * minimum(lr, rsqrt(s.t))
     return (1 - lr * weight_decay) * p - step_size / maximum(1, sqrt(mean(update**2)) / d) * update
+
+
+@rule
+def came(
+    p: Expr, g: Expr, s: State, *, lr: float = 2e-4, betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
+    eps: tuple[float, float] = (1e-30, 1e-16), clip_threshold: float = 1.0, weight_decay: float = 0.0,
+) -> Expr:  # fmt: skip
+    """Adafactor with momentum, which takes smaller steps where updates stray from that momentum (Luo et al. 2023).
+
+    Matches `pytorch_optimizer.CAME`, whose `eps1` and `eps2` are the pair `eps` here. Weight decay is decoupled.
+    """
+    lr = checked_rate(lr)
+    at_least(0, weight_decay=weight_decay)
+    positive(clip_threshold=clip_threshold, **{"eps[0]": eps[0], "eps[1]": eps[1]})
+    b1, b2, b3 = checked_betas(betas)
+    if p.ndim > 1:
+        s.init(exp_avg_sq_row=0.0, exp_avg_res_row=0.0, per="row")
+        s.init(exp_avg_sq_col=0.0, exp_avg_res_col=0.0, per="column")
+        rows = s.exp_avg_sq_row = b2 * s.exp_avg_sq_row + (1 - b2) * (mean(g**2, per="row") + eps[0])
+        columns = s.exp_avg_sq_col = b2 * s.exp_avg_sq_col + (1 - b2) * (mean(g**2, per="column") + eps[0])
+        u = sqrt(mean(rows, per="column") / rows) * rsqrt(columns) * g
+    else:
+        s.exp_avg_sq = b2 * s.exp_avg_sq + (1 - b2) * (g**2 + eps[0])
+        u = g / sqrt(s.exp_avg_sq)
+    u *= 1 / maximum(1, sqrt(mean(u**2)) / clip_threshold)
+    update = s.exp_avg = lerp(s.exp_avg, u, 1 - b1)
+    if p.ndim > 1:
+        doubt = (u - s.exp_avg) ** 2
+        rows = s.exp_avg_res_row = b3 * s.exp_avg_res_row + (1 - b3) * (mean(doubt, per="row") + eps[1])
+        columns = s.exp_avg_res_col = b3 * s.exp_avg_res_col + (1 - b3) * (mean(doubt, per="column") + eps[1])
+        update *= sqrt(mean(rows, per="column") / rows) * rsqrt(columns)
+    return (1 - lr * weight_decay) * p - lr * update

@@ -1,5 +1,7 @@
 """Rules that scale each tensor's step by its norms."""
 
+from math import inf
+
 from ..language import Expr, State, lerp, norm, rsqrt, rule, sqrt, sum, where
 from .checks import at_least, checked_betas, checked_rate, positive
 from .terms import times_square
@@ -60,6 +62,7 @@ def novograd(
     at_least(0, eps=eps, weight_decay=weight_decay)
     b1, b2 = checked_betas(betas)
     s.init(exp_avg_sq=0.0, per="tensor")
-    s.exp_avg_sq = lerp(s.exp_avg_sq, sum(g**2), where(s.t == 1, 1, 1 - b2))
+    average = lerp(s.exp_avg_sq, sum(g**2), where(s.t == 1, 1, 1 - b2))
+    s.exp_avg_sq = where(s.exp_avg_sq == inf, inf, average)  # one that has overflowed must not turn into NaN
     s.exp_avg = b1 * s.exp_avg + 1 / (sqrt(s.exp_avg_sq) + eps) * g + weight_decay * p
     return p - lr * s.exp_avg

@@ -39,6 +39,36 @@ def schedule_free_adamw(
 
 
 @rule
+def schedule_free_sgd(
+    p: Expr, g: Expr, s: State, *, lr: float = 1.0, momentum: float = 0.9, weight_decay: float = 0.0,
+    warmup_steps: float = 0, r: float = 0.0, weight_lr_power: float = 2.0,
+) -> Expr:  # fmt: skip
+    """SGD with an average of its iterates `z` in place of momentum and of a schedule (Defazio et al. 2024).
+
+    Matches `schedulefree.SGDScheduleFree`. The parameters lie between `z` and the average, so validate and export
+    inside `opt.evaluating()`, which gives the average.
+    """
+    lr = checked_rate(lr)
+    at_least(0, weight_decay=weight_decay, warmup_steps=warmup_steps)
+    a_number(r=r, weight_lr_power=weight_lr_power)
+    positive(momentum=momentum)
+    decay_rate(momentum=momentum)
+    s.init(z=p)
+    s.init(lr_max=0.0, weight_sum=0.0, per="tensor")
+    if s.evaluating:
+        return lerp(p, s.z, 1 - 1 / momentum)
+    rate = lr * (s.t / maximum(s.t, warmup_steps))
+    s.lr_max = maximum(s.lr_max, rate)
+    weight = s.t**r * s.lr_max**weight_lr_power
+    s.weight_sum += weight
+    share = where(s.weight_sum > 0, weight / s.weight_sum, 0)
+    g = with_l2(g, p, weight_decay)
+    p = lerp(p, s.z, share) - rate * (1 - momentum * (1 - share)) * g
+    s.z -= rate * g
+    return p
+
+
+@rule
 def prodigy(
     p: Expr, g: Expr, s: State, *, lr: float = 1.0, betas: tuple[float, float] = (0.9, 0.999),
     beta3: float | None = None, eps: float = 1e-8, weight_decay: float = 0.0, decouple: bool = True,

@@ -1,7 +1,7 @@
 """Wrappers: each changes what goes into an inner rule, or what comes out, in the same kernel."""
 
-from ..language import Expr, Inner, State, clip, lerp, minimum, norm, normal, rule, sqrt, where
-from .checks import at_least, checked_bounds, fraction, rounded_rate, whole
+from ..language import Expr, Inner, State, clip, lerp, maximum, mean, minimum, norm, normal, rule, sqrt, update, where
+from .checks import at_least, checked_bounds, fraction, positive, rounded_rate, whole
 
 
 @rule
@@ -27,6 +27,45 @@ def clip_by_value(
     low, high = checked_bounds(low, high)
     s.report("clipped", (g < low) | (g > high))
     return inner(p, clip(g, low, high))
+
+
+@rule
+def adaptive_clip(p: Expr, g: Expr, s: State, inner: Inner, *, clipping: float = 0.01, eps: float = 1e-3) -> Expr:
+    """Hold each unit's gradient to `clipping` times the norm of its weights, or of `eps` (Brock et al. 2021).
+
+    Matches `optax.adaptive_grad_clip`, with weights laid out as in torch: a unit is an index of the first axis, or a
+    whole vector.
+    """
+    at_least(0, clipping=clipping, eps=eps)
+    unit = 0 if p.ndim > 1 else "tensor"
+    limit, size = clipping * maximum(norm(p, per=unit), eps), norm(g, per=unit)
+    return inner(p, g * where(size < limit, 1, limit / maximum(size, 1e-6)))
+
+
+@rule
+def grokfast(p: Expr, g: Expr, s: State, inner: Inner, *, alpha: float = 0.98, lamb: float = 2.0) -> Expr:
+    """Amplify the slow part of the gradient, by adding `lamb` times its moving average (Lee et al. 2024).
+
+    Matches pytorch_optimizer's `gradfilter_ema`. The average starts from the tensor's first gradient.
+    """
+    fraction(alpha=alpha)
+    at_least(0, lamb=lamb)
+    s.average = lerp(s.average, g, where(s.t == 1, 1, 1 - alpha))
+    return inner(p, g + lamb * s.average)
+
+
+@rule
+def cautious(p: Expr, g: Expr, s: State, inner: Inner, *, eps: float = 1e-3) -> Expr:
+    """Move only the elements whose update goes downhill, and those farther to make up for it (Liang et al. 2024).
+
+    Matches the authors' code, which divides by the share that moves, or by `eps` if that is more. pytorch_optimizer
+    counts one more element as moving. The mask covers the inner rule's whole change, so to keep weight decay out of
+    it, as the paper's C-AdamW does, write `decoupled_decay(cautious(adam()))`.
+    """
+    positive(eps=eps)
+    change = update(inner, p, g)
+    downhill = change * g < 0
+    return p + downhill * change * (1 / maximum(mean(downhill), eps))
 
 
 @rule

@@ -57,6 +57,35 @@ def torch_peer(make, layout=torch.as_tensor, with_state=True):
     return peer
 
 
+def around_torch(step):
+    """`step(run, **hyper)` steps torch's Adam, whose gradients are set, and may return reports."""
+
+    def peer(params, steps):
+        run = TorchRun(torch.optim.Adam, params, lr=0.01)
+        for grads, hyper in steps:
+            run.set_grads(grads)
+            with torch.no_grad():
+                reports = step(run, **hyper) or {}
+            yield {"weights": run.weights, "reports": reports}
+
+    return peer
+
+
+def schedule_free_peer(make):
+    def peer(params, steps):
+        run = TorchRun(make, params, **steps[0][1])
+        run.optimizer.train()
+        for grads, hyper in steps:
+            run.set_grads(grads)
+            run.step(**hyper)
+            weights = run.weights
+            run.optimizer.eval()
+            yield {"weights": weights, "evaluating": run.weights}
+            run.optimizer.train()
+
+    return peer
+
+
 def optax_steps(make, params, steps):
     """The parameters after each step, in float64: in float32, optax's own bias correction is off by 1e-5."""
     static = {key: value for key, value in steps[0][1].items() if isinstance(value, int)}

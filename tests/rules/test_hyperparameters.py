@@ -27,6 +27,9 @@ ACTIVE = {
     "prodigy": {"weight_decay": 0.1, "lr": 0.9},
     "schedule_free_adamw": {"warmup_steps": 20},
     "hold": {"steps": 2},
+    "adopt": {"weight_decay": 0.1},
+    "sophia": {"hessian": 100.0},
+    "schedule_free_sgd": {"warmup_steps": 20},
 }
 
 
@@ -36,8 +39,10 @@ def one_tensor(dtype, steps):
 
 
 @functools.cache
-def final_weights(name, key=None, at=None):
+def final_weights(name, vector, key=None, at=None):
     params, grads = one_tensor("float64", 12)
+    if vector:
+        params, grads = params[0], [grad[0] for grad in grads]
     opt = fo.Optimizer(params, bound(name, **ACTIVE.get(name, {})), backend="numpy")
     for step, grad in enumerate(grads):
         if step == at:
@@ -51,9 +56,10 @@ def final_weights(name, key=None, at=None):
 @pytest.mark.parametrize(("name", "key"), HYPERPARAMETERS)
 def test_a_change_takes_effect(name, key):
     at = 0 if (name, key) in STARTING_VALUES else 6
-    after = final_weights(name, key, at)
+    vector = "_1d" in key
+    after = final_weights(name, vector, key, at)
     assert np.isfinite(after).all()
-    assert not np.allclose(after, final_weights(name), rtol=1e-9, atol=0)
+    assert not np.allclose(after, final_weights(name, vector), rtol=1e-9, atol=0)
 
 
 def assert_refused(name, key, value, shown, **hyper):
@@ -82,13 +88,14 @@ OUT_OF_RANGE = {
     "d0": 0.0, "growth_rate": 0.5, "base": 0.0, "max_norm": -0.5, "l1": -0.5, "l2": -0.5, "decay": 1.5, "k": 2.5,
     "steps": -1.0, "eta": -0.5, "gamma": -0.5, "warmup_steps": -1.0, "trust_coefficient": 0.0, "eps": -0.5,
     "alpha": -np.inf, "dampening": np.inf, "lambd": np.inf, "sign_decay": np.inf, "r": np.inf, "d_coef": 0.0,
-    "weight_lr_power": np.inf,
+    "weight_lr_power": np.inf, "clip_power": -0.5, "lr_1d_factor": -0.5, "betas_1d": 1.0, "weight_decay_1d": -0.5,
+    "clip_threshold": 0.0, "clipping": -0.5, "lamb": -0.5,
 }  # fmt: skip
 
 
 @pytest.mark.parametrize(("name", "key"), [(name, key) for name, key in HYPERPARAMETERS if key in OUT_OF_RANGE])
 def test_a_value_out_of_range_is_refused_by_name_before_any_write(name, key):
-    value, valid = OUT_OF_RANGE[key], changed(name, key)
+    value, valid = -0.5 if name == "sophia" and key == "rho" else OUT_OF_RANGE[key], changed(name, key)
     assert_refused(name, key, (value,) * len(valid) if isinstance(valid, tuple) else value, value)
 
 

@@ -3,7 +3,7 @@
 import optax
 import prodigyopt
 import schedulefree
-from rules.peers import TorchRun, optax_peer, torch_peer
+from rules.peers import optax_peer, schedule_free_peer, torch_peer
 from rules.trial import Trial, on_every_backend
 
 
@@ -26,23 +26,12 @@ def windowgrad(lr, rho, eps):
     return optax.rmsprop(lr, decay=rho, eps=eps, eps_in_sqrt=True)
 
 
-def schedule_free_package(params, steps):
-    run = TorchRun(schedulefree.AdamWScheduleFree, params, **steps[0][1])
-    run.optimizer.train()
-    for grads, hyper in steps:
-        run.set_grads(grads)
-        run.step(**hyper)
-        weights = run.weights
-        run.optimizer.eval()
-        yield {"weights": weights, "evaluating": run.weights}
-        run.optimizer.train()
-
-
 def against_prodigyopt(fixed=(), **hyper):
     # Its step size amplifies rounding, so only float64 can be compared.
     return Trial("prodigy", torch_peer(prodigyopt.Prodigy, with_state=False), hyper, fixed, dtypes=("float64",))
 
 
+SCHEDULE_FREE = schedule_free_peer(schedulefree.AdamWScheduleFree)
 TRIALS = [
     against_optax("lion", optax.lion, lr=0.01, weight_decay=0.1),
     against_optax("adabelief", optax.adabelief),
@@ -56,8 +45,8 @@ TRIALS = [
     against_optax("classical_momentum", classical_momentum),
     against_optax("classical_momentum", classical_momentum, nesterov=True),
     against_optax("windowgrad", windowgrad),
-    Trial("schedule_free_adamw", schedule_free_package, peer_dtype="float64"),
-    Trial("schedule_free_adamw", schedule_free_package, {"warmup_steps": 10, "r": 0.5}, peer_dtype="float64"),
+    Trial("schedule_free_adamw", SCHEDULE_FREE, peer_dtype="float64"),
+    Trial("schedule_free_adamw", SCHEDULE_FREE, {"warmup_steps": 10, "r": 0.5}, peer_dtype="float64"),
     against_prodigyopt(growth_rate=1.2),
     against_prodigyopt(lr=0.5, use_bias_correction=True, safeguard_warmup=True, decouple=False, weight_decay=0.01),
     against_prodigyopt(betas=(0.0, 0.99), weight_decay=0.01, growth_rate=1.2, fixed=("betas",)),

@@ -4,27 +4,13 @@ import numpy as np
 import optax
 import pytest
 import torch
-from rules.peers import TorchRun, arrays, optax_steps
+from rules.peers import TorchRun, around_torch, arrays, optax_steps
 from rules.trial import Trial, assert_close, on_every_backend, problem
 from scipy import stats
 from torch.optim import swa_utils
 
 import fusedopt as fo
 from fusedopt.rules import accumulate, adam, ema, gradient_noise, lookahead, schedule_free_adamw, sgd
-
-
-def around_torch(step):
-    """`step(run, **hyper)` steps torch's Adam, whose gradients are set, and may return reports."""
-
-    def peer(params, steps):
-        run = TorchRun(torch.optim.Adam, params, lr=0.01)
-        for grads, hyper in steps:
-            run.set_grads(grads)
-            with torch.no_grad():
-                reports = step(run, **hyper) or {}
-            yield {"weights": run.weights, "reports": reports}
-
-    return peer
 
 
 @around_torch

@@ -24,7 +24,10 @@ CHANGED = {
     "etas": (0.3, 1.1), "step_sizes": (0.008, 0.009), "beta2_decay": -0.4, "d": 1.5, "adafactor.eps": (0.9, 2.0),
     "trust_coefficient": 0.02, "warmup_steps": 200, "r": 1.0, "weight_lr_power": 1.0, "beta3": 0.5, "d0": 2e-3,
     "d_coef": 30.0, "growth_rate": 1.01, "prodigy.lr": 0.7, "max_norm": 3.0, "low": -0.3, "high": 0.4, "l1": 0.1,
-    "l2": 0.2, "eta": 0.5, "k": 3, "steps": 100, "decay": 0.5,
+    "l2": 0.2, "eta": 0.5, "k": 3, "steps": 100, "decay": 0.5, "clip_power": 0.0, "lr_1d_factor": 0.4,
+    "betas_1d": (0.6, 0.7), "weight_decay_1d": 0.3, "hessian": 30.0, "came.eps": (0.02, 0.03), "clip_threshold": 0.4,
+    "clipping": 0.5, "adaptive_clip.eps": 5.0, "lamb": 0.7, "cautious.eps": 0.9, "adopt.eps": 1.5,
+    "sophia.eps": 5.0,
 }  # fmt: skip
 
 

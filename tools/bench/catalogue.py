@@ -12,7 +12,10 @@ from .models import count
 from .movers import MOVER, host_mover
 from .race import OURS, Entrant, Figure, race
 
-SEVERAL_PASSES = ("adafactor", "clip_by_global_norm", "lamb", "lars", "novograd", "prodigy", "rowwise_adagrad")
+SEVERAL_PASSES = (
+    "adafactor", "adam_mini", "adaptive_clip", "came", "cautious", "clip_by_global_norm", "lamb", "lars", "mars",
+    "novograd", "prodigy", "rowwise_adagrad", "stable_adamw",
+)  # fmt: skip
 
 
 def one_pass() -> Iterator[Figure]:
