@@ -10,7 +10,7 @@ from ..formats.floats import FLOAT16, NATIVE_FLOAT16
 from ..language.extents import ELEMENT, MODEL, STEP, TENSOR, describe, varies
 from ..language.graph import Node
 from ..language.values import Value, constant, leaf, select
-from . import elementary
+from . import elementary, trigonometry
 from .body import Body, Operand
 from .hoist import Hoisted, label_of
 from .kernel import Target
@@ -21,6 +21,8 @@ _SPELLINGS: dict[str, Callable[..., Value]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "lt", "le", "xor")},
     **{op: getattr(elementary, op) for op in ("exp", "expm1", "log", "log1p", "tanh", "atan2", "sign", "copysign")},
     **{op: getattr(elementary, op) for op in ("floor", "minimum", "maximum", "isfinite")},
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
     "div": operator.truediv,
     "floordiv": elementary.floor_divide,
     "mod": elementary.remainder,

@@ -10,6 +10,7 @@ import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
+from ..language.errors import rule_error
 from ..language.extents import ELEMENT, MODEL, STEP, has_axes
 from ..language.graph import Node, live
 from ..language.recorder import MAX_OPERATIONS
@@ -66,6 +67,8 @@ def _total(node: Node, key: Hashable, kind: str, label: str, index: int) -> Node
 
 
 def plan_step(trace: Trace, skip_nonfinite: bool, clears: bool, blocks: bool) -> list[Stage]:
+    if trace.shaped:
+        raise rule_error("an optimizer cannot run rules over matrices yet.", trace.shaped)
     after = MAX_OPERATIONS  # these nodes come after all of the trace's
     totals = [_total(node, name, "sum", name, after + i) for i, (name, node) in enumerate(trace.reports)]
     check = _total(trace.grad, NONFINITE, "nonfinite", "nonfinite", after + len(totals)) if skip_nonfinite else None

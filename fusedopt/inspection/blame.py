@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..compiler.plan import model_key
-from ..language.extents import ELEMENT, MODEL, STEP, domain, has_axes, within
+from ..language.extents import ELEMENT, MODEL, STEP, has_axes, within
 from ..language.formula import formula, name_of
 from ..language.graph import Node, live
-from .reference import Reference, axes_of, is_total, outputs_of
+from ..language.shapes import ROUTINES, VIEWS
+from .reference import Reference, axes_in, axes_of, is_total, lined_up, outputs_of
 from .shares import Share
 
 _PLACE_BITS, _NODE_BITS = 48, 14
@@ -58,7 +59,10 @@ class Blame:
                 value = _at(self._reference.values(share, node.args)[0], place)
                 lines += [f'with {_name(node.args[0])} = {value} for "{share.tensor.name}" at {share.index(place)}']
             return lines
-        steps = self._reference.walk(share, [node])
+        if node.op in ROUTINES or node.op in VIEWS:
+            return self._account_of_whole(share, node, place)
+        near = set(live([node], _moves_values))
+        steps = (step for step in self._reference.walk(share, [node]) if step[0] in near)
         seen = {n: (_at(value, place), [_at(x, place) for x in own]) for n, value, own in steps}
         value, operands = seen[node]
         shown = {} if node.op == "reduce" else dict(zip(node.args, operands, strict=True))
@@ -68,8 +72,15 @@ class Blame:
         values = ", ".join(f"{_name(n)} = {x!s}" for n, x in shown.items() if n.op != "const")
         where = "on this step" if node.extent == STEP else "for the model" if node.extent == MODEL else None
         at = f" at {share.index(place, node.extent)}" if node.extent == ELEMENT or has_axes(node.extent) else ""
+        at = at if node.shape is None else f" at {list(place)} of its shape {node.shape}"
         where = where or f'for "{share.tensor.name}"{at}'
         return [*_quote(node), f"{formula(node)} is {value} {where}", *[f"with {values}"] * bool(values)]
+
+    def _account_of_whole(self, share: Share, node: Node, place: Sequence[int]) -> list[str]:
+        *_, (_, value, operands) = self._reference.walk(share, [node])
+        sizes = (f"{_name(arg)} up to {abs(x).max(initial=0)!s}" for arg, x in zip(node.args, operands, strict=True))
+        found = f'{formula(node)} is {value[tuple(place)]} for "{share.tensor.name}" at {list(place)}'
+        return [*_quote(node), f"{found} of its shape {node.shape}", f"with {', '.join(dict.fromkeys(sizes))}"]
 
     def _marks(self, share: Share, roots: Sequence[Node]) -> dict[Node, np.ndarray]:
         """Of those `roots` that have any."""
@@ -92,7 +103,7 @@ class Blame:
         arrived, mark = divmod(min(int(own.min()) for own in marks.values()), _ARRIVED)
         index, flat = divmod(mark, 1 << _PLACE_BITS)
         node = next(node for node in live(marks, is_total) if node.index == index)
-        place = tuple(map(int, np.unravel_index(flat, domain(node.extent, share.shape))))
+        place = tuple(map(int, np.unravel_index(flat, axes_in(node, share.shape))))
         return (self._cause_of_total(node) if is_total(node) else None) or Cause(share, node, place, bool(arrived))
 
     def _cause_of_total(self, total: Node) -> Cause | None:
@@ -116,18 +127,24 @@ def _passed_on(
     """The earliest mark among the operands that count, or else the node's own."""
     earliest: Any = _FINE
     arrived: Any = np.False_
+    if node.op in VIEWS:
+        return VIEWS[node.op](marks[node.args[0]], node.attr) if node.args[0] in marks else own + _ARRIVED
+    if node.op in ROUTINES:  # each result may depend on any value of the operands
+        earliest = min((marks[arg].min() for arg in node.args if arg in marks), default=_FINE)
+        arrived = not all(np.isfinite(operand).all() for operand in operands)
+        return np.where(earliest != _FINE, earliest, own + _ARRIVED * arrived)
     # Beside a NaN an infinity is innocent, as the open bound in `minimum(x, inf)` is.
     has_nan = functools.reduce(np.logical_or, map(np.isnan, operands))
     for i, (arg, operand) in enumerate(zip(node.args, operands, strict=True)):
         counts = operands[0] == (i == 1) if node.op == "where" else np.isnan(operand) | ~has_nan
         if arg in marks:
-            earliest = np.minimum(earliest, np.where(counts, marks[arg], _FINE))
+            earliest = np.minimum(earliest, np.where(counts, lined_up(node, arg, marks[arg]), _FINE))
         elif arg.op in _ARRAYS:
             arrived = arrived | (counts & ~np.isfinite(operand))
     if node.op == "reduce":
         whole, axes = operands[0].shape, axes_of(node, share.shape)
-        earliest = np.broadcast_to(earliest, whole).min(axes, initial=_FINE, keepdims=True)
-        arrived = np.broadcast_to(arrived, whole).any(axes, keepdims=True)
+        earliest = np.broadcast_to(earliest, whole).min(axes, initial=_FINE).reshape(own.shape)
+        arrived = np.broadcast_to(arrived, whole).any(axes).reshape(own.shape)
     return np.where(earliest != _FINE, earliest, own + _ARRIVED * arrived)
 
 
@@ -140,10 +157,17 @@ def _sources(node: Node) -> list[Node]:
     return [own for own in live([node], is_count) if own.op == "hyper" or is_count(own)]
 
 
+def _moves_values(node: Node) -> bool:
+    """Whether its operands' places are not its own."""
+    return node.op in VIEWS or node.op in ROUTINES or (node.op == "reduce" and node.args[0].shape is not None)
+
+
 def _at(values: np.ndarray, place: Sequence[int]) -> object:
-    return (
-        values[tuple(i if size > 1 else 0 for i, size in zip(place, values.shape, strict=True))] if values.size else 0
-    )
+    """As the values broadcast: from the last axis back."""
+    index = [
+        i if i < size else 0 for i, size in zip([*place[::-1], *[0] * values.ndim], values.shape[::-1], strict=False)
+    ]
+    return values[tuple(index[::-1])] if values.size else 0
 
 
 def _name(node: Node) -> str:

@@ -16,6 +16,8 @@ from ..language.extents import ELEMENT, MODEL, STEP, Shape, domain, varies
 from ..language.graph import Node, live
 from ..language.ops import OPS
 from ..language.recorder import MAX_OPERATIONS
+from ..language.shapes import ROUTINES, VIEWS, is_array
+from .linear_algebra import routine
 from .shares import Share
 
 
@@ -32,7 +34,7 @@ class Reference:
         self._add_up_model()
 
     def walk(self, share: Share, roots: Sequence[Node]) -> Iterator[tuple[Node, np.ndarray, list[np.ndarray]]]:
-        """Each node that `roots` need, with its value and its operands'. Values have all the axes of the tensor."""
+        """Each node that `roots` need, with its value and its operands'. Values are shaped as `axes_in` says."""
         nodes = live(roots, is_total)
         readers = Counter(arg for node in nodes if not is_total(node) for arg in node.args)
         values: dict[Node, np.ndarray] = {}
@@ -41,9 +43,10 @@ class Reference:
             dtype = self._dtype(share, args[0] if node.op == "reduce" and args else node)
             with np.errstate(all="ignore"):
                 operands = [values[a] if a.dtype == "bool" else values[a].astype(dtype, copy=False) for a in args]
+                operands = [lined_up(node, *pair) for pair in zip(args, operands, strict=True)]
                 value = np.asarray(self._value(share, node, operands, dtype))
                 value = value.astype("bool" if node.dtype == "bool" else self._dtype(share, node), copy=False)
-            values[node] = np.broadcast_to(value, domain(node.extent, share.shape))
+            values[node] = np.broadcast_to(value, axes_in(node, share.shape))
             yield node, values[node], operands
             readers.subtract(args)
             for arg in {arg for arg in args if not readers[arg]}:
@@ -62,9 +65,16 @@ class Reference:
         if is_total(node):
             return self.totals[model_key(node)]
         if node.op == "reduce":
-            return _reduced(node.attr[0], operands[0].astype(self._dtype(share, node)), axes_of(node, share.shape))
+            total = _reduced(node.attr[0], operands[0].astype(self._dtype(share, node)), axes_of(node, share.shape))
+            return total.reshape(axes_in(node, share.shape))
         if node.op == "spread":
             return operands[0]
+        if node.op in VIEWS:
+            return VIEWS[node.op](operands[0], node.attr)
+        if node.op in ROUTINES:
+            return routine(node, *operands)
+        if node.op == "arange":
+            return np.arange(node.attr)
         return OPS[node.op].numpy(*operands) if node.args else share.leaf(node, dtype)
 
     def _add_up_model(self) -> None:
@@ -107,8 +117,22 @@ def _report(name: str, node: Node, number: int) -> Node:
     return Node("reduce", (node,), ("sum", MODEL, name), "float", MODEL, MAX_OPERATIONS + number, node.origin, name)
 
 
-def axes_of(reduction: Node, shape: Shape) -> tuple[int, ...]:
-    return tuple(axis for axis in range(len(shape)) if not varies(reduction.extent, axis))
+def axes_in(node: Node, parameter: Shape) -> Shape:
+    """The shape in which a value is held: its own, or else one with all the axes of the parameter."""
+    return domain(node.extent, parameter) if node.shape is None else node.shape
+
+
+def lined_up(node: Node, arg: Node, values: np.ndarray) -> np.ndarray:
+    """One value for the whole tensor adds no axes to a value with a shape of its own."""
+    return values if node.shape is None or is_array(arg) else values.reshape(())
+
+
+def axes_of(reduction: Node, parameter: Shape) -> tuple[int, ...]:
+    """Those of its operand that it reduces."""
+    if reduction.shape is not None:
+        return tuple(axis for axis, length in enumerate(reduction.shape) if length == 1)
+    axes = range(len(axes_in(reduction.args[0], parameter)))
+    return tuple(axis for axis in axes if not varies(reduction.extent, axis))
 
 
 def is_total(node: Node) -> bool:

@@ -109,7 +109,8 @@ class Share:
         return 1.0 if op == "grad_scale" else node.attr
 
     def _noise(self, node: Node) -> np.ndarray:
-        whole, axes = self.tensor.shape, list(np.indices(self.shape, np.int64, sparse=True))
+        whole, shape = (self.tensor.shape, self.shape) if node.shape is None else (node.shape, node.shape)
+        axes = list(np.indices(shape, np.int64, sparse=True))
         if self.rows is not None:
             axes[0] = self.rows[axes[0]]
         index = sum((axis * stride for axis, stride in zip(axes, dense_strides(whole), strict=True)), np.int64(0))

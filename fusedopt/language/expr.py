@@ -1,10 +1,12 @@
 """The value that a rule computes with. Its operators record nodes."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Union, cast
 
 import numpy as np
 
+from . import shaping
 from .advice import instead_of
 from .errors import rule_error
 from .extents import STEP, Shape
@@ -41,6 +43,12 @@ def apply(op: str, *operands: object) -> "Expr":
     return Expr(recorder, recorder.apply(op, *(node_of(operand, recorder) for operand in operands)))
 
 
+def record(function: Callable[..., Node], operands: Sequence[object], *options: object) -> "Expr":
+    """Record one of `shaping`'s operations."""
+    recorder = recorder_for("A matrix function")
+    return Expr(recorder, function(recorder, *(node_of(operand, recorder) for operand in operands), *options))
+
+
 def _binary(op: str, swapped: bool = False) -> Callable[["Expr", Operand], "Expr"]:
     return lambda a, b: apply(op, b, a) if swapped else apply(op, a, b)
 
@@ -58,7 +66,7 @@ def refused(message: str) -> Callable[..., Any]:
 
 
 class Expr:
-    """A traced number: an element, a reduction, a hyperparameter or a count."""
+    """A traced value: the elements of an array, a reduction, a hyperparameter or a count."""
 
     __slots__ = ("_node", "_recorder")
 
@@ -68,7 +76,7 @@ class Expr:
 
     __add__, __radd__ = _binary("add"), _binary("add", True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
-    __mul__, __rmul__ = _binary("mul"), _binary("mul", True)
+    __mul__ = _binary("mul")
     __truediv__, __rtruediv__ = _binary("div"), _binary("div", True)
     __floordiv__, __rfloordiv__ = _binary("floordiv"), _binary("floordiv", True)
     __mod__, __rmod__ = _binary("mod"), _binary("mod", True)
@@ -79,6 +87,10 @@ class Expr:
     __lt__, __gt__ = _binary("lt"), _binary("lt", True)
     __le__, __ge__ = _binary("le"), _binary("le", True)
     __eq__, __ne__ = _equality("eq"), _equality("ne")
+
+    def __rmul__(self, other: Operand) -> "Expr":
+        # Python repeats a sequence by a hyperparameter, as in `[triple] * steps`.
+        return NotImplemented if isinstance(other, tuple | list) else apply("mul", other, self)
 
     def __neg__(self) -> "Expr":
         return apply("neg", self)
@@ -98,27 +110,69 @@ class Expr:
 
     __float__ = __complex__ = refused(
         "float() and the math module need a plain number, but this value is traced. "
-        "Write fo.sqrt, fo.exp, fo.log or NumPy's np.sqrt in place of math.sqrt and its kin. For any other function "
-        "of the step count, such as a cosine, add a hyperparameter and give it a schedule."
+        "Write fo.sqrt, fo.exp, fo.cos or NumPy's np.sqrt in place of math.sqrt and its kin. For any other function "
+        "of the step count, add a hyperparameter and give it a schedule."
     )
-    __int__ = __index__ = __round__ = __trunc__ = __floor__ = __ceil__ = __hash__ = refused(
-        "int(), round(), range() and indexing need a plain integer, but this value is traced. Write fo.floor(x) "
-        "to round, `if x == 3:` to choose, or give a loop a fixed length from a constant or a closure."
-    )
-    __getitem__ = __setitem__ = __iter__ = __len__ = __matmul__ = __rmatmul__ = refused(
-        "a traced value is one number, so it cannot be indexed, unpacked or multiplied as a matrix. "
-        "Mask with fo.where, combine elements with fo.sum, fo.mean, fo.amax or fo.norm, and read sizes from p.shape."
+    __hash__ = refused("a traced value cannot be a key. Write int(x) for a hyperparameter, or `if x == 3:` to choose.")
+    __setitem__ = refused("a traced value never changes. Make a new one with fo.where(condition, a, b).")
+    __iter__ = __len__ = refused(
+        "a traced value cannot be unpacked or looped over, and has no len(). Index it, as in x[0], combine elements "
+        "with fo.sum, fo.mean, fo.amax or fo.norm, and read lengths from fo.shape(x)."
     )
     __array__ = refused("a traced value cannot become a NumPy array. Use fo's functions, such as fo.where.")
 
+    def __index__(self) -> int:
+        recorder = recorder_for("A traced value")
+        return recorder.integer(node_of(self, recorder), whole=True)
+
+    def __int__(self) -> int:
+        recorder = recorder_for("A traced value")
+        return recorder.integer(node_of(self, recorder), whole=False)
+
+    __trunc__ = __int__
+
+    def __floor__(self) -> int:
+        return int(apply("floor", self))
+
+    def __ceil__(self) -> int:
+        return -math.floor(-self)
+
+    def __round__(self) -> int:
+        above = math.floor(self + 0.5)
+        return above - (above % 2 == 1 and bool(self + 0.5 == above))  # a tie goes to the even number
+
+    def __matmul__(self, other: Operand) -> "Expr":
+        return record(shaping.matmul, [self, other])
+
+    def __rmatmul__(self, other: Operand) -> "Expr":
+        return record(shaping.matmul, [other, self])
+
+    def __getitem__(self, key: object) -> "Expr":
+        return record(shaping.index, [self], key)
+
+    def reshape(self, *shape: "int | Sequence[int]") -> "Expr":
+        """The same elements, in C order of their indices, in another shape. One length may be -1."""
+        return record(shaping.reshape, [self], shape[0] if len(shape) == 1 else shape)
+
+    @property
+    def mT(self) -> "Expr":
+        """With the last two axes swapped."""
+        return record(shaping.matrix_transpose, [self])
+
+    @property
+    def T(self) -> "Expr":
+        """With all axes reversed."""
+        return record(shaping.transpose, [self], range(len(self._recorder.own_shape(self._node)))[::-1])
+
     @property
     def shape(self) -> Shape:
-        """The shape of the parameter."""
-        return self._recorder.read(Reads.SHAPE)
+        """Its own shape once a matrix operation has gone into it, and else the parameter's. See `fo.shape`."""
+        recorder = self._recorder
+        return recorder.own_shape(self._node) if self._node in recorder.own else recorder.read(Reads.SHAPE)
 
     @property
     def ndim(self) -> int:
-        return len(self._recorder.read(Reads.NDIM))
+        return len(self.shape if self._node in self._recorder.own else self._recorder.read(Reads.NDIM))
 
     @property
     def size(self) -> int:
@@ -149,6 +203,8 @@ class Expr:
 
     def __format__(self, spec: str) -> str:
         """A hyperparameter prints as its value, so that a range check can quote it."""
+        if self._node.shape is not None:
+            return f"<a value of shape {self._node.shape}>"
         if self._node.extent != STEP:
             return f"<one value for each {self._recorder.describe(self._node.extent)}>"
         value = self._recorder.values[self._node]

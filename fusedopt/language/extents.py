@@ -9,7 +9,7 @@ MODEL = 0b01
 TENSOR = 0b11
 ELEMENT = -1
 
-Per = str | int
+Per = str | int | tuple[int, ...]
 Shape = tuple[int, ...]
 
 

@@ -5,6 +5,7 @@ import os
 from .errors import Origin
 from .graph import Node
 from .ops import OPS
+from .shapes import DECOMPOSITIONS
 
 _BINDING = {"not": 0, "lt": 1, "le": 1, "eq": 1, "ne": 1, "add": 2, "sub": 2, "neg": 4, "pow": 5}
 _BINDING |= dict.fromkeys(("mul", "div", "floordiv", "mod"), 3) | dict.fromkeys(("and", "or", "xor"), 0)
@@ -22,6 +23,8 @@ def formula(node: Node, depth: int = 4) -> str:
         return _REDUCTIONS[node.attr[0]].format(*operands)
     if node.op == "spread":
         return operands[0]
+    if node.op not in OPS:
+        return _shaped(node, operands)
     infix = OPS[node.op].infix
     if infix is None:
         return f"{node.op}({', '.join(operands)})"
@@ -40,6 +43,14 @@ def name_of(node: Node, depth: int = 4) -> str:
 def place_of(origin: Origin) -> str:
     """A line of a rule, as emitted code quotes it."""
     return f"{os.path.basename(origin.file)}:{origin.line}   {origin.text}".rstrip()
+
+
+def _shaped(node: Node, operands: list[str]) -> str:
+    if node.op == "slice":
+        return f"slice({operands[0]}, to={node.shape})"
+    if node.op in DECOMPOSITIONS:
+        return f"{node.op}({operands[0]})[{node.attr}]"
+    return f"{node.op}({', '.join(operands + [str(node.attr)] * (node.op in ('reshape', 'transpose')))})"
 
 
 def _leaf(node: Node) -> str:

@@ -8,8 +8,9 @@ import numpy as np
 
 from .errors import rule_error
 from .expr import NUMPY_SPELLINGS, Expr, Operand, apply, node_of, recorder_for
-from .extents import ELEMENT, Per
+from .extents import ELEMENT, Per, Shape
 from .ops import LOGICAL, OPS
+from .shaping import lengths
 
 
 def sqrt(x: Operand) -> Expr:
@@ -50,6 +51,16 @@ def expm1(x: Operand) -> Expr:
 def tanh(x: Operand) -> Expr:
     """The hyperbolic tangent."""
     return apply("tanh", x)
+
+
+def sin(x: Operand) -> Expr:
+    """The sine of `x` radians."""
+    return apply("sin", x)
+
+
+def cos(x: Operand) -> Expr:
+    """The cosine of `x` radians."""
+    return apply("cos", x)
 
 
 def atan2(y: Operand, x: Operand) -> Expr:
@@ -105,18 +116,18 @@ def isfinite(x: Operand) -> Expr:
 
 def _reduce(kind: str, x: Operand, per: Per) -> Expr:
     recorder = recorder_for("A reduction")
-    return Expr(recorder, recorder.reduce(kind, node_of(x, recorder), recorder.extent(per)))
+    return Expr(recorder, recorder.reduce_per(kind, node_of(x, recorder), per))
 
 
 def sum(x: Operand, per: Per = "tensor") -> Expr:
-    """The sum of `x` for each `per`: "row", "column", an axis, "tensor" or "model"."""
+    """The sum of `x` for each `per`: "row", "column", an axis or a tuple of axes to keep, "tensor" or "model"."""
     return _reduce("sum", x, per)
 
 
 def mean(x: Operand, per: Per = "tensor") -> Expr:
     """The mean of `x` for each `per`. The mean of no values is 0."""
     recorder = recorder_for("A reduction")
-    size = Expr(recorder, recorder.size(node_of(x, recorder).extent, recorder.extent(per)))
+    size = Expr(recorder, recorder.terms(node_of(x, recorder), per))
     return sum(x, per) / maximum(size, 1)
 
 
@@ -130,19 +141,23 @@ def norm(x: Operand, per: Per = "tensor") -> Expr:
     return sqrt(_reduce("squares", x, per))
 
 
-def _noise(distribution: str) -> Expr:
+def _noise(distribution: str, shape: Shape | None) -> Expr:
     recorder = recorder_for(f"fo.{distribution}()")
-    return Expr(recorder, recorder.add(distribution, (), "float", recorder.occurrence(distribution), ELEMENT))
+    own = None if shape is None else lengths(shape, f"the shape of fo.{distribution}")
+    return Expr(recorder, recorder.add(distribution, (), "float", recorder.draw(distribution, own), ELEMENT, own))
 
 
-def uniform() -> Expr:
-    """Noise in [0, 1) that depends only on the seed, the step, the tensor and the element. Each call is new noise."""
-    return _noise("uniform")
+def uniform(shape: Shape | None = None) -> Expr:
+    """Noise in [0, 1) that depends only on the seed, the step, the tensor and the element. Each call is new noise.
+
+    It has the parameter's shape, or `shape`: `()` is one draw for the tensor.
+    """
+    return _noise("uniform", shape)
 
 
-def normal() -> Expr:
-    """Standard normal noise, reproducible as `uniform` is."""
-    return _noise("normal")
+def normal(shape: Shape | None = None) -> Expr:
+    """Standard normal noise, shaped and reproducible as `uniform` is."""
+    return _noise("normal", shape)
 
 
 def _whole_tensor(reduction: Callable[[Operand], Expr]) -> Callable[..., Expr]:
@@ -161,7 +176,8 @@ def _logical(op: str, *operands: Operand) -> Expr:
 
 def _filled(value: float, like: Expr) -> Expr:
     recorder = recorder_for("A traced value")
-    return Expr(recorder, recorder.spread(recorder.constant(value), node_of(like, recorder).extent))
+    node = node_of(like, recorder)
+    return Expr(recorder, recorder.spread(recorder.constant(value), node.extent, node.shape))
 
 
 def _numpy_clip(a: Operand, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Expr:

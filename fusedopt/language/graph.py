@@ -20,6 +20,7 @@ class Node:
     index: int
     origin: Origin | None
     label: str | None = None
+    shape: tuple[int, ...] | None = None  # its own, if it does not have the axes of the parameter: see `shapes`
 
     def __repr__(self) -> str:
         operands = [f"%{arg.index}" for arg in self.args] + ([] if self.attr is None else [repr(self.attr)])

@@ -44,6 +44,8 @@ OPS: dict[str, Op] = {
     "log1p": Op(np.log1p, math.log1p),
     "expm1": Op(np.expm1, math.expm1),
     "tanh": Op(np.tanh, math.tanh),
+    "sin": Op(np.sin, math.sin),
+    "cos": Op(np.cos, math.cos),
     "atan2": Op(np.arctan2, math.atan2),
     "sign": Op(np.sign),
     "copysign": Op(np.copysign, math.copysign),

@@ -1,6 +1,7 @@
 """The graph of the rule that is being traced, with the values of its step-wide nodes."""
 
 import itertools
+import math
 import numbers
 from collections import Counter
 from contextvars import ContextVar
@@ -11,12 +12,15 @@ from typing import Any
 import numpy as np
 
 from . import extents
-from .errors import is_users, origin_of, rule_error, user_frame
+from .errors import Origin, is_users, origin_of, rule_error, user_frame
 from .extents import ELEMENT, MODEL, STEP, TENSOR, Per, Shape
 from .graph import Graph, Node, live
 from .ops import LOGICAL, OPS
+from .shapes import SUMMED, broadcast, integers, is_array, shape_of
 
 MAX_OPERATIONS = 5_000
+
+_PLAIN = {"model": MODEL, "tensor": TENSOR, "element": ELEMENT}
 
 ACTIVE: ContextVar["Recorder | None"] = ContextVar("fusedopt_recorder", default=None)
 
@@ -50,18 +54,38 @@ class Recorder:
         self.uses: Counter[object] = Counter()
         self.shared: list[Node] = []  # the reductions across the model
         self.varying_hypers: set[Node] = set()
+        self.first_shaped: Origin | None = None
+        self.own: set[Node] = set()  # values whose `.shape` is their own, where the others give the parameter's
         self.just_assumed = False
         self._assumed = list(assumed)
         self._decisions = 0
 
-    def add(self, op: str, args: tuple[Node, ...], dtype: str, attr: Any = None, extent: int | None = None) -> Node:
+    def add(
+        self,
+        op: str,
+        args: tuple[Node, ...],
+        dtype: str,
+        attr: Any = None,
+        extent: int | None = None,
+        shape: Shape | None = None,
+    ) -> Node:
         frame = user_frame()
         self.frames[frame] = None
         self.graph.origin = origin_of(frame)
         self.just_assumed = False
         node = self.graph.add(op, args, dtype, attr, extent)
-        node.extent = extents.canonical(node.extent, len(self.shape))
+        if shape is None:
+            node.extent = extents.canonical(node.extent, len(self.shape))
+        else:
+            node.shape = shape
+            self.use_shapes()
+        if shape is not None or op in ("sin", "cos") or not self.own.isdisjoint(args):
+            self.own.add(node)
         return node
+
+    def use_shapes(self) -> None:
+        self.read(Reads.SHAPE)
+        self.first_shaped = self.first_shaped or origin_of(user_frame())
 
     def leaf(self, op: str, attr: Any, extent: int, label: str | None, value: Any = None, dtype: str = "float") -> Node:
         node = self.graph.add(op, (), dtype, attr, extent)
@@ -77,11 +101,15 @@ class Recorder:
             return self.leaf("const", bool(value), STEP, None, bool(value), "bool")
         if isinstance(value, numbers.Real):
             return self.leaf("const", float(value), STEP, None, float(value))
+        if isinstance(value, np.ndarray) and _is_scaled_identity(value):  # np.eye cannot know that it is in a rule
+            return self.apply("where", self.eye(len(value)), self.constant(value[0, 0]), self.constant(0.0))
         advice = "Pass an array as a hyperparameter." if isinstance(value, np.ndarray) else "Use a number."
         raise rule_error(f"a rule cannot compute with a value of type {type(value).__name__}. {advice}")
 
     def number(self, node: Node) -> Node:
         """A condition counts as 1 or 0."""
+        if node.dtype == "index":
+            raise rule_error("indices from fo.argsort are only for fo.take. They can be sliced, but are not numbers.")
         return node if node.dtype == "float" else self.apply("where", node, self.constant(1.0), self.constant(0.0))
 
     def condition(self, node: Node) -> Node:
@@ -99,10 +127,41 @@ class Recorder:
             args = (condition, self.number(a), self.number(b))
         else:
             args = tuple(map(self.number, args))
-        node = self.add(op, args, "bool" if OPS[op].gives_condition else "float")
+        node = self.add(op, args, "bool" if OPS[op].gives_condition else "float", None, *self._broadcast(args))
         if node.extent == STEP:
             self.values[node] = OPS[op].on_host(*(self.values[arg] for arg in args))
         return node
+
+    def _broadcast(self, args: tuple[Node, ...]) -> tuple[int | None, Shape | None]:
+        """The extent and the shape of an element-wise result, where an operand has a shape of its own."""
+        if all(arg.shape is None for arg in args):
+            return None, None
+        shapes = [self.shape_of(arg) for arg in args]
+        shape = broadcast(*shapes)
+        if shape is None:
+            raise rule_error(
+                f"values of shapes {' and '.join(str(own) for own in shapes if own)} do not broadcast. Lengths must be "
+                "equal or 1, from the last axis back: reshape one, or add an axis with x[:, None]."
+            )
+        if shape == self.shape and any(arg.shape is None and arg.extent == ELEMENT for arg in args):
+            return ELEMENT, None
+        return SUMMED if shape in shapes and all(arg.extent != ELEMENT for arg in args) else ELEMENT, shape
+
+    def integer(self, node: Node, whole: bool) -> int:
+        """A branch on the value of a hyperparameter. Unless it must be `whole`, the value is rounded towards zero."""
+        node = self.number(node)
+        if node.extent != STEP or any(source.op == "count" for source in live([node])):
+            raise rule_error(
+                "int(), round(), range() and indexing need a plain integer or a hyperparameter, but this value changes "
+                "by itself. Write fo.floor(x) to round, `if x == 3:` to choose, or fo.take to reorder."
+            )
+        value = self.values[node]
+        if not math.isfinite(value) or (whole and value != int(value)):
+            raise rule_error(f"{node.label or 'this value'} is used as an integer, but is {value}.")
+        if not whole:
+            node = self.apply("copysign", self.apply("floor", self.apply("abs", node)), node)
+        self.decide(self.apply("eq", node, self.constant(int(value))))
+        return int(value)
 
     def decide(self, node: Node) -> bool:
         """Take a branch. The trace then holds only for steps that branch the same way."""
@@ -133,24 +192,80 @@ class Recorder:
     def describe(self, extent: int) -> str:
         return extents.describe(extent, len(self.shape))
 
+    def shape_of(self, node: Node) -> Shape:
+        return shape_of(node, self.read(Reads.SHAPE))
+
+    def own_shape(self, node: Node) -> Shape:
+        """As `shape_of`, but a reduction of a whole tensor has the axes of its operand."""
+        if node.extent != TENSOR:
+            return self.shape_of(node)
+        sources = live([node], lambda source: source.op in ("reduce", "spread"))
+        operands = [source.args[0] for source in sources if source.op == "reduce" and source.extent == TENSOR]
+        return (1,) * max((len(self.shape_of(operand)) for operand in operands), default=0)
+
+    def shaped(self, node: Node) -> Node:
+        """`node` as an array, which a view can be taken of."""
+        if is_array(node):
+            return node
+        shape = self.own_shape(node)
+        return self.add("spread", (node,), node.dtype, (SUMMED, shape), SUMMED, shape)
+
+    def view(self, op: str, node: Node, attr: Any, shape: Shape) -> Node:
+        return self.add(op, (node,), node.dtype, attr, ELEMENT if node.extent == ELEMENT else SUMMED, shape)
+
+    def eye(self, n: int) -> Node:
+        places = self.add("arange", (), "float", n, ELEMENT, (n,))
+        node = self.number(self.apply("eq", self.view("reshape", places, (n, 1), (n, 1)), places))
+        node.label = node.label or "eye"
+        return node
+
     def extent(self, per: Per) -> int:
-        plain = {"model": MODEL, "tensor": TENSOR, "element": ELEMENT}
-        if isinstance(per, str) and per in plain:
-            return plain[per]
-        is_axis = isinstance(per, numbers.Integral) and not isinstance(per, bool)
-        if not is_axis and not (isinstance(per, str) and per in ("row", "column")):
-            raise rule_error(f'per={per!r} is not an extent. Use "row", "column", "tensor", "model" or an axis.')
-        ndim = len(self.read(Reads.NDIM))
-        needed = 2 if isinstance(per, str) else max(per + 1, -per)
+        if isinstance(per, str) and per in _PLAIN:
+            return _PLAIN[per]
+        shape = self.read(Reads.NDIM)
+        return extents.canonical(extents.along(*self._kept(per, shape, f'"{self.name}"')), len(shape))
+
+    def _kept(self, per: Per, shape: Shape, subject: str) -> set[int]:
+        """The axes that have a value for each index."""
+        ndim, across = len(shape), {"row": 1, "column": 2}.get(per) if isinstance(per, str) else None
+        axes = (1,) if across else integers(per)
+        if axes is None:
+            raise rule_error(
+                f'per={per!r} is not an extent. Use "row", "column", "tensor", "model", an axis or a tuple of axes.'
+            )
+        needed = max((max(axis + 1, -axis) for axis in axes), default=0)
         if ndim < needed:
             raise rule_error(
-                f'per={per!r} needs {needed} or more axes, but "{self.name}" has shape {self.shape}. '
+                f"per={per!r} needs {needed} or more axes, but {subject} has shape {shape}. "
                 "Branch on p.ndim, or put this tensor in a group with another rule."
             )
-        if isinstance(per, str):
-            across = ndim - (1 if per == "row" else 2)
-            return extents.along(*(axis for axis in range(ndim) if axis != across))
-        return extents.canonical(extents.along(int(per) % ndim), ndim)
+        kept = set(range(ndim)) - {ndim - across} if across else {axis % ndim for axis in axes}
+        if not across and len(kept) < len(axes):
+            raise rule_error(f"per={per!r} names an axis twice, as {subject} has shape {shape}.")
+        return kept
+
+    def reduce_per(self, kind: str, node: Node, per: Per) -> Node:
+        """`per` names axes of `node` itself."""
+        if node.shape is None or (isinstance(per, str) and per in _PLAIN):
+            result = self.reduce(kind, node, self.extent(per))
+            if isinstance(per, tuple | list) and result is not node:
+                self.own.add(result)
+            return result
+        kept = self._kept(per, node.shape, "this value")
+        if len(kept) in (0, len(node.shape)):
+            return self.reduce(kind, node, ELEMENT if kept else TENSOR)
+        shape = extents.domain(extents.along(*kept), node.shape)
+        return self.add("reduce", (self.number(node),), "float", (kind, shape, None), SUMMED, shape)
+
+    def terms(self, node: Node, per: Per) -> Node:
+        """How many values of `node` each result of a reduction stands for."""
+        if node.shape is None:
+            return self.size(node.extent, self.extent(per))
+        if isinstance(per, str) and per in _PLAIN:
+            count = self.constant(1 if per == "element" else math.prod(node.shape))
+            return self.reduce("sum", self.spread(count, TENSOR), MODEL) if per == "model" else count
+        kept = self._kept(per, node.shape, "this value")
+        return self.constant(math.prod(n for axis, n in enumerate(node.shape) if axis not in kept))
 
     def reduce(self, kind: str, node: Node, target: int) -> Node:
         """Reduce `node` over its own extent. `kind` is "sum", "squares" or "max"."""
@@ -163,9 +278,22 @@ class Recorder:
             return self.shared[-1]
         return self.add("reduce", (node,), "float", (kind, node.extent & target, None), node.extent & target)
 
-    def spread(self, node: Node, extent: int) -> Node:
-        """`node` for each value of `extent`, so that a sum over it counts them all."""
-        return node if node.extent == extent else self.add("spread", (node,), "float", extent, extent)
+    def spread(self, node: Node, extent: int, shape: Shape | None = None, what: str = "the parameter") -> Node:
+        """`node` for each value of `extent`, or of `shape`, so that a sum over it counts them all."""
+        if node.shape == shape and node.extent == extent:
+            return node
+        if node.shape is None and shape is None:
+            return self.add("spread", (node,), "float", extent, extent)
+        given = self.shape_of(node)
+        wanted = extents.stored_shape(extent, self.shape) if shape is None else shape
+        extra = max(len(given) - len(wanted), 0)  # as in an assignment in NumPy, leading axes of length 1 may go
+        if broadcast(given, wanted) != (1,) * extra + wanted:
+            origin = node.origin if what == "the new p" else None  # the rule has returned
+            advice = f" Reshape it, or declare s.init({what[2:]}=0.0, shape={given})." * what.startswith("s.")
+            raise rule_error(f"{what} has shape {wanted}, but is given a value of shape {given}.{advice}", origin)
+        if extra:
+            node = self.view("reshape", node, given[extra:], given[extra:])
+        return self.add("spread", (node,), "float", extent if shape is None else (extent, shape), extent, shape)
 
     def size(self, extent: int, target: int) -> Node:
         """How many values of `extent` one value of `target` stands for. Sparse rows make it a run-time value."""
@@ -183,6 +311,10 @@ class Recorder:
         self.uses[self.scope, what] += 1
         return self.scope, what, self.uses[self.scope, what]
 
+    def draw(self, distribution: str, shape: Shape | None) -> tuple[object, ...]:
+        """Names a stream of noise."""
+        return self.occurrence(distribution) if shape is None else (*self.occurrence(distribution), shape)
+
     def _site(self) -> tuple[object, ...]:
         site = []
         frame: FrameType | None = user_frame()
@@ -192,3 +324,8 @@ class Recorder:
             site.append((frame.f_code.co_filename, frame.f_code.co_firstlineno, place))
             frame = frame.f_back
         return tuple(site)
+
+
+def _is_scaled_identity(array: np.ndarray) -> bool:
+    is_square = array.ndim == 2 and array.shape[0] == array.shape[1] > 0 and array.dtype.kind in "fiu"
+    return is_square and bool(array[0, 0]) and np.array_equal(array, array[0, 0] * np.eye(len(array)))

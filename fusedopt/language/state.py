@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from .errors import rule_error
 from .expr import Expr, Operand, refused
-from .extents import Per
+from .extents import Per, Shape
 
 RESERVED = ("t", "step", "init", "report", "evaluating")
 
@@ -14,7 +14,7 @@ class Tracing(Protocol):
 
     def count(self, depth: int) -> Expr: ...
     def ask_evaluating(self, depth: int) -> bool: ...
-    def init(self, depth: int, name: str, start: object, per: Per) -> None: ...
+    def init(self, depth: int, name: str, start: object, per: Per, shape: object) -> None: ...
     def read(self, depth: int, name: str) -> Expr: ...
     def assign(self, depth: int, name: str, value: object) -> None: ...
     def report(self, name: str, value: object) -> None: ...
@@ -53,10 +53,11 @@ class State(_Face):
         """True when `opt.evaluating()` asks for the weights to evaluate with. Nothing is stored then."""
         return self._Face__tracer.ask_evaluating(self._Face__depth)
 
-    def init(self, /, *, per: Per = "element", **starts: Operand) -> None:
-        """Declare state with one value for each `per`, and what it starts from."""
+    def init(self, /, *, per: Per = "element", **starts: Operand | Shape) -> None:
+        """Declare state with one value for each `per`, or of the tuple `shape`, and what it starts from."""
+        shape = starts.pop("shape") if isinstance(starts.get("shape"), tuple) else None  # else it names state
         for name, start in starts.items():
-            self._Face__tracer.init(self._Face__depth, _state_name(name), start, per)
+            self._Face__tracer.init(self._Face__depth, _state_name(name), start, per, shape)
 
     def report(self, name: str, value: Operand) -> None:
         """Add `value` up over its own extent. `step` returns the total under `name`."""

@@ -36,6 +36,7 @@ class Slot:
 
     extent: int
     narrowable: bool
+    shape: Shape | None = None  # from `s.init(shape=...)`. The extent is then `ELEMENT`, of this shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,3 +56,5 @@ class Trace:
     guards: dict[Node, bool]  # the trace holds while each of these step-wide conditions has this outcome
     ran: tuple[bool, ...]  # by layer
     reads: Reads
+    shape: Shape  # of the parameter that it was traced for
+    shaped: Origin | None  # the first line that gave a value a shape of its own, if any did

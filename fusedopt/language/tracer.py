@@ -12,11 +12,12 @@ from . import extents
 from .advice import PER, instead_of
 from .errors import Origin, RuleError, is_users, origin_of, rule_error, user_frame
 from .expr import Expr, node_of
-from .extents import ELEMENT, STEP, Per
+from .extents import ELEMENT, MODEL, STEP, Per
 from .formula import name_of
 from .graph import Node, live
 from .recorder import ACTIVE, Recorder, Undecided
 from .rule import Layer, suggest
+from .shaping import lengths
 from .state import Inner, State
 from .trace import PerElement, Situation, Slot, Trace
 
@@ -66,6 +67,7 @@ class Tracer:
         self._fills: dict[str, Node] = {}
         self._starts: dict[str, Node] = {}
         self._started: dict[str, Origin] = {}
+        self._own_slots: set[str] = set()  # whose `.shape` is not the parameter's
         self._asked: set[int] = set()
         self._known: set[int] = set()  # layers that have run or been rehearsed, other than to evaluate
         self._evaluations: dict[tuple[int, Node], Node] = {}  # by layer and its `p`
@@ -106,6 +108,8 @@ class Tracer:
             guards=recorder.guards,
             ran=tuple(depth in effects.results for depth in range(len(self._layers))),
             reads=recorder.reads,
+            shape=recorder.shape,
+            shaped=recorder.first_shaped,
         )
 
     def fails(self) -> bool:
@@ -128,19 +132,29 @@ class Tracer:
         self._asked.add(depth)
         return self._situation.evaluating
 
-    def init(self, depth: int, name: str, start: object, per: Per) -> None:
+    def init(self, depth: int, name: str, start: object, per: Per, shape: object) -> None:
         recorder, effects, slot = self._recorder, self._effects, self._layers[depth].prefix + name
         if slot in effects.inited or slot in effects.first_reads or slot in effects.stores:
             raise rule_error(f"s.{name} is already in use. Call s.init once, at the top of the rule.")
         effects.inited.add(slot)
-        extent = recorder.extent(per)
-        node = self._fitted(name, start, extent)
-        node = node.args[0] if node.op == "spread" else node  # np.zeros_like(p) is as constant as 0.0
-        self._slots[slot] = Slot(extent, extent == ELEMENT and node.extent == STEP)
+        extent, own = recorder.extent(per), None
+        if shape is not None:
+            if per != "element":
+                raise rule_error("s.init takes per or shape, not both. Give the shape that the state has.")
+            own = lengths(shape, "the shape of state")
+            recorder.use_shapes()
+        if own is not None or isinstance(per, tuple | list):
+            self._own_slots.add(slot)
+        self._slots[slot] = Slot(extent, False, own)
+        given = self._number(start)
+        fitted = self._fitted(slot, name, given)
+        node = given.args[0] if given.op == "spread" else given  # np.zeros_like(p) is as constant as 0.0
+        self._slots[slot] = Slot(extent, extent == ELEMENT and node.extent == STEP and own is None, own)
         if node.extent == STEP:
             self._fills[slot] = node
         elif not recorder.decide(self._count_so_far(depth)):
-            self._starts[slot] = effects.starts[slot] = effects.stores[slot] = recorder.spread(node, extent)
+            node = recorder.spread(node, extent) if node.shape is None and own is None else fitted
+            self._starts[slot] = effects.starts[slot] = effects.stores[slot] = node
         else:
             self._started[slot] = origin_of(user_frame())
 
@@ -152,8 +166,8 @@ class Tracer:
 
     def assign(self, depth: int, name: str, value: object) -> None:
         slot = self._layers[depth].prefix + name
-        extent = self._slots.setdefault(slot, Slot(ELEMENT, True)).extent
-        self._effects.stores[slot] = self._recorder.spread(self._fitted(name, value, extent), extent)
+        self._slots.setdefault(slot, Slot(ELEMENT, True))
+        self._effects.stores[slot] = self._fitted(slot, name, self._number(value))
 
     def report(self, name: str, value: object) -> None:
         if not isinstance(name, str):
@@ -209,6 +223,9 @@ class Tracer:
                 layer.definition.origin,
             )
         result = self._number(returned)
+        if result.shape is not None:
+            origin, result = result.origin, recorder.spread(result, ELEMENT, what="the new p")
+            result.origin = origin
         if self._situation.evaluating:
             if depth not in self._asked:
                 result = self._evaluation_below(depth, p, g)
@@ -293,11 +310,17 @@ class Tracer:
 
     def _current(self, slot: str) -> Expr:
         node = self._effects.stores.get(slot) or self._starts.get(slot)
-        return self._expr(node or self._recorder.leaf("state", slot, self._slots[slot].extent, slot))
+        if node is None:
+            node = self._recorder.leaf("state", slot, self._slots[slot].extent, slot)
+            node.shape = self._slots[slot].shape
+        if slot in self._own_slots:
+            self._recorder.own.add(node)
+        return self._expr(node)
 
-    def _fitted(self, name: str, value: object, extent: int) -> Node:
-        node, describe = self._number(value), self._recorder.describe
-        if not extents.within(node.extent, extent):
+    def _fitted(self, slot: str, name: str, node: Node) -> Node:
+        """`node` for each value of the state."""
+        extent, shape, describe = self._slots[slot].extent, self._slots[slot].shape, self._recorder.describe
+        if (node.shape is None or extent == MODEL) and not extents.within(node.extent, extent):
             parts = live([node], lambda part: part.op == "reduce")
             culprit = next(part for part in parts if not extents.within(part.extent, extent))
             raise rule_error(
@@ -305,7 +328,7 @@ class Tracer:
                 f"{describe(culprit.extent)}, through {name_of(culprit, 2)}. Reduce it first, as with "
                 "fo.mean(x, per=...), with the same per as in s.init."
             )
-        return node
+        return self._recorder.spread(node, extent, shape, f"s.{name}")
 
     def _name_nodes(self, result: Node) -> None:
         """Give nodes the user's names, for the emitted code."""

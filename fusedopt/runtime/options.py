@@ -71,6 +71,12 @@ def refuse_unsound(cohort: Cohort, path: Path, sparse: bool, options: Options, c
         )
     if sparse and sharded:
         raise ValueError(f'"{sharded}" is sharded, so its gradient must be dense. Nothing was updated.')
+    if path.trace.shaped and (sparse or options.hogwild):
+        what = f'Rows, which "{first.name}" got' if sparse else "hogwild"
+        raise ValueError(
+            f"{cohort.group.title} works on whole matrices ({path.trace.shaped}), so it cannot be used with {what}. "
+            "Give such tensors an element-wise rule. Nothing was updated."
+        )
     ran, so_far = path.trace.ran, counts.by_tensor[first.index]
     for depth, layer in enumerate(cohort.group.layers[:-1] if sparse else ()):
         waits = ran[depth] and (not ran[depth + 1] or so_far[depth] != so_far[depth + 1])

@@ -5,7 +5,7 @@ from statistics import NormalDist
 import numpy as np
 import pytest
 
-from fusedopt.compiler import elementary
+from fusedopt.compiler import elementary, trigonometry
 from fusedopt.language.graph import Graph, live
 from fusedopt.language.primitives import interpret
 from fusedopt.language.values import leaf
@@ -17,6 +17,7 @@ pytestmark = [
 
 # The largest error, in units of the last place.
 ULPS = {"exp": 1.1, "expm1": 2, "log": 1, "log1p": 1, "tanh": 2.6, "atan2": 2.2, "power": 1.5}
+WAVES = {"sin": 3, "cos": 3}
 EXACT = ["floor", "copysign", "sign", "minimum", "maximum", "isfinite", "remainder", "floor_divide"]
 WIDER = {"float32": np.float64, "float64": np.longdouble}
 SAMPLES = 100_000
@@ -25,7 +26,8 @@ SAMPLES = 100_000
 def evaluate(name, *arrays):
     """The value of every node, the result's last."""
     graph = Graph()
-    result = getattr(elementary, name)(*(leaf(graph, "input", a.dtype.name, i) for i, a in enumerate(arrays)))
+    function = getattr(trigonometry if name in WAVES else elementary, name)
+    result = function(*(leaf(graph, "input", a.dtype.name, i) for i, a in enumerate(arrays)))
     return interpret(live([result.node]), lambda node: arrays[node.attr])
 
 
@@ -86,6 +88,16 @@ def assert_identical(actual, expected):
     np.testing.assert_array_equal(actual, expected, strict=True)
     numbers = ~np.isnan(expected)
     np.testing.assert_array_equal(np.signbit(actual[numbers]), np.signbit(expected[numbers]))
+
+
+@pytest.mark.parametrize("name", WAVES)
+def test_waves_are_accurate_at_any_size_and_beside_their_zeros(name, dtype):
+    zeros = (np.arange(20_000) * np.longdouble(np.pi) / 2).astype(dtype)
+    hardest = np.array([np.ldexp(6381956970095103, 797) if dtype == "float64" else np.ldexp(16367173, 72)], dtype)
+    for x in (arguments(name, dtype)[0][::20], special_arguments(name, dtype)[0], zeros, hardest):
+        assert ulps(name, x).max() <= WAVES[name]
+    limits = np.array([0.0, -0.0, np.inf, -np.inf, np.nan], dtype)
+    assert_identical(run(name, limits), getattr(np, name)(limits))
 
 
 @pytest.mark.parametrize("name", ULPS)

@@ -1,0 +1,49 @@
+"""What each matrix routine of the language means, in plain NumPy, one matrix at a time."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from ..language.graph import Node
+from ..language.shapes import DECOMPOSITIONS
+
+
+def routine(node: Node, *operands: np.ndarray) -> Any:
+    assert node.shape is not None
+    if node.op in DECOMPOSITIONS:
+        result = np.full(node.shape, np.nan)
+        for index in np.ndindex(operands[0].shape[:-2]):
+            if np.isfinite(matrix := operands[0][index]).all() and matrix.size:
+                with contextlib.suppress(np.linalg.LinAlgError):
+                    result[index] = _DECOMPOSE[node.op](matrix)[node.attr]
+        return result
+    if node.op == "argsort":
+        return np.argsort(operands[0], kind="stable")
+    if node.op == "take":
+        return np.take_along_axis(operands[0], np.broadcast_to(operands[1], node.shape).astype(np.intp), -1)
+    return operands[0] @ operands[1]
+
+
+def _qr(matrix: np.ndarray) -> tuple[np.ndarray, ...]:
+    q, r = np.linalg.qr(matrix)
+    signs = np.where(r.diagonal() < 0, -1, 1)
+    return q * signs, r * signs[:, None]
+
+
+def _eigh(matrix: np.ndarray) -> tuple[np.ndarray, ...]:
+    values, vectors = np.linalg.eigh(matrix)
+    return values, vectors * _signs_of_largest(vectors)
+
+
+def _svd(matrix: np.ndarray) -> tuple[np.ndarray, ...]:
+    u, s, vh = np.linalg.svd(matrix, full_matrices=False)
+    signs = _signs_of_largest(u)
+    return u * signs, s, vh * signs[:, None]
+
+
+def _signs_of_largest(columns: np.ndarray) -> np.ndarray:
+    return np.where(columns.max(0) < -columns.min(0), -1, 1)
+
+
+_DECOMPOSE = {"qr": _qr, "eigh": _eigh, "svd": _svd}

@@ -1,0 +1,185 @@
+"""Records views and matrix routines, and checks their shapes. `shapes` lists the nodes that they become."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from .errors import rule_error
+from .extents import ELEMENT, Shape
+from .graph import Node
+from .recorder import Recorder
+from .shapes import SUMMED, VIEWS, broadcast, integers, is_integer, results_of
+
+PRECISIONS = (None, "bfloat16")
+
+
+def lengths(shape: object, what: str) -> Shape:
+    given = integers(shape)
+    if given is None or min(given, default=0) < 0:
+        raise rule_error(f"{what} needs whole numbers that are not negative, not {shape!r}.")
+    return given
+
+
+def axis_of(axis: object, shape: Shape) -> int:
+    number = operator.index(axis) if is_integer(axis) else None  # type: ignore[arg-type]
+    if number is None or not -len(shape) <= number < len(shape):
+        raise rule_error(f"a value of shape {shape} has no axis {axis!r}.")
+    return number % len(shape)
+
+
+def reshape(recorder: Recorder, x: Node, wanted: object) -> Node:
+    x, given = recorder.shaped(x), integers(wanted)
+    old = recorder.shape_of(x)
+    if given is None or given.count(-1) > 1 or min(given, default=0) < -1:
+        raise rule_error(f"reshape needs whole numbers, of which one may be -1, not {wanted!r}.")
+    known = -math.prod(given)
+    new = tuple(math.prod(old) // known if n == -1 and known else n for n in given)
+    if -1 in new or math.prod(new) != math.prod(old):
+        raise rule_error(f"a value of shape {old} cannot be reshaped to {given}: the numbers of elements differ.")
+    return x if x.shape == new else recorder.view("reshape", x, new, new)
+
+
+def transpose(recorder: Recorder, x: Node, axes: Sequence[object]) -> Node:
+    x = recorder.shaped(x)
+    old = recorder.shape_of(x)
+    order = tuple(axis_of(axis, old) for axis in axes)
+    if sorted(order) != list(range(len(old))):
+        raise rule_error(f"a transpose of a value of shape {old} needs each of its axes once, not {tuple(axes)}.")
+    new, moved = tuple(old[axis] for axis in order), [axis for axis in order if old[axis] != 1]
+    return reshape(recorder, x, new) if moved == sorted(moved) else recorder.view("transpose", x, order, new)
+
+
+def move_axis(recorder: Recorder, x: Node, source: object, target: object) -> Node:
+    shape = recorder.own_shape(x)
+    order = list(range(len(shape)))
+    order.insert(axis_of(target, shape), order.pop(axis_of(source, shape)))
+    return transpose(recorder, x, order)
+
+
+def matrix_transpose(recorder: Recorder, x: Node) -> Node:
+    _need_axes(recorder, x, 2, ".mT")
+    return move_axis(recorder, x, -1, -2)
+
+
+def index(recorder: Recorder, x: Node, key: object) -> Node:
+    """NumPy's basic indexing."""
+    x = recorder.shaped(x)
+    old = recorder.shape_of(x)
+    items: list[Any] = list(key) if isinstance(key, tuple) else [key]
+    dots = [place for place, item in enumerate(items) if item is Ellipsis]
+    free = len(old) - sum(item is not None and item is not Ellipsis for item in items)
+    if free < 0 or len(dots) > 1:
+        raise rule_error(
+            f"a value of shape {old} cannot take the index {key!r}."
+            + " It is one number, so it cannot be indexed or unpacked." * (not old)
+        )
+    at = dots[0] if dots else len(items)
+    items[at : at + 1] = [slice(None)] * free
+    ranges: list[range] = []
+    new = []
+    for item in items:
+        if item is not None:
+            ranges.append(_range_of(item, len(ranges), old))
+        if item is None or isinstance(item, slice):
+            new.append(1 if item is None else len(ranges[-1]))
+    if ranges != [range(length) for length in old]:
+        x = recorder.view("slice", x, tuple(ranges), tuple(map(len, ranges)))
+    return reshape(recorder, x, new)
+
+
+def _range_of(item: Any, axis: int, shape: Shape) -> range:
+    parts = [item.start, item.stop, item.step] if isinstance(item, slice) else [item]
+    if not all(part is None or is_integer(part) for part in parts):
+        raise rule_error(
+            f"an index is made of whole numbers, slices, None and `...`, not {item!r}. Mask with fo.where, and "
+            "reorder with fo.take."
+        )
+    try:
+        chosen = range(shape[axis])[item]
+    except (IndexError, ValueError):
+        raise rule_error(f"{item!r} is out of range for axis {axis} of a value of shape {shape}.") from None
+    return range(chosen, chosen + 1) if isinstance(chosen, int) else chosen or range(0)
+
+
+def diagonal(recorder: Recorder, x: Node) -> Node:
+    *batch, m, n = _need_axes(recorder, x, 2, "fo.diagonal")
+    return recorder.view("diagonal", recorder.shaped(x), None, (*batch, min(m, n)))
+
+
+def matmul(recorder: Recorder, a: Node, b: Node, precision: object = None) -> Node:
+    if not isinstance(precision, str | None) or precision not in PRECISIONS:
+        raise rule_error(f'precision must be "bfloat16" or None, not {precision!r}.')
+    left, right = recorder.own_shape(a), recorder.own_shape(b)
+    problem = f"values of shapes {left} and {right} cannot be multiplied as matrices"
+    if not left or not right:
+        raise rule_error(f"{problem}. Write * to scale by a number.")
+    if left[-1] != right[-2:][0]:
+        raise rule_error(f"{problem}: {left[-1]} columns meet {right[-2:][0]} rows.")
+    batch = broadcast(left[:-2], right[:-2])
+    if batch is None:
+        raise rule_error(f"{problem}: their leading axes do not broadcast.")
+    # As in NumPy, a vector is a row on the left and a column on the right, and the result lacks that axis.
+    rows, columns = left[-2:-1], right[1:][-1:]
+    a = _operand(recorder, a if rows else reshape(recorder, a, (1, *left)))
+    b = _operand(recorder, b if columns else reshape(recorder, b, (*right, 1)))
+    shape = (*batch, *(rows or (1,)), *(columns or (1,)))
+    product = recorder.add("matmul", (a, b), "float", precision, ELEMENT, shape)
+    return reshape(recorder, product, (*batch, *rows, *columns))
+
+
+def decompose(recorder: Recorder, kind: str, x: Node) -> list[Node]:
+    shape = _need_axes(recorder, x, 2, f"fo.{kind}")
+    if kind == "eigh" and shape[-1] != shape[-2]:
+        raise rule_error(f"fo.eigh needs a square matrix, but this value has shape {shape}.")
+    x = _operand(recorder, x)
+    return [recorder.add(kind, (x,), "float", i, ELEMENT, own) for i, own in enumerate(results_of(kind, shape))]
+
+
+def argsort(recorder: Recorder, x: Node) -> Node:
+    shape = _need_axes(recorder, x, 1, "fo.argsort")
+    return recorder.add("argsort", (recorder.shaped(recorder.number(x)),), "index", None, SUMMED, shape)
+
+
+def take(recorder: Recorder, x: Node, indices: Node, axis: object) -> Node:
+    if indices.dtype != "index":
+        raise rule_error("fo.take needs indices that come from fo.argsort. For fixed ones, write a slice: x[:, :3].")
+    shape, given, source = recorder.own_shape(x), recorder.own_shape(indices), indices
+    place = axis_of(axis, shape)
+    while source.op in VIEWS:
+        source = source.args[0]
+    if (reach := recorder.own_shape(source)[-1]) > shape[place]:
+        raise rule_error(
+            f"indices of shape {given} order {reach} values, but axis {place} of the value of shape {shape} is shorter."
+        )
+    batch = given[:-1]
+    while len(batch) > place and batch[0] == 1:  # as a reduction leaves them
+        batch = batch[1:]
+    if len(batch) > place or broadcast(batch, shape[: len(batch)]) != shape[: len(batch)]:
+        raise rule_error(
+            f"indices of shape {given} cannot index axis {place} of a value of shape {shape}. Their leading axes are "
+            "a batch, and must be the value's."
+        )
+    count = given[-1] if given else 1
+    lined_up = reshape(recorder, indices, (*batch, *[1] * (len(shape) - len(batch) - 1), count))
+    x = move_axis(recorder, _operand(recorder, x), place, -1)
+    taken = recorder.add("take", (x, lined_up), "float", None, ELEMENT, (*recorder.shape_of(x)[:-1], count))
+    if given:
+        return move_axis(recorder, taken, -1, place)
+    return reshape(recorder, taken, recorder.shape_of(taken)[:-1])
+
+
+def _operand(recorder: Recorder, x: Node) -> Node:
+    """A routine computes in the precision of the elements."""
+    x = recorder.number(x)
+    return x if x.extent == ELEMENT else recorder.spread(x, ELEMENT, recorder.own_shape(x))
+
+
+def _need_axes(recorder: Recorder, x: Node, count: int, what: str) -> Shape:
+    shape = recorder.own_shape(x)
+    if len(shape) < count:
+        raise rule_error(
+            f'{what} needs {count} or more axes, but for "{recorder.name}", of shape {recorder.shape}, this value has '
+            f"shape {shape}. Branch on p.ndim, or put this tensor in a group with another rule."
+        )
+    return shape
