@@ -132,7 +132,10 @@ RELEASED = """
     novograd penalize powerball powersign prodigy project radam rmsprop rowwise_adagrad rprop schedule_free_adamw sgd
     sparse_adam windowgrad yogi
 """.split()  # noqa: SIM905
-LATER = "adaptive_clip adopt came cautious grokfast mars schedule_free_sgd sophia stable_adamw".split()  # noqa: SIM905
+LATER = (
+    "adam_mini", "adaptive_clip", "adopt", "came", "cautious", "grokfast", "mars", "schedule_free_sgd", "sophia",
+    "stable_adamw",
+)  # fmt: skip
 DECAYING = ("adabelief", "adan", "ademamix", "lamb", "lion", "novograd", "yogi")
 
 

@@ -1,8 +1,37 @@
 """Recent rules that keep Adam's shape, and change what it divides by."""
 
 from ..language import Expr, State, clip, lerp, maximum, mean, norm, rsqrt, rule, sqrt
-from .checks import at_least, checked_betas, checked_rate, decay_rate, positive
+from .checks import at_least, checked_betas, checked_rate, decay_rate, positive, require, whole
 from .terms import times_square, with_l2
+
+
+@rule
+def adam_mini(
+    p: Expr, g: Expr, s: State, *, lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8,
+    weight_decay: float = 0.0, blocks: int | None = None,
+) -> Expr:  # fmt: skip
+    """AdamW with one second moment for each block of a tensor, which halves the state (Zhang et al. 2024).
+
+    Matches `pytorch_optimizer.AdamMini`, given the same blocks. `blocks` cuts a tensor into that many equal runs.
+    `None` is one for each index of the first axis, as the authors now give most layers, and plain AdamW for a bias.
+    They give queries and keys one for each head, and a norm's weights one in all. For 12 heads that is
+    `blocks={"*q_proj.weight": 12, "*k_proj.weight": 12, "*norm.weight": 1, "*": None}`.
+    """
+    lr = checked_rate(lr)
+    at_least(0, eps=eps, weight_decay=weight_decay)
+    b1, b2 = checked_betas(betas)
+    m = s.exp_avg = lerp(s.exp_avg, g, 1 - b1)
+    if blocks is None or blocks == 1:
+        block = 0 if blocks is None and p.ndim else "tensor"
+        s.init(exp_avg_sq=0.0, per=block)
+    else:
+        whole(1, blocks=blocks)
+        require(p.size % blocks == 0, "blocks", blocks, f"a divisor of the size of a tensor of shape {p.shape}")
+        m, g, block = m.reshape(blocks, -1), g.reshape(blocks, -1), 0
+        s.init(exp_avg_sq=0.0, shape=(blocks, 1))
+    v = s.exp_avg_sq = b2 * s.exp_avg_sq + mean(times_square(1 - b2, g), per=block)
+    step = lr / (1 - b1**s.t) / (sqrt(v) * rsqrt(1 - b2**s.t) + eps) * m
+    return (1 - lr * weight_decay) * p - (step if blocks is None or blocks == 1 else step.reshape(p.shape))
 
 
 @rule

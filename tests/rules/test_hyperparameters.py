@@ -15,6 +15,7 @@ STARTING_VALUES = [
     ("rowwise_adagrad", "initial_accumulator_value"),
     ("yogi", "initial_accumulator_value"),
     ("rprop", "lr"),
+    ("adam_mini", "blocks"),
 ]
 # Settings under which each of a rule's hyperparameters matters.
 ACTIVE = {
@@ -89,7 +90,7 @@ OUT_OF_RANGE = {
     "steps": -1.0, "eta": -0.5, "gamma": -0.5, "warmup_steps": -1.0, "trust_coefficient": 0.0, "eps": -0.5,
     "alpha": -np.inf, "dampening": np.inf, "lambd": np.inf, "sign_decay": np.inf, "r": np.inf, "d_coef": 0.0,
     "weight_lr_power": np.inf, "clip_power": -0.5, "lr_1d_factor": -0.5, "betas_1d": 1.0, "weight_decay_1d": -0.5,
-    "clip_threshold": 0.0, "clipping": -0.5, "lamb": -0.5,
+    "clip_threshold": 0.0, "clipping": -0.5, "lamb": -0.5, "blocks": 2.5,
 }  # fmt: skip
 
 

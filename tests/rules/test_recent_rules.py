@@ -9,7 +9,7 @@ import schedulefree
 import torch
 from pytorch_optimizer.base.optimizer import BaseOptimizer
 from pytorch_optimizer.optimizer.grokfast import gradfilter_ema
-from rules.peers import TorchRun, around_torch, optax_peer, schedule_free_peer
+from rules.peers import TorchRun, around_torch, arrays, optax_peer, schedule_free_peer
 from rules.trial import Trial, assert_close, on_every_backend, problem
 
 import fusedopt as fo
@@ -68,6 +68,22 @@ def sophia_h(params, steps):
         yield {"weights": run.weights}
 
 
+def adam_mini_blocks(params, steps):
+    """The package picks blocks by name and keeps float32 state, so this calls its step for heads on our own."""
+    weights, states = {key: torch.tensor(value) for key, value in params.items()}, {}
+    for t, (grads, hyper) in enumerate(steps, 1):
+        lr, (b1, b2) = hyper["lr"], hyper["betas"]
+        for key, p in weights.items():
+            zeros = torch.zeros_like(p).view(hyper["blocks"] or len(p), -1)
+            state = states.setdefault(key, {"m": zeros, "head": len(zeros), "v_mean": zeros[:, 0].clone()})
+            p.mul_(1 - lr * hyper["weight_decay"])
+            rest = lr, b1, b2, 1 - b1**t, (1 - b2**t) ** 0.5, hyper["eps"]
+            pytorch_optimizer.AdamMini.step_attn_proj(
+                p.view(-1), torch.tensor(grads[key]), state, zeros.shape[1], *rest
+            )
+        yield {"weights": arrays(weights)}
+
+
 @around_torch
 def masked(run, eps):
     before = [p.clone() for p in run.params.values()]
@@ -102,6 +118,8 @@ def against(name, peer, fixed=(), **hyper):
 
 
 TRIALS = [
+    against("adam_mini", adam_mini_blocks, ("blocks",)),
+    against("adam_mini", adam_mini_blocks, ("blocks",), blocks=1),
     against("adopt", optax_peer(optax_adopt)),
     against("adopt", optax_peer(optax_adopt), ("clip_power",), decouple=True, weight_decay=0.1, clip_power=None),
     against("mars", package_peer(Mars)),

@@ -27,7 +27,7 @@ CHANGED = {
     "l2": 0.2, "eta": 0.5, "k": 3, "steps": 100, "decay": 0.5, "clip_power": 0.0, "lr_1d_factor": 0.4,
     "betas_1d": (0.6, 0.7), "weight_decay_1d": 0.3, "hessian": 30.0, "came.eps": (0.02, 0.03), "clip_threshold": 0.4,
     "clipping": 0.5, "adaptive_clip.eps": 5.0, "lamb": 0.7, "cautious.eps": 0.9, "adopt.eps": 1.5,
-    "sophia.eps": 5.0,
+    "sophia.eps": 5.0, "blocks": 1,
 }  # fmt: skip
 
 
