@@ -73,8 +73,10 @@ class Branches:
             reached: set[Hashable] = set()
             try:
                 traced = self._trace(situation, reached)
-            except ValueError:
+            except ValueError as error:
                 self.range_checks |= {condition_key(guard)} if guard else set()
+                if "shape" in str(error):  # a value may suit only some shapes, as a number of heads does
+                    pending += [(replace(situation, shape=shape), None) for shape in SHAPES]
                 continue
             except RuleError as error:
                 if self._is_fault(error, situation):
