@@ -51,11 +51,11 @@ def decay_rate(**values: float) -> None:
 
 def checked_rate(lr: float) -> float:
     at_least(0, lr=lr)
-    return rounded_rate(lr)
+    return cast(float, where(lr < 0, 0, lr))
 
 
 def rounded_rate(lr: float) -> float:
-    """0 for a rate that has only rounded to below it."""
+    """0 for a rate that has only rounded to below it. Any other is for its own rule to check."""
     return cast(float, where((lr < 0) & (lr >= -_ROUNDING), 0, lr))
 
 

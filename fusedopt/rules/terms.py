@@ -12,4 +12,5 @@ def times_square(weight: Expr | float, x: Expr) -> Expr:
     """`weight * x**2`, finite even where a small weight meets a square that would overflow."""
     # A power of two changes no digit. One near the weight's root makes the square underflow no sooner than it must.
     scale = where(weight < 2**-10, 2**-12, 2**-5)
-    return weight / scale**2 * (scale * x) ** 2
+    scaled_weight = weight / (scale * scale)
+    return scaled_weight * (scale * x) ** 2
