@@ -1,4 +1,4 @@
-"""Every built-in rule and wrapper on GPT-2 small's shapes."""
+"""Every element-wise rule and wrapper on GPT-2 small's shapes."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -16,11 +16,12 @@ SEVERAL_PASSES = (
     "adafactor", "adam_mini", "adaptive_clip", "came", "cautious", "clip_by_global_norm", "lamb", "lars", "mars",
     "novograd", "prodigy", "rowwise_adagrad", "stable_adamw",
 )  # fmt: skip
+MATRIX_RULES = ("galore", "muon", "normuon", "shampoo", "soap")  # bound by products, not by the bytes that they move
 
 
 def one_pass() -> Iterator[Figure]:
     """A wrapper goes around AdamW. Rules of several passes are listed too, with no goal."""
-    rules = {name: _built_in(name) for name in fo.rules.__all__}
+    rules = {name: _built_in(name) for name in fo.rules.__all__ if name not in MATRIX_RULES}
     rules["powerball(gamma=0.7)"] = fo.rules.powerball(gamma=0.7)  # the default is a square root
     for name, rule in rules.items():
         makers = {OURS: partial(ours, GPT2, rule), MOVER: partial(host_mover, count(GPT2), bytes_per_element(rule))}
