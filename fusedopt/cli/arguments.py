@@ -69,7 +69,7 @@ def parser() -> argparse.ArgumentParser:
 
     bench = command("bench", commands.bench, "time a rule's step, as a share of this machine's memory speed")
     _add_rule(bench)
-    bench.add_argument("--backend", "--target", choices=TARGETS, default="llvm", help="(default: llvm)")
+    bench.add_argument("--backend", "--target", choices=("llvm", "opencl"), default="llvm", help="(default: llvm)")
     _add_step(bench, "4096,4096")
     bench.add_argument("--steps", type=_count, default=30, metavar="N", help="how many to time (default: 30)")
     bench.add_argument("--threads", type=_count, metavar="N", help="of the llvm back end (default: all CPUs)")

@@ -34,7 +34,7 @@ def emit(options: Namespace) -> None:
     if options.target == "asm":
         source = "\n".join(str(kernel.assembly) for kernel in inspection.kernels(_planned(options, "llvm")))
     else:
-        source = as_one_file(_planned(options, options.target))
+        source = as_one_file(_planned(options, options.target), options.target)
     print_code(source, options.target)
 
 

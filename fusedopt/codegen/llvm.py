@@ -17,7 +17,7 @@ from ..language.graph import Node
 from ..language.primitives import PRIMITIVES, spelled
 from .render import Names, comment, template, with_source_lines
 
-KERNEL_TEMPLATES = ("llvm/kernel.ll.j2", "llvm/tile.ll.j2", "llvm/jobs.ll.j2")
+KERNEL_TEMPLATES = tuple(f"llvm/{name}.ll.j2" for name in ("kernel", "tile", "columns", "jobs", "search"))
 
 _COUNTERS = ("tile", "row", "column", "active")  # the templates define these
 _COPIES = 4  # of a block's value, to fill 128 bits: CPUs shuffle those as one
@@ -50,36 +50,14 @@ def render(kernel: Kernel, annotated: bool) -> str:
 
     Without annotations it holds nothing that the machine code does not depend on, apart from names.
     """
-    writer = _Writer(kernel, annotated)
-    tile, row, column = (writer.lines(kernel.within(loop)) for loop in (TILE, ROW, COLUMN))
-    reductions: dict[int, list[_Reduction]] = {TILE: [], ROW: []}
-    for node in kernel.nodes:
-        if node.op == "reduce":
-            reduction, accumulate = writer.reduction(node)
-            reductions[node.extent & ROW].append(reduction)
-            column += accumulate
-    every_reduction = reductions[TILE] + reductions[ROW]
-    return template(KERNEL_TEMPLATES[0]).render(
-        kernel=kernel,
-        annotated=annotated,
-        comment=comment,
-        streams=writer.streams,
-        paired=writer.paired,
-        tile=tile,
-        row=row,
-        column=column,
-        rows=kernel.rows and [writer.operands[node] for node in kernel.rows],
-        columns=[writer.operands[node] for node in kernel.columns],
-        captured=writer.captured() + [f"ptr {reduction.name}" for reduction in every_reduction],
-        tile_reductions=reductions[TILE],
-        row_reductions=reductions[ROW],
-        lane_numbers=_vector("i32", range(kernel.lanes)),
-        declarations=sorted(writer.declarations),
-    )
+    return Writer(kernel, annotated).render()
 
 
-class _Writer:
-    """Gives each node its instructions, and the text by which others use it."""
+class Writer:
+    """Gives each node its instructions, and the text by which others use it. As it stands, it writes for a CPU."""
+
+    folder = "llvm"  # of the templates for the loop over columns and the table of jobs
+    attributes = "nounwind"  # of the function that runs a tile
 
     def __init__(self, kernel: Kernel, annotated: bool) -> None:
         self.kernel = kernel
@@ -91,6 +69,40 @@ class _Writer:
         self.declarations: set[str] = set()
         self.repeat = ""
         self.paired = _is_paired(kernel)
+
+    def render(self) -> str:
+        return template(KERNEL_TEMPLATES[0]).render(self.variables())
+
+    def variables(self) -> dict[str, object]:
+        """What the templates lay out."""
+        kernel = self.kernel
+        pointers = [line for word, stream in enumerate(self.streams, 1) for line in self._pointer(stream, word)]
+        tile, row, column = (self.lines(kernel.within(loop)) for loop in (TILE, ROW, COLUMN))
+        reductions: dict[int, list[_Reduction]] = {TILE: [], ROW: []}
+        for node in kernel.nodes:
+            if node.op == "reduce":
+                reduction, accumulate = self.reduction(node)
+                reductions[node.extent & ROW].append(reduction)
+                column += accumulate
+        return {
+            "kernel": kernel,
+            "annotated": self.annotated,
+            "comment": comment,
+            "folder": self.folder,
+            "attributes": self.attributes,
+            "streams": self.streams,
+            "paired": self.paired,
+            "tile": [*pointers, *tile],
+            "row": row,
+            "column": column,
+            "rows": kernel.rows and [self.operands[node] for node in kernel.rows],
+            "columns": [self.operands[node] for node in kernel.columns],
+            "captured": self.captured() + [f"ptr {own.name}" for own in reductions[TILE] + reductions[ROW]],
+            "tile_reductions": reductions[TILE],
+            "row_reductions": reductions[ROW],
+            "lane_numbers": _vector("i32", range(kernel.lanes)),
+            "declarations": self.declarations,
+        }
 
     def lines(self, nodes: Iterable[Node]) -> list[str | _Fold]:
         lines: list[str | _Fold] = []
@@ -118,7 +130,7 @@ class _Writer:
         """Each lane keeps its own total. At the end, halves of the vector are combined until one lane is left."""
         (offset, vector), (stream, op) = node.args, node.attr
         name = f"%{self.names.fresh(node.label or self.kernel.streams[stream].label)}.totals"
-        kind, element = self._type(vector), _scalar(vector.dtype)
+        kind, element = self._type(vector), scalar_type(vector.dtype)
 
         def combine(a: str, b: str) -> str:
             return spelled(PRIMITIVES[op].llvm, vector.dtype).format(a, b, t=kind, n=self._suffix(vector))
@@ -140,10 +152,17 @@ class _Writer:
         finish += [
             f"{name}.all = extractelement {kind} {name}.1, i32 0",
             f"{name}.at = getelementptr {element}, ptr {self.streams[stream]}, {self._typed(offset)}",
-            f"store {element} {name}.all, ptr {name}.at, align 1",
+            *self._declared(self._store_total(name, op, vector.dtype)),
         ]
         identity = f"splat ({element} {_literal(IDENTITY[op], vector.dtype)})"
         return _Reduction(name, kind, identity, finish), self._declared(accumulate)
+
+    def _store_total(self, name: str, op: str, dtype: str) -> Iterator[str]:
+        yield f"store {scalar_type(dtype)} {name}.all, ptr {name}.at, align 1"
+
+    def _pointer(self, stream: str, word: int) -> Iterator[str]:
+        yield f"{stream}.at = getelementptr i64, ptr %job.words, i64 {word}"
+        yield f"{stream} = load ptr, ptr {stream}.at"
 
     def _fold(self, node: Node) -> _Fold:
         """The whole loop over repeats, its stores too: a kernel has only one fold."""
@@ -166,7 +185,7 @@ class _Writer:
         elif node.op == "block_max":
             yield from self._block_max(node)
         elif node.op in PRIMITIVES:
-            yield f"{self._name(node, node.op)} = {self._primitive(node)}"
+            yield from self._primitive(node)
         elif node.op != "reduce":
             yield from self._access(node)
 
@@ -208,16 +227,16 @@ class _Writer:
         if node.op == "iota":
             lanes = range(self.kernel.lanes)
             order = [*lanes[::2], *lanes[1::2]] if self.paired else lanes
-            return _vector(_scalar(node.dtype), (_literal(lane, node.dtype) for lane in order))
+            return _vector(scalar_type(node.dtype), (_literal(lane, node.dtype) for lane in order))
         if node.op == "const":
             return _literal(node.attr, node.dtype)
         if node.op == "splat" and node.args[0].op == "const":
             return f"splat ({self._typed(node.args[0])})"
         return None
 
-    def _primitive(self, node: Node) -> str:
+    def _primitive(self, node: Node) -> Iterator[str]:
         operand = node.args[-1]
-        return spelled(PRIMITIVES[node.op].llvm, operand.dtype).format(
+        yield f"{self._name(node, node.op)} = " + spelled(PRIMITIVES[node.op].llvm, operand.dtype).format(
             *(self.operands[arg] for arg in node.args),
             t=self._type(operand),
             n=self._suffix(operand),
@@ -228,22 +247,18 @@ class _Writer:
         )
 
     def _access(self, node: Node) -> Iterator[str]:
-        """Users' arrays may lie at any address, so every access has an alignment of 1."""
         stream, (offset, *stored) = self.kernel.streams[node.attr], node.args
         name = self._name(node, stream.label + ("_out" if stored else "_ahead" if node.op == "prefetch" else ""))
-        yield f"{name}.at = getelementptr {_scalar(stream.dtype)}, ptr {self.streams[node.attr]}, {self._typed(offset)}"
-        lanes = self.kernel.lanes
-        address = f"<{lanes} x ptr> {name}.at" if is_vector(offset) else f"ptr {name}.at"
+        element, lanes = scalar_type(stream.dtype), self.kernel.lanes
+        yield f"{name}.at = getelementptr {element}, ptr {self.streams[node.attr]}, {self._typed(offset)}"
         if node.op == "prefetch":
-            yield f"call void @llvm.prefetch.p0({address}, i32 0, i32 3, i32 1)"
-        elif node.op == "load":
-            yield f"{name} = load {self._type(node)}, {address}, align 1"
-        elif node.op == "store":
-            yield f"store {self._typed(stored[0])}, {address}, align 1"
+            yield f"call void @llvm.prefetch.p0(ptr {name}.at, i32 0, i32 3, i32 1)"
+        elif node.op in ("load", "store"):
+            yield from self._one(node, name)
         elif (value := stored[0] if stored else node).extent & BLOCKS:
-            blocks, element = lanes // BLOCK, _scalar(stream.dtype)
+            blocks = lanes // BLOCK
             kind, suffix = f"<{blocks} x {element}>", f"v{blocks}{element}.p0"
-            place = f"{address}, i32 1, <{blocks} x i1> {name}.active"
+            place = f"ptr {name}.at, i32 1, <{blocks} x i1> {name}.active"
             yield _shuffle(f"{name}.active", f"<{lanes} x i1> %active", range(0, lanes, BLOCK))
             if stored:
                 yield _shuffle(f"{name}.once", self._typed(value), range(0, blocks * _COPIES, _COPIES))
@@ -251,20 +266,38 @@ class _Writer:
             else:
                 yield f"{name}.once = call {kind} @llvm.masked.load.{suffix}({place}, {kind} zeroinitializer)"
                 yield _shuffle(name, f"{kind} {name}.once", [lane // _COPIES for lane in range(blocks * _COPIES)])
+        elif stored and self.paired:
+            yield from _join_pairs(name, self._typed(value), lanes)
+            yield self._masked(node, name)
+        elif stored:
+            yield self._masked(node, self.operands[value])
+        elif self.paired:
+            yield f"{name}.run = {self._masked(node)}"
+            yield from _split_pairs(name, f"{self._type(value)} {name}.run", lanes)
         else:
-            function = f"@llvm.masked.{_MASKED[node.op]}.{self._suffix(value)}.{f'v{lanes}' * is_vector(offset)}p0"
-            place = f"{address}, i32 1, <{lanes} x i1> %active"
-            kind = self._type(value)
-            if stored and self.paired:
-                yield from _join_pairs(name, self._typed(value), lanes)
-                yield f"call void {function}({kind} {name}, {place})"
-            elif stored:
-                yield f"call void {function}({self._typed(value)}, {place})"
-            elif self.paired:
-                yield f"{name}.run = call {kind} {function}({place}, {kind} zeroinitializer)"
-                yield from _split_pairs(name, f"{kind} {name}.run", lanes)
-            else:
-                yield f"{name} = call {kind} {function}({place}, {kind} zeroinitializer)"
+            yield f"{name} = {self._masked(node)}"
+
+    def _one(self, node: Node, name: str) -> Iterator[str]:
+        """The load or store of a scalar."""
+        place = f"ptr {name}.at, align {self._alignment(node)}"
+        if node.op == "load":
+            yield f"{name} = load {self._type(node)}, {place}"
+        else:
+            yield f"store {self._typed(node.args[1])}, {place}"
+
+    def _masked(self, node: Node, stored: str | None = None) -> str:
+        """The call that loads the active lanes, or stores them."""
+        value, lanes, at = node.args[1] if stored else node, self.kernel.lanes, f"{self.operands[node]}.at"
+        address, suffix = (f"<{lanes} x ptr> {at}", f"v{lanes}p0") if is_vector(node.args[0]) else (f"ptr {at}", "p0")
+        function, kind = f"@llvm.masked.{_MASKED[node.op]}.{self._suffix(value)}.{suffix}", self._type(value)
+        place = f"{address}, i32 {self._alignment(node)}, <{lanes} x i1> %active"
+        if stored:
+            return f"call void {function}({kind} {stored}, {place})"
+        return f"call {kind} {function}({place}, {kind} zeroinitializer)"
+
+    def _alignment(self, node: Node) -> int:
+        """Users' arrays may lie at any address."""
+        return 1
 
     def _declared(self, instructions: Iterable[str]) -> list[str]:
         """The same instructions, after noting the intrinsics that they call."""
@@ -290,13 +323,13 @@ class _Writer:
         )
 
     def _type(self, node: Node) -> str:
-        return f"<{self._width(node)} x {_scalar(node.dtype)}>" if self._width(node) else _scalar(node.dtype)
+        return f"<{self._width(node)} x {scalar_type(node.dtype)}>" if self._width(node) else scalar_type(node.dtype)
 
     def _typed(self, node: Node) -> str:
         return f"{self._type(node)} {self.operands[node]}"
 
     def _suffix(self, node: Node) -> str:
-        scalar = node.dtype.replace("float", "f") if node.dtype.startswith("float") else _scalar(node.dtype)
+        scalar = node.dtype.replace("float", "f") if node.dtype.startswith("float") else scalar_type(node.dtype)
         return f"v{self._width(node)}{scalar}" if self._width(node) else scalar
 
 
@@ -338,7 +371,7 @@ def _bits(dtype: str) -> int:
     return 1 if dtype == "bool" else 8 * np.dtype(dtype).itemsize
 
 
-def _scalar(dtype: str) -> str:
+def scalar_type(dtype: str) -> str:
     return {"float16": "half", "float32": "float", "float64": "double"}.get(dtype) or f"i{_bits(dtype)}"
 
 

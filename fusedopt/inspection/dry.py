@@ -10,7 +10,7 @@ import numpy as np
 from ..backends.host import HostBackend
 from ..backends.llvm.jit import host
 from ..backends.protocol import ITEMSIZE, Launch, Mailbox, View
-from ..codegen import llvm, opencl
+from ..codegen import llvm, nvptx, opencl
 from ..compiler.kernel import Kernel, Target
 from ..compiler.layout import dense_strides
 from ..language.extents import Shape
@@ -19,10 +19,11 @@ from ..runtime.engine import Engine
 from ..runtime.options import Options, one_of
 from ..runtime.tensors import FLOATS
 
-TARGETS = ("llvm", "opencl")
+TARGETS = {"llvm": "llvm", "opencl": "opencl", "nvvm": "cuda", "ptx": "cuda"}  # and the back end of each
 MOST_ELEMENTS = 2**48
 
-_GPU = Target(vector_bytes=16, team=256)
+_GPUS = {"opencl": Target(vector_bytes=16, team=256), "cuda": nvptx.TARGET}
+_RENDERERS = {"llvm": llvm.render, "opencl": opencl.render, "cuda": nvptx.render}
 _BEYOND_MEMORY = 2**60  # so that no place overlaps a real array, which a hyperparameter may be
 
 
@@ -31,7 +32,7 @@ class DryBackend(HostBackend):
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.device, self.target = ("the CPU", host().target) if name == "llvm" else ("a GPU", _GPU)
+        self.device, self.target = ("the CPU", host().target) if name == "llvm" else ("a GPU", _GPUS[name])
         self._end = _BEYOND_MEMORY
 
     def view(self, array: object) -> View:
@@ -54,7 +55,7 @@ class DryBackend(HostBackend):
         return _refuse
 
     def source(self, kernel: Kernel) -> str:
-        return (llvm if self.name == "llvm" else opencl).render(kernel, annotated=True)
+        return _RENDERERS[self.name](kernel, annotated=True)
 
     def assembly(self, kernel: Kernel) -> str:
         return host().assembly(llvm.render(kernel, annotated=False)) if self.name == "llvm" else _refuse()
@@ -62,9 +63,9 @@ class DryBackend(HostBackend):
 
 def dry_engine(rule: Any, target: str, dtype: Any, shape: Any, **options: Any) -> Engine:
     """For one dense parameter."""
-    one_of("target", target, TARGETS)
+    one_of("target", target, tuple(TARGETS))
     dtype, shape = float_name(dtype), checked_shape(shape)
-    backend = DryBackend(target)
+    backend = DryBackend(TARGETS[target])
     param = backend.allocate([math.prod(shape) * ITEMSIZE[dtype]])[0].part(0, dtype, shape, dense_strides(shape))
     tensors = [describe(backend, 0, "0", param)]
     return Engine(backend, [param], tensors, group(rule, tensors), Options.checked(**options))

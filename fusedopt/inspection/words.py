@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 MOST_ITEMS = 8  # of one kind in a report; a model may have thousands of tensors
 
 _LEXERS = {"llvm": "llvm", "opencl": "c", "asm": "gas", "numpy": "python"}
+_LEXERS |= {"cuda": "llvm", "nvvm": "llvm", "ptx": "ptx"}
 
 
 class Text(str):

@@ -43,6 +43,7 @@ class Machine:
     triple: str = llvm.get_process_triple()
     features: str = ""
     effort: int = 1  # of the code generator, from 0 to 3
+    cpu: str = "generic"  # or a GPU's architecture
 
     @property
     def vector_bytes(self) -> int:
@@ -109,7 +110,7 @@ def _target_machine(machine: Machine) -> Any:
     # On Windows, llvmlite's "jitdefault" is the large model in an ELF object. COFF's relocations need ordered sections.
     reloc, model = ("static", "jitdefault") if "windows" in machine.triple else ("pic", "small")
     return llvm.Target.from_triple(machine.triple).create_target_machine(
-        cpu="generic", features=machine.features, opt=machine.effort, reloc=reloc, codemodel=model
+        cpu=machine.cpu, features=machine.features, opt=machine.effort, reloc=reloc, codemodel=model
     )
 
 

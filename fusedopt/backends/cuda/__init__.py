@@ -1,0 +1,1 @@
+"""Steps arrays in the memory of CUDA devices. The driver is loaded when the first such array is seen."""

@@ -1,0 +1,1 @@
+"""Templates of the cuda back end."""
