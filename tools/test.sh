@@ -3,9 +3,11 @@
 set -eu
 cd "$(dirname "$0")/.."
 venv=${VENV:-.venv}
+unset PYTHONDONTWRITEBYTECODE  # modules are compiled as they are imported, and many tests start processes
 
 # A driver that knows recent CPUs, a race detector, and tools for the targets that this machine is not.
 packages="pocl-opencl-icd oclgrind clang lld qemu-user"
+# shellcheck disable=SC2086
 if ! command -v apt-get >/dev/null; then
     echo "Some tests need your system's builds of: $packages"
 elif ! dpkg -s $packages >/dev/null 2>&1; then
@@ -15,5 +17,7 @@ elif ! dpkg -s $packages >/dev/null 2>&1; then
 fi
 
 python3 -m venv "$venv"
-"$venv/bin/pip" install --quiet --editable '.[test,pocl,lint]'
-"$venv/bin/pytest" --numprocesses auto "$@"
+"$venv/bin/pip" install --quiet --no-compile --editable '.[test,pocl,lint]'
+# Its optimizers do not need torchvision, which must match torch's build, and breaks transformers if it does not.
+"$venv/bin/pip" install --quiet --no-compile --no-deps timm==1.0.32
+"$venv/bin/pytest" --numprocesses auto --dist worksteal "$@"

@@ -1,0 +1,42 @@
+"""Transformers' Trainer trains the same weights with our classes as with torch's."""
+
+import pytest
+import torch
+from frameworks.common import BATCH, MAX_NORM, SETTINGS, assert_drops_in, each_class, examples, loss_of, network
+from transformers import Trainer, TrainingArguments
+
+pytestmark = pytest.mark.usefixtures("fresh_accelerate")
+
+
+class Classifier(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.network = network()
+
+    def forward(self, x, labels):
+        return {"loss": loss_of(self.network, (x, labels))}
+
+
+def trainer_of(model, folder, arguments, **options):
+    data = [{"x": x, "labels": label} for x, label in examples()]
+    usual = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False}
+    usual |= {"per_device_train_batch_size": BATCH, "num_train_epochs": 4, "max_grad_norm": MAX_NORM}
+    arguments = TrainingArguments(folder, **usual | arguments)
+    return Trainer(model, arguments, train_dataset=data, eval_dataset=data, **options)
+
+
+@each_class
+@pytest.mark.parametrize("given", ["a class", "an instance"])
+def test_mixed_precision_clipping_accumulation_a_scheduler_and_a_resume(name, given, tmp_path):
+    def train(library, folder, resume):
+        model, make = Classifier(), getattr(library, name)
+        arguments = {"bf16": True, "gradient_accumulation_steps": 2, "lr_scheduler_type": "cosine", "warmup_steps": 2}
+        arguments |= {"weight_decay": 0.1, "save_steps": 5, "eval_strategy": "epoch"}
+        if given == "a class":  # Trainer then makes the groups: one with decay, and one without
+            options = {"optimizer_cls_and_kwargs": (make, dict(SETTINGS[name]))}
+        else:
+            options = {"optimizers": (make(model.parameters(), **SETTINGS[name]), None)}
+        trainer_of(model, folder, arguments, **options).train(resume and str(resume / "checkpoint-5"))
+        return model
+
+    assert_drops_in(train, tmp_path)
