@@ -1,15 +1,30 @@
 #!/bin/sh
-# Runs the back ends' quick tests on the oldest version of each dependency that pyproject.toml admits.
+# Runs the quick tests of the back ends and of the PyTorch adapter on the oldest version of each dependency that
+# pyproject.toml admits. They are installed in .venv-oldest or $OLDEST, and with --install nothing else is done.
+# It needs micromamba, because conda-forge's torch is a fifth the size of PyPI's.
 set -eu
 cd "$(dirname "$0")/.."
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
+prefix=${OLDEST:-$PWD/.venv-oldest}
+unset PYTHONDONTWRITEBYTECODE
 
-oldest=$(python3 -c 'import tomllib
-print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"])' | sed -E 's/>=/==/g; s/,<[^ ]*//g')
-python3 -m venv "$scratch/venv"
-"$scratch/venv/bin/pip" install --quiet --no-compile $oldest pytest hypothesis --editable .
-POCL_WORK_GROUP_SPECIALIZATION=1 FUSEDOPT_CACHE_DIR="$scratch/cache" "$scratch/venv/bin/pytest" -q -p no:cacheprovider \
+oldest() {
+    python3 -c "import tomllib
+project = tomllib.load(open('pyproject.toml', 'rb'))['project']
+print(*(requirement.split(',')[0].replace('>=', '==') for requirement in project$1))"
+}
+
+wanted="$(oldest '["optional-dependencies"]["torch"]' | sed 's/torch==/pytorch-cpu=/') $(oldest '["dependencies"]')"
+if [ "$(cat "$prefix/installed" 2>/dev/null)" != "$wanted" ]; then
+    micromamba create --yes --quiet --no-pyc --prefix "$prefix" --channel conda-forge python=3.11 pip "${wanted%% *}"
+    # shellcheck disable=SC2086
+    "$prefix/bin/python" -m pip install --quiet --no-compile --root-user-action ignore ${wanted#* } \
+        expecttest hypothesis psutil pytest
+    echo "$wanted" >"$prefix/installed"
+fi
+[ "${1:-}" != --install ] || exit 0
+
+"$prefix/bin/python" -m pip install --quiet --root-user-action ignore --no-deps --editable .
+POCL_WORK_GROUP_SPECIALIZATION=1 FUSEDOPT_CACHE_DIR="$prefix/kernels" "$prefix/bin/python" -m pytest -q -p no:cacheprovider \
     tests/backends/test_llvm_kernels.py tests/backends/test_llvm_matcher.py tests/backends/test_opencl_errors.py \
     tests/backends/test_opencl_queues.py tests/backends/test_opencl_transfer.py \
-    -k 'not (qemu or sse2 or avx2 or gibibytes or example)'
+    -k 'not (qemu or sse2 or avx2 or gibibytes or example)' "$@"
