@@ -211,7 +211,7 @@ def _shapes_for(rule: Rule) -> list[Shape]:
 
 
 def _taken(rule: Rule, candidates: Sequence[Shape]) -> tuple[list[Shape], list[Exception]]:
-    shapes, refusals = [], []
+    shapes, refusals = [], list[Exception]()
     for shape in candidates:
         try:
             Optimizer(np.zeros(shape, np.float32), rule, backend="numpy")

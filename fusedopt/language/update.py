@@ -66,9 +66,9 @@ class _Algebra:
         if node.op == "neg":
             return _Split(*(_minus(0, term) for term in parts[0]))
         if node.op == "mul":
-            return self._scaled(*node.args) or self._scaled(*node.args[::-1])
+            return self._scaled(node.args[0], node.args[1]) or self._scaled(node.args[1], node.args[0])
         if node.op == "div":
-            return self._scaled(*node.args, divide=True)
+            return self._scaled(node.args[0], node.args[1], divide=True)
         if node.op in ("minimum", "maximum") and any(part.whole == 1 for part in parts):
             return _Split(1, 0, _chosen(self._recorder, node.op, *map(self._change, node.args)))
         if node.op == "where" and any(part.whole == 1 for part in parts[1:]):

@@ -29,6 +29,7 @@ def compare(
     """Run `rule` beside the torch optimizer `make(params)`, in float64 and on the same random gradients.
 
     Returns the largest difference between their updates of a tensor, relative to the largest element of the peer's.
+    One within the rounding of the weights themselves counts as 0.
     Past `tolerance` it raises `AssertionError` with the first step and tensor that differ, and the likely cause.
     `shapes` are those of the parameters: by default two matrices and a vector, less any that either side refuses.
     """
