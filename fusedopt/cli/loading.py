@@ -52,7 +52,7 @@ def _bound(nest: Rule, settings: Mapping[str, Any]) -> Rule:
 
 
 def _find(spec: str) -> Definition | Rule:
-    source, colon, name = (spec, ":", "") if spec.endswith(".py") else spec.rpartition(":")
+    source, colon, name = (spec, ":", "") if spec.lower().endswith(".py") else spec.rpartition(":")
     if not colon:
         if name not in rules.__all__:
             advice = suggest(name.lower(), rules.__all__)
@@ -73,7 +73,7 @@ def _find(spec: str) -> Definition | Rule:
 
 
 def load_module(source: str) -> ModuleType:
-    is_file = source.endswith(".py") or os.sep in source or os.path.isfile(source)
+    is_file = source.lower().endswith(".py") or os.sep in source or os.path.isfile(source)
     return _run_file(source) if is_file else _import(source)
 
 

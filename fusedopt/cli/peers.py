@@ -11,7 +11,7 @@ from .loading import load_module
 def load_peer(spec: str) -> Callable[..., Any]:
     """A class of `torch.optim` by its name, or any class or function as FILE.py:name, module:name or module.name."""
     source, _, name = spec.rpartition(":" if ":" in spec else ".")
-    if spec.endswith(".py") or not name:
+    if spec.lower().endswith(".py") or not name:
         raise ValueError(f"say which class or function, as in {spec.removesuffix(':')}:name.")
     module = load_module(source or "torch.optim")
     if not callable(peer := getattr(module, name, None)):

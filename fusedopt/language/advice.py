@@ -26,6 +26,16 @@ _BY_NAMES = {
     "diag": "Write fo.diagonal(x), or fo.eye(n) * v for a matrix with v on its diagonal.",
     "sort index_select gather flip": "Write fo.take(x, fo.argsort(x), -1) to sort, and x[..., ::-1] to reverse.",
     "inv pinv solve cholesky matrix_power eig": "Build it from fo.eigh, fo.svd or fo.qr.",
+    "subtract multiply divide true_divide negative reciprocal remainder": "Write arithmetic with operators: 1 / x.",
+    "gt ge lt le eq ne greater less logical_and logical_or logical_not": "Write it with operators: (a > 0) & (b != 0).",
+    "zeros_like ones_like full_like": "Write a plain number. State starts at zero, or from s.init(m=1.0).",
+    "randn_like rand_like bernoulli": "Write fo.normal() or fo.uniform().",
+    "vector_norm": "Write fo.norm(x).",
+    "sgn": "Write fo.sign(x).",
+    "relu": "Write fo.maximum(x, 0).",
+    "softplus": "Write fo.log1p(fo.exp(x)).",
+    "isnan isinf ceil": "Write NumPy's function of that name, as in np.isnan(x).",
+    "data grad": "Write p for the weight and g for its gradient.",
     "item": "Leave it out. To see a value, write s.report(name, x).",
 }
 _INSTEAD = {name: advice for names, advice in _BY_NAMES.items() for name in names.split()}

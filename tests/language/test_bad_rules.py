@@ -85,6 +85,7 @@ def test_a_bad_rule_is_refused_at_its_line(function, advice):
     with pytest.raises(fo.RuleError, match=advice) as caught:
         fo.Optimizer({"bias": ones(3)}, fo.rule(function)(*inner))
     place, line = str(caught.value).splitlines()
+    assert re.search(advice, place)  # the quoted line holds the pattern too
     assert place.startswith(f"{__file__}:{function.__code__.co_firstlineno}: ")
     assert line.strip().startswith("(lambda p, g, s")
 

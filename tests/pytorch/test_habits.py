@@ -1,5 +1,7 @@
 """A torch function in a rule is refused at its line, with what to write."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -20,13 +22,14 @@ HABITS = [
     (lambda p, g, s: torch.zeros_like(p), "starts at zero"),
     (lambda p, g, s: torch.randn_like(p), r"fo\.normal"),
     (lambda p, g, s: torch.ones(3) * g, "as a hyperparameter"),
-    (lambda p, g, s: g * torch.ones(3), "as a hyperparameter"),
+    (lambda p, g, s: g * torch.ones(3), "Use a number"),
     (lambda p, g, s: p.data - p.grad, "Write p for the weight"),
 ]
 
 
 @pytest.mark.parametrize(("function", "advice"), HABITS)
 def test_a_torch_spelling_says_what_to_write(function, advice):
-    with pytest.raises(fo.RuleError, match=advice) as caught:
+    with pytest.raises(fo.RuleError) as caught:
         fo.Optimizer(np.ones(3), fo.rule(function)())
+    assert re.search(advice, str(caught.value).splitlines()[0])  # the next line quotes this file
     assert str(caught.value).startswith(f"{__file__}:{function.__code__.co_firstlineno}: ")
