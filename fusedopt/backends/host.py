@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from .blas import BlasRoutines
 from .protocol import DIFFERENT, ITEMSIZE, MOVED, SAME, Backend, Mailbox, Matcher, Unusable, View
+from .routines import Routines
 
 _NAMES = {np.dtype(name): name for name in ITEMSIZE if name != "bfloat16"}
 _ALIGNMENT = 64
@@ -81,6 +83,11 @@ class ViewMatcher(Matcher):
 
 class HostBackend(Backend):
     device = "the CPU"
+    threads = 1
+
+    @property
+    def routines(self) -> Routines:
+        return BlasRoutines(_numpy, lambda: self.threads)
 
     def view(self, array: object) -> View:
         return view_of(array)

@@ -78,11 +78,18 @@ def stacks(views: Sequence[View], ranks: Sequence[int]) -> Iterator[list[View]]:
         ]
 
 
-RANKS = {"qr": (2, 2), "eigh": (1, 2), "svd": (2, 1, 2)}  # of the results for one matrix
+def _transposed(view: View) -> View:
+    (*batch, rows, columns), (*strides, down, across) = view.shape, view.strides
+    return view._replace(shape=(*batch, columns, rows), strides=(*strides, across, down))
+
+
+_RANKS = {"qr": (2, 2), "eigh": (1, 2), "svd": (2, 1, 2)}  # of the results for one matrix
 
 
 class ArrayRoutines(Routines):
     """The routines of NumPy, CuPy or a library like them, which `array` shows the back end's memory to."""
+
+    _failure: type[Exception] = np.linalg.LinAlgError
 
     def __init__(self, library: Any, array: Callable[[View], Any]) -> None:
         self._xp = library
@@ -92,18 +99,20 @@ class ArrayRoutines(Routines):
         self, out: View, a: View, b: View, c: View | None = None, precision: str | None = None, symmetric: bool = False
     ) -> Product:
         views = [out, a, b] if c is None else [out, a, b, c]
+        if out.strides[-2] == 1 < min(out.strides[-1], out.shape[-2]):  # libraries are fast only at writing rows
+            views = [_transposed(view) for view in (out, b, a, *views[3:])]
         pieces = self._pieces(views, [2] * len(views))
         return functools.partial(self._products, pieces, precision, symmetric)
 
     def decompose(self, kind: str, outs: Sequence[View], x: View) -> Run:
-        pieces = self._pieces([x, *outs], (2, *RANKS[kind]))
-        return functools.partial(self._each, functools.partial(self.decompose_arrays, kind), pieces)
+        pieces = self._pieces([x, *outs], (2, *_RANKS[kind]))
+        return functools.partial(self._each, functools.partial(self._decompose, kind), pieces)
 
     def argsort(self, out: View, x: View) -> Run:
-        return functools.partial(self._each, self.argsort_arrays, self._pieces([out, x], (1, 1)))
+        return functools.partial(self._each, self._argsort, self._pieces([out, x], (1, 1)))
 
     def take(self, out: View, x: View, indices: View) -> Run:
-        return functools.partial(self._each, self.take_arrays, self._pieces([out, x, indices], (1, 1, 1)))
+        return functools.partial(self._each, self._take, self._pieces([out, x, indices], (1, 1, 1)))
 
     def _pieces(self, views: Sequence[View], ranks: Sequence[int]) -> list[list[Any]]:
         return [[self._array(view) for view in stack] for stack in stacks(views, ranks)]
@@ -125,25 +134,21 @@ class ArrayRoutines(Routines):
         if c is not None:
             out += c if beta == 1 else beta * c
 
-    def decompose_arrays(self, kind: str, x: Any, *outs: Any) -> None:
+    def _decompose(self, kind: str, x: Any, *outs: Any) -> None:
         xp = self._xp
         sound = self._finite(x)
         try:
             results = getattr(self, f"_{kind}")(xp.where(sound[:, None, None], x, 0))  # LAPACK may never end on a NaN
         except self._failure:
-            for i in range(len(x)):
-                if len(x) > 1:
-                    self.decompose_arrays(kind, x[i : i + 1], *(out[i : i + 1] for out in outs))
-                else:
-                    for out in outs:
-                        out[...] = math.nan
+            for out in outs:
+                out[...] = math.nan
+            for i in range(len(x)) if len(x) > 1 else ():  # one failure must not cost the others their results
+                self._decompose(kind, x[i : i + 1], *(out[i : i + 1] for out in outs))
             return
         for result in results:
             sound = sound & self._finite(result)
         for out, result in zip(outs, results, strict=True):
             out[...] = xp.where(sound.reshape(-1, *[1] * (out.ndim - 1)), result, math.nan)
-
-    _failure: type[Exception] = np.linalg.LinAlgError
 
     def _finite(self, x: Any) -> Any:
         return self._xp.isfinite(self._xp.amax(abs(x), tuple(range(1, x.ndim))))
@@ -168,8 +173,8 @@ class ArrayRoutines(Routines):
     def _flipped(self, x: Any, flip: Any) -> Any:
         return self._xp.where(flip, -x, x)
 
-    def argsort_arrays(self, out: Any, x: Any) -> None:
+    def _argsort(self, out: Any, x: Any) -> None:
         out[...] = self._xp.argsort(x, axis=-1, kind="stable")
 
-    def take_arrays(self, out: Any, x: Any, indices: Any) -> None:
+    def _take(self, out: Any, x: Any, indices: Any) -> None:
         out[...] = self._xp.take_along_axis(x, indices.astype("int64").clip(0, x.shape[-1] - 1), -1)

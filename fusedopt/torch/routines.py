@@ -31,17 +31,18 @@ class TorchRoutines(ArrayRoutines):
     def _multiply(self, precision: str | None, alpha: float, beta: float, out: Any, *operands: Any) -> None:
         narrow = self.bfloat16 and precision == "bfloat16" and out.dtype != torch.float64
         dtype = torch.bfloat16 if narrow else torch.promote_types(out.dtype, torch.float32)
-        result = out if out.dtype == dtype else torch.empty_like(out, dtype=dtype)
+        # Into memory with gaps, torch's bfloat16 product is hundreds of times slower.
+        result = out if out.dtype == dtype and out.is_contiguous() else out.new_empty(out.shape, dtype=dtype)
         a, b, *addend = (operand.to(dtype) for operand in operands)
         with _full_float32(out.device.type) if dtype == torch.float32 else contextlib.nullcontext():
             torch.baddbmm(addend[0] if addend else result, a, b, alpha=alpha, beta=beta if addend else 0, out=result)
         if result is not out:
             out.copy_(result)
 
-    def argsort_arrays(self, out: Any, x: Any) -> None:
+    def _argsort(self, out: Any, x: Any) -> None:
         out.copy_(torch.argsort(x, dim=-1, stable=True))
 
-    def take_arrays(self, out: Any, x: Any, indices: Any) -> None:
+    def _take(self, out: Any, x: Any, indices: Any) -> None:
         out.copy_(torch.gather(x, -1, indices.long().clamp(0, x.shape[-1] - 1)))
 
 

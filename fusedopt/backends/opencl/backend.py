@@ -13,9 +13,11 @@ from pyopencl.array import Array
 from ...codegen.opencl import render
 from ...compiler.kernel import Kernel
 from ..protocol import ITEMSIZE, Backend, Launch, Mailbox, Matcher, Unusable, View
+from ..routines import Routines
 from . import devices, memory
 from .launches import DeviceMailbox, Launcher
 from .programs import Program, program_for
+from .routines import OpenclRoutines
 from .snapshots import Snapshots
 from .timeline import Timeline
 from .views import DeviceMatcher, Viewer
@@ -40,6 +42,10 @@ class OpenclBackend(Backend):
         self._program: Callable[[Kernel], Program] = functools.lru_cache(256)(
             functools.partial(program_for, self._queue)
         )
+
+    @property
+    def routines(self) -> Routines:
+        return OpenclRoutines(self._timeline, self.array)
 
     def view(self, array: object) -> View:
         return self._viewer(array)
