@@ -49,6 +49,11 @@ def decay_rate(**values: float) -> None:
         require((value >= -_slack(name)) & (value < 1), name, value, "at least 0 and below 1")
 
 
+def one_of(*choices: str | None, **values: str | None) -> None:
+    for name, value in values.items():
+        require(value in choices, name, repr(value), " or ".join(map(repr, choices)))
+
+
 def checked_rate(lr: float) -> float:
     at_least(0, lr=lr)
     return cast(float, where(lr < 0, 0, lr))
