@@ -7,16 +7,14 @@ from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any
 
-from . import checkpoint, trees
-from .backends.llvm import LlvmBackend
-from .backends.numpy import NumpyBackend
-from .backends.protocol import Backend, Unusable
-from .language.rule import as_rule, suggest
-from .runtime.engine import Engine
-from .runtime.hyper import Group, UnknownName, alike, first_matches, having
+from . import checkpoint, inspection, trees
+from .backends import BACKENDS
+from .language.rule import suggest
+from .runtime.evaluation import evaluating
+from .runtime.hyper import Group, UnknownName, alike, having
 from .runtime.options import Options, one_of, whole_number
 from .runtime.report import Report
-from .runtime.tensors import FLOATS, Shard, Tensor
+from .runtime.runtime import Runtime, runtime_for
 
 
 class Optimizer:
@@ -50,15 +48,11 @@ class Optimizer:
         leaves = {name: leaf for name, leaf in trees.flatten(params).items() if leaf is not None}
         if not leaves:
             raise ValueError("there are no parameters. Give an array, or dicts, lists and tuples of arrays.")
-        arrays = list(leaves.values())
+        if backend is not None:
+            one_of("backend", backend, tuple(BACKENDS))
         # Under hogwild the user's threads already fill the cores.
         threads = whole_number("threads", threads, 1) if threads is not None else 1 if hogwild else None
-        try:
-            where = _backend_for(arrays[0], backend, threads)
-        except Unusable as error:
-            raise error.kind(f'the parameter "{next(iter(leaves))}" {error}') from None
-        tensors = [describe(where, i, name, array) for i, (name, array) in enumerate(leaves.items())]
-        self._engine = Engine(where, arrays, tensors, group(rule, tensors), options)
+        self._runtime = runtime_for(leaves, rule, options, backend, threads)
         self._read = trees.reader(params)
         self._outline = trees.map_leaves(lambda leaf: leaf is not None, params)
 
@@ -67,76 +61,70 @@ class Optimizer:
 
         A `None` gradient skips its tensor. Returns the totals of the rule's reports, a mapping with `.skipped`.
         """
-        return self._engine.step(self._read(grads), grad_scale, hyper)
+        return self._runtime.step(self._read(grads), grad_scale, hyper)
 
     def updates(self, grads: Any) -> Any:
         """Advance the state, leave the parameters alone, and return what `step` would have added to them."""
-        updates = iter(self._engine.updates(self._read(grads)))
+        updates = iter(self._runtime.updates(self._read(grads)))
         return trees.map_leaves(lambda is_param: next(updates) if is_param else None, self._outline)
 
     def bind(self, grads: Any) -> Callable[[], Report]:
         """Check `grads` now, and return what steps from those same buffers each time that it is called."""
         leaves = self._read(grads)
-        self._engine.check(leaves)
-        return functools.partial(self._engine.step, leaves)
+        self._runtime.check(leaves)
+        return functools.partial(self._runtime.step, leaves)
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Within the block the parameters hold the rule's evaluation weights. They are restored exactly after it."""
-        return self._engine.evaluating()
+        return evaluating(self._runtime)
 
     @property
     def hyper(self) -> MutableMapping[str, Any]:
         """The hyperparameters. Setting one sets it in every group that has it."""
-        return Hyper(self._engine, self._engine.groups)
+        return Hyper(self._runtime, self._runtime.groups)
 
     @property
     def groups(self) -> Mapping[str, MutableMapping[str, Any]]:
         """Each group's hyperparameters, by its pattern."""
-        return _Groups({group.label: Hyper(self._engine, [group]) for group in self._engine.groups})
+        return _Groups({group.label: Hyper(self._runtime, [group]) for group in self._runtime.groups})
 
     @property
     def state(self) -> Mapping[str, Mapping[str, Any]]:
         """For each parameter's name, its live state arrays and its counts."""
-        return checkpoint.StateView(self._engine)
+        return checkpoint.StateView(self._runtime)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, the counts, the seed and the plain hyperparameters."""
-        return checkpoint.state_dict(self._engine)
+        return checkpoint.state_dict(self._runtime)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Continue from a `state_dict`. If it does not fit, nothing changes."""
-        checkpoint.load_state_dict(self._engine, saved)
+        checkpoint.load_state_dict(self._runtime, saved)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write what `state_dict` holds as a safetensors file. An old file is replaced only by a whole new one."""
-        checkpoint.save(self._engine, path)
+        checkpoint.save(self._runtime, path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Continue from a file that `save` wrote. If it does not fit, nothing changes."""
-        checkpoint.load(self._engine, path)
+        checkpoint.load(self._runtime, path)
 
     def kernels(self) -> list[Any]:
         """The kernels of the latest step, or before any of the next: the passes in order, then the small stages."""
-        from . import inspection
-
-        return inspection.kernels(self._engine)
+        return inspection.kernels(self._runtime)
 
     def explain(self) -> str:
         """The plan of a step, in words."""
-        from . import inspection
-
-        return inspection.explain(self._engine)
+        return inspection.explain(self._runtime)
 
     def diagnose(self, grads: Any) -> Any:
         """What would go wrong in a step from `grads`, such as the first line to give NaN. Changes nothing."""
-        from . import inspection
-
-        return inspection.diagnose(self._engine, self._read(grads))
+        return inspection.diagnose(self._runtime, self._read(grads))
 
     def __repr__(self) -> str:
-        engine = self._engine
-        rules = ", ".join(dict.fromkeys(group.title for group in engine.groups))
-        return f"<Optimizer: {rules} on {len(engine.tensors)} tensors, {engine.backend.name} back end>"
+        runtime = self._runtime
+        rules = ", ".join(dict.fromkeys(group.title for group in runtime.groups))
+        return f"<Optimizer: {rules} on {len(runtime.tensors)} tensors, {runtime.backend.name} back end>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError(
@@ -147,8 +135,8 @@ class Optimizer:
 class Hyper(MutableMapping[str, Any]):
     """The hyperparameters of some groups. Where groups differ, a name gives a dict of their patterns to the values."""
 
-    def __init__(self, engine: Engine, groups: Sequence[Group]) -> None:
-        self._engine, self._groups = engine, groups
+    def __init__(self, runtime: Runtime, groups: Sequence[Group]) -> None:
+        self._runtime, self._groups = runtime, groups
 
     def __getitem__(self, name: str) -> Any:
         values = {group.label: group.given[name] for group in having(name, self._groups)}
@@ -161,8 +149,8 @@ class Hyper(MutableMapping[str, Any]):
 
     def update(self, other: Any = (), /, **more: Any) -> None:
         """Set all of them, or none."""
-        with self._engine.lock:
-            self._engine.hyper.set(dict(other, **more), self._groups)
+        with self._runtime.lock:
+            self._runtime.hyper.set(dict(other, **more), self._groups)
 
     def __delitem__(self, name: str) -> None:
         raise TypeError(f"the rule needs {name!r}, so it cannot be removed. Set it to another value.")
@@ -194,38 +182,3 @@ class _Groups(Mapping[str, Hyper]):
 
     def __repr__(self) -> str:
         return repr(self._groups)
-
-
-def describe(backend: Backend, index: int, name: str, array: object) -> Tensor:
-    try:
-        view = backend.view(array)
-    except Unusable as error:
-        raise error.kind(f'the parameter "{name}" {error}') from None
-    if view.dtype not in FLOATS:
-        raise TypeError(f'the parameter "{name}" has dtype {view.dtype}. Use float32, float64, float16 or bfloat16.')
-    return Tensor(
-        index, name, view.dtype, view.shape, view.strides, Shard(view.shape, (0,) * len(view.shape), (), True)
-    )
-
-
-def group(rule: Any, tensors: list[Tensor]) -> list[Group]:
-    rules = rule if isinstance(rule, Mapping) else {"*": rule}
-    if not all(isinstance(pattern, str) for pattern in rules):
-        raise TypeError(f'the keys of a dict of rules are patterns such as "*.bias", but these are {list(rules)}.')
-    members: list[list[Tensor]] = [[] for _ in rules]
-    for tensor, i in zip(tensors, first_matches(list(rules), [t.name for t in tensors], "the rules"), strict=True):
-        if i is None:
-            raise ValueError(f'no pattern in the rules matches "{tensor.name}". Add one, or end with "*".')
-        members[i].append(tensor)
-    return [Group(pattern, as_rule(rules[pattern]), own) for pattern, own in zip(rules, members, strict=True)]
-
-
-def _backend_for(first: object, name: str | None, threads: int | None) -> Backend:
-    if name is None:
-        name = "opencl" if any(kind.__module__.startswith("pyopencl") for kind in type(first).__mro__) else "llvm"
-    one_of("backend", name, ("llvm", "opencl", "numpy"))
-    if name == "opencl":
-        from .backends.opencl import OpenclBackend
-
-        return OpenclBackend(first)
-    return LlvmBackend(threads) if name == "llvm" else NumpyBackend()

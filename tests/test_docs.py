@@ -8,7 +8,7 @@ from compiler.test_elementary import ULPS
 
 from fusedopt import cache, trees
 from fusedopt.language import recorder
-from fusedopt.runtime import cohorts, engine, feed
+from fusedopt.runtime import paths, runtime
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -55,8 +55,7 @@ def test_the_stated_limits_and_errors_are_those_of_the_code():
         "Kernels in memory": cache.MEMORY_ENTRIES,
         "Files in the cache folder": cache.DISK_ENTRIES,
         "MiB in the cache folder": cache.DISK_BYTES / 2**20,
-        "Paths that an optimizer keeps for one kind of tensor": cohorts.MAX_PATHS,
-        "Layouts of a step's arrays that it keeps": feed.MAX_FEEDS,
-        "Sets of paths that it keeps ready for one layout": engine.MAX_PROGRAMS,
+        "Paths that an optimizer keeps for one kind of tensor": paths.MAX_PATHS,
+        "Sets of paths that it keeps ready while the same tensors take part": runtime.MAX_PROGRAMS,
         **{f"`{'**' if name == 'power' else name}`": ulps for name, ulps in ULPS.items()},
     }

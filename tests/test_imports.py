@@ -1,7 +1,9 @@
 """Imports run one way, as docs/architecture.md draws them."""
 
 import ast
+import graphlib
 import importlib.util
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -25,9 +27,9 @@ MAY_IMPORT = {
     "runtime": BELOW_THE_RUNTIME,
     "transfer": BELOW_THE_RUNTIME | {"runtime"},
     "checkpoint": BELOW_THE_RUNTIME | {"runtime"},
-    "inspection": BELOW_THE_RUNTIME | {"rules", "runtime", "checkpoint", "transfer", "optimizer"},
+    "inspection": BELOW_THE_RUNTIME | {"rules", "runtime", "checkpoint", "transfer"},
     "optimizer": BELOW_THE_RUNTIME | {"runtime", "checkpoint", "inspection"},
-    "torch": BELOW_THE_RUNTIME | {"rules", "runtime", "checkpoint", "inspection", "optimizer"},
+    "torch": BELOW_THE_RUNTIME | {"rules", "runtime", "checkpoint", "inspection"},
 }
 ENTRY_POINTS = {"__init__", "__main__", "cli"}
 
@@ -55,6 +57,36 @@ def test_each_part_imports_only_those_below_it():
     assert not [
         (part, other) for part, other in ours if part not in ENTRY_POINTS and other not in {part, *MAY_IMPORT[part]}
     ]
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions and under `TYPE_CHECKING` count too."""
+
+    def name_of(path):
+        return ".".join(("fusedopt", *path.with_suffix("").parts)).removesuffix(".__init__")
+
+    modules = {name_of(file.relative_to(SOURCE)) for file in SOURCE.rglob("*.py")}
+    needs = {module: set() for module in modules}
+    for path, name in imports():
+        needs[name_of(path)] |= {name} & modules or {name.rpartition(".")[0]} & modules
+    order = list(graphlib.TopologicalSorter(needs).static_order())
+    assert order.index("fusedopt.runtime.runtime") < order.index("fusedopt.optimizer")
+
+
+def test_the_front_doors_and_readers_touch_nothing_private_of_the_runtime():
+    def attributes(parts):
+        files = [file for file in SOURCE.rglob("*.py") if part_of(file.relative_to(SOURCE)) in parts]
+        nodes = (node for file in files for node in ast.walk(ast.parse(file.read_bytes())))
+        return [node for node in nodes if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr)]
+
+    doors = {"torch", "optimizer", "cli", "checkpoint", "inspection"}
+    private = {node.attr for node in attributes({"runtime"})}
+    assert "_forget" in private
+    reached = [ast.unparse(node) for node in attributes(doors) if node.attr in private]
+    assert not [
+        text for text in reached if re.search("runtime|program|step|tensor|entry|path", text.rpartition(".")[0])
+    ]
+    assert not [name for path, name in imports() if part_of(path) in doors and re.match(r"fusedopt.*\._[a-z]", name)]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .blas import BlasRoutines
-from .protocol import DIFFERENT, ITEMSIZE, MOVED, SAME, Backend, Mailbox, Matcher, Unusable, View
+from .protocol import ITEMSIZE, Backend, Mailbox, Unusable, View
 from .routines import Routines
 
 _NAMES = {np.dtype(name): name for name in ITEMSIZE if name != "bfloat16"}
@@ -57,30 +57,6 @@ def _not_an_array(value: object) -> str:
     return f"is of type {type(value).__name__}, not a NumPy array. {advice}"
 
 
-class ViewMatcher(Matcher):
-    """Describes every array again."""
-
-    def __init__(self, view: Callable[[object], View], views: list[View | None]) -> None:
-        self._view = view
-        self._layouts = [v and v.layout for v in views]
-        self._places = [(i, v.address) for i, v in enumerate(views) if v]
-        self.addresses = self.positions = np.array([v.address if v else 0 for v in views], np.int64)
-
-    def __call__(self, arrays: list[Any]) -> int:
-        try:
-            views = [None if array is None else self._view(array) for array in arrays]
-        except Unusable:
-            return DIFFERENT
-        if [v and v.layout for v in views] != self._layouts:
-            return DIFFERENT
-        before, self._places = self._places, [(i, v.address) for i, v in enumerate(views) if v]
-        if self._places == before:
-            return SAME
-        for i, address in self._places:
-            self.addresses[i] = address
-        return MOVED
-
-
 class HostBackend(Backend):
     device = "the CPU"
     threads = 1
@@ -89,11 +65,12 @@ class HostBackend(Backend):
     def routines(self) -> Routines:
         return BlasRoutines(_numpy, lambda: self.threads)
 
+    @classmethod
+    def for_array(cls, array: object, threads: int | None) -> Backend:
+        return cls()
+
     def view(self, array: object) -> View:
         return view_of(array)
-
-    def matcher(self, arrays: list[Any], views: list[View | None]) -> Matcher:
-        return ViewMatcher(self.view, views)
 
     def allocate(self, sizes: Sequence[int]) -> list[View]:
         *offsets, total = itertools.accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)

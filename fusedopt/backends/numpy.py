@@ -39,7 +39,7 @@ def _run(launches: Sequence[Launch], table: np.ndarray) -> None:
     for launch in launches:
         kernel = launch.kernel
         loops = {loop: kernel.within(loop) for loop in (TILE, ROW, COLUMN, REPEAT)}
-        jobs = table[launch.start :][: len(launch.sources) * kernel.job_words].reshape(-1, kernel.job_words).tolist()
+        jobs = table[launch.start :][: launch.jobs * kernel.job_words].reshape(-1, kernel.job_words).tolist()
         for job, end in zip(jobs, [job[0] for job in jobs[1:]] + [launch.tiles], strict=True):
             for number in range(end - job[0]):
                 _Tile(kernel, job, number).run(loops)

@@ -1,9 +1,9 @@
-"""What the engine asks of a back end. Each optimizer has its own instance."""
+"""What the runtime asks of a back end. Each optimizer has its own instance."""
 
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from ..language.extents import Shape
 ITEMSIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "bool": 1}
 ITEMSIZE |= {f"{sign}int{8 * size}": size for sign in ("", "u") for size in (1, 2, 4, 8)}
 
-SAME, MOVED, DIFFERENT = range(3)
+ABSENT, UNSEEN = -1, -2  # in place of a position: for `None`, and for an array that is not as a matcher expected
 
 
 class View(NamedTuple):
@@ -25,7 +25,7 @@ class View(NamedTuple):
     strides: Shape  # in elements; may be zero or negative
     writable: bool
     address: int  # of the first element, in bytes: absolute on the host, from the start of its buffer on a device
-    position: int  # the same, but in one space for all buffers, so that overlaps show
+    position: int  # the same, but in one space for all buffers, so that overlaps show. Tables hold these.
     base: Any = None  # for memory from `allocate` or `mailbox`, what keeps it alive
 
     @property
@@ -49,18 +49,31 @@ class Unusable(Exception):
         self.kind = kind
 
 
-class Matcher(ABC):
-    """Checks, on every step, that arrays are laid out as those it was made from. It keeps none of them alive."""
+class Matcher:
+    """Finds, on every step, where the arrays are that are laid out as expected. It keeps none of them alive.
 
-    addresses: np.ndarray  # int64, one for each array; an entry for `None` is never touched
-    positions: np.ndarray  # likewise; it may be the same array
+    This one expects nothing. Where one of the first `pairs` arrays is absent, so is its partner `pairs` places on.
+    """
 
-    @abstractmethod
-    def __call__(self, arrays: list[Any]) -> int:
-        """`DIFFERENT` if any type, layout or `None` differs. Else `MOVED`, with the new places stored, or `SAME`.
+    def __init__(self, count: int, pairs: int) -> None:
+        self.positions = np.full(count, ABSENT, np.int64)
+        self._pairs = pairs
 
-        After `DIFFERENT` the stored places mean nothing, and the matcher is not used again.
-        """
+    def __call__(self, arrays: list[Any]) -> bool:
+        """Store each array's position, or `ABSENT` or `UNSEEN`. Returns False only if none is new or `UNSEEN`."""
+        self.positions[:] = [UNSEEN if is_there else ABSENT for is_there in self._presence(arrays)]
+        return True
+
+    def expect(self, place: int, array: Any, view: View) -> None:
+        """From now on, recognise arrays like this one at that place."""
+
+    def forget(self, place: int) -> None:
+        """From now on, recognise none."""
+
+    def _presence(self, arrays: list[Any]) -> list[bool]:
+        present, pairs = [array is not None for array in arrays], self._pairs
+        present[pairs : 2 * pairs] = map(operator.and_, present[:pairs], present[pairs : 2 * pairs])
+        return present
 
 
 class Mailbox:
@@ -74,30 +87,34 @@ class Mailbox:
         """Later launches see `words` as they are now. The host may change them again at once."""
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     kernel: Kernel
     start: int  # of its first job in the table, in words
+    jobs: int
     tiles: int
     traffic: int  # about how many bytes it moves
-    # For each job and stream, the memory: the back end's own, or the index of one of the arrays given to `begin`.
-    sources: Sequence[Sequence[View | int]]
 
 
 class Backend(ABC):
     name: str
+    suffix = ""  # of a file that holds its `source`, if that is code
     device: str  # in words, for messages
     target: Target
     queued = False  # whether `begin`, `end` and `Mailbox.send` must be called
     native = False  # whether what `prepare` returns runs no Python, so that Ctrl-C cannot split it
 
+    @classmethod
+    @abstractmethod
+    def for_array(cls, array: object, threads: int | None) -> "Backend":
+        """The back end for an optimizer whose first parameter is `array`. May raise `Unusable`."""
+
     @abstractmethod
     def view(self, array: object) -> View:
         """Describe a user's array, or raise `Unusable`."""
 
-    @abstractmethod
-    def matcher(self, arrays: list[Any], views: list[View | None]) -> Matcher:
-        """A matcher that has seen `arrays`, which `views` describe."""
+    def matcher(self, count: int, pairs: int) -> Matcher:
+        """One that recognises arrays saves the time that `view` takes."""
+        return Matcher(count, pairs)
 
     @abstractmethod
     def allocate(self, sizes: Sequence[int]) -> list[View]:
@@ -125,7 +142,10 @@ class Backend(ABC):
 
     @abstractmethod
     def prepare(self, launches: Sequence[Launch], table: Mailbox) -> Callable[[], object]:
-        """Compile, and return what runs the launches in order. The table is sent whenever an array has moved."""
+        """Compile, and return what runs the launches in order. A table is sent whenever it has changed.
+
+        It is called whenever other tensors take part in a step, so it keeps what it makes from a kernel.
+        """
 
     @abstractmethod
     def source(self, kernel: Kernel) -> str:

@@ -12,7 +12,7 @@ import safetensors
 from safetensors.numpy import save_file
 
 from ..backends.host import dtype_named
-from ..runtime.engine import Engine
+from ..runtime.runtime import Runtime
 from . import disk
 from .record import record
 from .restore import Misfit, check_format, refusing, restore
@@ -22,12 +22,12 @@ _PARTS = {part: f"fusedopt.{part}" for part in ("format", "seed", "steps", "grou
 _CHECKSUMS = "fusedopt.checksums"
 
 
-def save(engine: Engine, path: str | os.PathLike[str]) -> None:
+def save(runtime: Runtime, path: str | os.PathLike[str]) -> None:
     path = os.fsdecode(path)
     # Hogwild steps write without the lock, and an array must not change between its checksum and its write.
-    copy = True if engine.options.hogwild else None
-    with engine.lock:
-        arrays, metadata = _taken_apart(record(engine, lambda array: np.array(array, order="C", copy=copy)))
+    copy = True if runtime.options.hogwild else None
+    with runtime.lock:
+        arrays, metadata = _taken_apart(record(runtime, lambda array: np.array(array, order="C", copy=copy)))
         try:
             with disk.replacing(path) as draft:
                 save_file(arrays, draft, metadata)
@@ -35,15 +35,15 @@ def save(engine: Engine, path: str | os.PathLike[str]) -> None:
             raise _not_saved(path, error) from None
 
 
-def load(engine: Engine, path: str | os.PathLike[str]) -> None:
+def load(runtime: Runtime, path: str | os.PathLike[str]) -> None:
     path = os.fsdecode(path)
     disk.permissions(path)
     open(path, "rb").close()  # safetensors reports a file that may not be read as missing
-    with engine.lock, refusing(f'"{path}"'):
+    with runtime.lock, refusing(f'"{path}"'):
         try:
             # A mapped file would count as memory in full, and would crash the process if it were cut short meanwhile.
             with safetensors.safe_open(path, "numpy", backend="pread") as file:
-                restore(engine, _read(file))
+                restore(runtime, _read(file))
         except safetensors.SafetensorError as error:
             raise Misfit(f"it is cut short, or is not a safetensors file ({error}).") from None
 

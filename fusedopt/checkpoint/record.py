@@ -1,7 +1,7 @@
 """Describes an optimizer's state as plain data and arrays. docs/checkpoints.md gives the format."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,9 @@ import numpy as np
 from ..backends.protocol import View
 from ..language.extents import ELEMENT, MODEL, TENSOR, varies
 from ..language.trace import Slot
-from ..runtime.cohorts import Cohort
-from ..runtime.engine import Engine
 from ..runtime.hyper import plain
+from ..runtime.runtime import Runtime
+from ..runtime.step import Step
 from ..runtime.tensors import Store
 from .view import counts_of, stores_of
 
@@ -19,42 +19,42 @@ FORMAT = 1
 EXTENTS = {"element": ELEMENT, "tensor": TENSOR, "model": MODEL}
 
 
-def state_dict(engine: Engine) -> dict[str, Any]:
-    with engine.lock:
-        return record(engine, lambda array: np.array(array, order="C"))
+def state_dict(runtime: Runtime) -> dict[str, Any]:
+    with runtime.lock:
+        return record(runtime, lambda array: np.array(array, order="C"))
 
 
-def record(engine: Engine, keep: Callable[[np.ndarray], Any]) -> dict[str, Any]:
-    """`keep` gets each array as it is stored, perhaps the live one. Hold the engine's lock."""
-    backend = engine.backend
+def record(runtime: Runtime, keep: Callable[[np.ndarray], Any]) -> dict[str, Any]:
+    """`keep` gets each array as it is stored, perhaps the live one. Hold the runtime's lock."""
 
     def kept(view: View) -> Any:
-        return keep(backend.fetch(backend.array(view)))
+        return keep(tensor.backend.fetch(tensor.backend.array(view)))
 
     upcoming: Mapping[str, Mapping[str, Slot]] = {}
     with contextlib.suppress(Exception):  # a schedule that has run out, or a bad rate, must not cost a checkpoint
-        upcoming = slots_by_tensor(engine.next_cohorts())
+        upcoming = slots_by_tensor(runtime, runtime.begin())
     tensors, state = {}, {}
-    for name, (group, tensor) in engine.members.items():
-        stores = stores_of(engine, tensor)
+    for name, tensor in runtime.named.items():
+        group = runtime.groups[tensor.group]
+        stores = stores_of(runtime, tensor)
         tensors[name] = {
             "group": group.label,
             "shape": list(tensor.shape),
             "slots": {slot: _described(store, len(tensor.shape)) for slot, store in stores.items()},
             "next": sorted(upcoming[name]) if name in upcoming else None,
         }
-        state[name] = counts_of(engine, group, tensor) | {
+        state[name] = counts_of(runtime, tensor) | {
             slot + buffer.suffix: kept(view)
             for slot, store in stores.items()
             for buffer, view in zip(store.format.buffers, store.views, strict=True)
         }
-    groups = {group.label: {"rule": group.title, "hyper": plain(group.given)} for group in engine.groups}
-    totals = {"format": FORMAT, "seed": engine.seed, "steps": engine.counts.steps}
+    groups = {group.label: {"rule": group.title, "hyper": plain(group.given)} for group in runtime.groups}
+    totals = {"format": FORMAT, "seed": runtime.seed, "steps": runtime.counts.steps}
     return totals | {"groups": groups, "tensors": tensors, "state": state}
 
 
-def slots_by_tensor(cohorts: Sequence[Cohort]) -> dict[str, dict[str, Slot]]:
-    return {tensor.name: cohort.path.trace.slots for cohort in cohorts if cohort.path for tensor in cohort.tensors}
+def slots_by_tensor(runtime: Runtime, step: Step) -> dict[str, dict[str, Slot]]:
+    return {tensor.name: path.trace.slots for tensor, path in runtime.paths_of(step).items()}
 
 
 def _described(store: Store, ndim: int) -> dict[str, Any]:

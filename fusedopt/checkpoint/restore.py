@@ -12,10 +12,9 @@ from ..formats import COMPANIONS, FLOATS, Format, coded_format
 from ..language.errors import RuleError
 from ..language.extents import ELEMENT, MODEL, Shape, along, stored_shape
 from ..language.trace import Slot
-from ..runtime.cohorts import Counts
-from ..runtime.engine import Engine
-from ..runtime.hyper import Group, Settings, plain
-from ..runtime.state import model_slot
+from ..runtime.hyper import Group, plain
+from ..runtime.runtime import Runtime
+from ..runtime.step import Counts, Step
 from ..runtime.tensors import Request, Store, Tensor, new_stores
 from .record import EXTENTS, FORMAT, slots_by_tensor
 from .view import count_names
@@ -33,9 +32,9 @@ class Saved(NamedTuple):
     coded: Format | None = None
 
 
-def load_state_dict(engine: Engine, saved: Mapping[str, Any]) -> None:
-    with engine.lock, refusing("this state_dict"):
-        restore(engine, saved)
+def load_state_dict(runtime: Runtime, saved: Mapping[str, Any]) -> None:
+    with runtime.lock, refusing("this state_dict"):
+        restore(runtime, saved)
 
 
 @contextlib.contextmanager
@@ -46,18 +45,19 @@ def refusing(source: str) -> Iterator[None]:
         raise ValueError(f"cannot load {source}: {error} The optimizer is as it was.") from None
 
 
-def restore(engine: Engine, saved: Mapping[str, Any]) -> None:
-    """Hold the engine's lock."""
+def restore(runtime: Runtime, saved: Mapping[str, Any]) -> None:
+    """Hold the runtime's lock."""
     if not isinstance(saved, Mapping) or "format" not in saved:
         raise Misfit("it does not come from a fusedopt optimizer.")
     check_format(_whole(saved, "format", "it"))
     groups, tensors, state = (_field(saved, key, Mapping, "it") for key in ("groups", "tensors", "state"))
-    _same_names(tensors, engine.members)
-    _same_names(state, engine.members)
-    counts = Counts(len(engine.tensors), engine.counts.depth)
+    _same_names(tensors, runtime.named)
+    _same_names(state, runtime.named)
+    counts = Counts(len(runtime.tensors), runtime.counts.depth)
     counts.all[-1] = _whole(saved, "steps", "it")
     slots = {}
-    for name, (group, tensor) in engine.members.items():
+    for name, tensor in runtime.named.items():
+        group = runtime.groups[tensor.group]
         about, own = (_field(part, name, Mapping, "it") for part in (tensors, state))
         _check_identity(tensor, group, about, groups)
         counts.by_tensor[tensor.index, : len(group.layers)] = [_whole(own, n, f'"{name}"') for n in count_names(group)]
@@ -66,17 +66,20 @@ def restore(engine: Engine, saved: Mapping[str, Any]) -> None:
         listed = {*count_names(group), *(key for slot in described for key in _keys(slot, slots[tensor][slot].coded))}
         for extra in own.keys() - listed:
             raise Misfit(f'"{name}" has the state {extra!r}, which is not among its slots.')
-    _check_shared(engine, slots)
+    _check_shared(runtime, slots)
     try:
-        changes = {group: _hyper(group, groups[group.label]) for group in engine.groups if group.tensors}
-        settings = engine.hyper.changed_by_group(changes)
-        _check_next(engine, tensors, slots, settings, counts)
+        changes = {group: _hyper(group, groups[group.label]) for group in runtime.groups if group.tensors}
+        settings = runtime.hyper.changed_by_group(changes)
+        try:
+            _check_next(runtime, tensors, slots, runtime.look_ahead(settings, counts))
+        except Misfit:  # only then is a schedule asked, which may have run out
+            _check_next(runtime, tensors, slots, Step(settings, counts))
     except Misfit:
         raise
     except (TypeError, ValueError, OverflowError, RecursionError, RuleError) as error:
         raise Misfit(f"its hyperparameters do not suit the rule: {error}") from None
     seed = _whole(saved, "seed", "it", math.inf)
-    engine.replace(stores_from(engine, slots), counts, seed, changes)
+    runtime.replace(stores_from(runtime, slots), counts, seed, changes)
 
 
 def check_format(version: int) -> None:
@@ -86,32 +89,31 @@ def check_format(version: int) -> None:
         raise Misfit(f"it has format {version}, which no release has written.")
 
 
-def stores_from(engine: Engine, slots: Mapping[Tensor, Mapping[str, Saved]]) -> dict[Tensor, dict[str, Store]]:
-    """New state in the engine's own formats, for `engine.replace`, converted a slot at a time. Shapes must be right."""
+def stores_from(runtime: Runtime, slots: Mapping[Tensor, Mapping[str, Saved]]) -> dict[Tensor, dict[str, Store]]:
+    """New state in the runtime's own formats, converted a slot at a time. Shapes must be right."""
     keys: dict[tuple[Tensor, str], object] = {}
     wanted: dict[object, tuple[Request, Saved]] = {}
     for tensor, own in slots.items():
         for name, saved in own.items():
-            if name in COMPANIONS and not (tensor.is_narrow and COMPANIONS[name].name == engine.options.rounding):
+            if name in COMPANIONS and not (tensor.is_narrow and COMPANIONS[name].name == runtime.options.rounding):
                 continue
-            is_shared = saved.slot.extent == MODEL
-            key = keys[tensor, name] = model_slot(engine.members[tensor.name][0], name) if is_shared else (tensor, name)
-            format = engine.state.format_of(tensor, name, saved.slot)
+            key = keys[tensor, name] = runtime.state.key_of(tensor, name, saved.slot)
+            format = runtime.state.format_of(tensor, name, saved.slot)
             wanted.setdefault(key, (Request(tensor, saved.slot, format, born=-1), saved))
-    stores = dict(zip(wanted, new_stores(engine.backend, [request for request, _ in wanted.values()]), strict=True))
+    stores = dict(zip(wanted, new_stores([request for request, _ in wanted.values()]), strict=True))
     for store, (request, saved) in zip(stores.values(), wanted.values(), strict=True):
-        _write(engine, store, saved, stored_shape(saved.slot.extent, request.tensor.shape))
+        _write(request.tensor, store, saved, stored_shape(saved.slot.extent, request.tensor.shape))
     return {t: {name: stores[keys[t, name]] for name in own if (t, name) in keys} for t, own in slots.items()}
 
 
-def _write(engine: Engine, store: Store, saved: Saved, shape: Shape) -> None:
+def _write(tensor: Tensor, store: Store, saved: Saved, shape: Shape) -> None:
     arrays = [np.asarray(array) for array in saved.arrays]
     if saved.coded is not store.format:
         values = saved.coded.to_values(arrays, shape) if saved.coded else arrays[0].reshape(shape)
         arrays = store.format.from_values(values)
     with np.errstate(all="ignore"):
         for view, array in zip(store.views, arrays, strict=True):
-            engine.backend.write(view, array.reshape(view.shape))
+            tensor.backend.write(view, array.reshape(view.shape))
 
 
 def _keys(slot: str, coded: Format | None) -> list[str]:
@@ -166,13 +168,13 @@ def _check_array(array: Any, who: str, shape: tuple[int, ...], dtypes: Iterable[
         raise Misfit(f"{who} is {array.dtype}, but must be {' or '.join(dtypes)}.")
 
 
-def _check_shared(engine: Engine, slots: Mapping[Tensor, Mapping[str, Saved]]) -> None:
-    """Each tensor lists the model's state, of which the engine keeps one copy."""
+def _check_shared(runtime: Runtime, slots: Mapping[Tensor, Mapping[str, Saved]]) -> None:
+    """Each tensor lists the model's state, of which the runtime keeps one copy."""
     seen: dict[object, tuple[str, np.ndarray]] = {}
     for tensor, own in slots.items():
         for name in (name for name, saved in own.items() if saved.slot.extent == MODEL):
             value = np.asarray(own[name].arrays[0])
-            first, theirs = seen.setdefault(model_slot(engine.members[tensor.name][0], name), (tensor.name, value))
+            first, theirs = seen.setdefault(runtime.state.key_of(tensor, name, own[name].slot), (tensor.name, value))
             if not np.array_equal(value, theirs, equal_nan=True):
                 raise Misfit(f'"{first}" and "{tensor.name}" share the state {name!r}, but have different values.')
 
@@ -188,17 +190,16 @@ def _hyper(group: Group, about: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_next(
-    engine: Engine,
+    runtime: Runtime,
     tensors: Mapping[str, Any],
     slots: dict[Tensor, dict[str, Saved]],
-    settings: Settings,
-    counts: Counts,
+    step: Step,
 ) -> None:
     """Rules of one name may differ. The next step must use the state that the saved optimizer's would have used."""
     if any(about.get("next") is None for about in tensors.values()):
         return
-    for name, wanted in slots_by_tensor(engine.next_cohorts(settings=settings, counts=counts)).items():
-        theirs, own = _field(tensors[name], "next", list | tuple, f'"{name}"'), slots[engine.members[name][1]]
+    for name, wanted in slots_by_tensor(runtime, step).items():
+        theirs, own = _field(tensors[name], "next", list | tuple, f'"{name}"'), slots[runtime.named[name]]
         if list(theirs) != sorted(wanted):
             raise Misfit(f'"{name}" had the state {list(theirs)} there, but the rule keeps {sorted(wanted)} here.')
         for slot in (slot for slot in wanted if slot in own and own[slot].slot.extent != wanted[slot].extent):

@@ -4,29 +4,31 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..language.rule import suggest
-from ..runtime.engine import Engine
 from ..runtime.hyper import Group, UnknownName
+from ..runtime.runtime import Runtime
 from ..runtime.tensors import Store, Tensor
 
 
 def count_names(group: Group) -> list[str]:
-    """In the order of the engine's counts: the outermost wrapper first."""
+    """In the order of the runtime's counts: the outermost wrapper first."""
     return [layer.prefix + "step" for layer in group.layers]
 
 
-def counts_of(engine: Engine, group: Group, tensor: Tensor) -> dict[str, int]:
-    return dict(zip(count_names(group), engine.counts.by_tensor[tensor.index].tolist(), strict=False))
+def counts_of(runtime: Runtime, tensor: Tensor) -> dict[str, int]:
+    return dict(
+        zip(count_names(runtime.groups[tensor.group]), runtime.counts.by_tensor[tensor.index].tolist(), strict=False)
+    )
 
 
-def stores_of(engine: Engine, tensor: Tensor) -> dict[str, Store]:
+def stores_of(runtime: Runtime, tensor: Tensor) -> dict[str, Store]:
     """The state that a step has used or a load has set."""
-    stepped = engine.counts.of(tensor)  # until then, the model's state may be in use by other tensors alone
-    return {n: s for n, s in tensor.slots.items() if engine.state.is_used(tensor, s) and (stepped or s.born < 0)}
+    stepped = runtime.counts.of(tensor)  # until then, the model's state may be in use by other tensors alone
+    return {n: s for n, s in tensor.slots.items() if runtime.state.is_used(tensor, s) and (stepped or s.born < 0)}
 
 
-def shown(engine: Engine, tensor: Tensor, store: Store) -> Any:
+def shown(tensor: Tensor, store: Store) -> Any:
     """The live array or, for state in blocks, a read-only copy of the decoded values."""
-    backend = engine.backend
+    backend = tensor.backend
     if not store.format.blockwise:
         return backend.array(store.views[0])
     values = store.format.to_values([backend.fetch(backend.array(view)) for view in store.views], tensor.shape)
@@ -35,43 +37,43 @@ def shown(engine: Engine, tensor: Tensor, store: Store) -> Any:
 
 
 class StateView(Mapping[str, Mapping[str, Any]]):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
 
     def __getitem__(self, name: str) -> Mapping[str, Any]:
-        if name not in self._engine.members:
-            raise UnknownName(f"there is no parameter {name!r}. {suggest(str(name), self._engine.members)}")
-        return _TensorState(self._engine, *self._engine.members[name])
+        if name not in self._runtime.named:
+            raise UnknownName(f"there is no parameter {name!r}. {suggest(str(name), self._runtime.named)}")
+        return _TensorState(self._runtime, self._runtime.named[name])
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._engine.members)
+        return iter(self._runtime.named)
 
     def __len__(self) -> int:
-        return len(self._engine.members)
+        return len(self._runtime.named)
 
     def __repr__(self) -> str:
         return repr(dict(self))
 
 
 class _TensorState(Mapping[str, Any]):
-    def __init__(self, engine: Engine, group: Group, tensor: Tensor) -> None:
-        self._engine, self._group, self._tensor = engine, group, tensor
+    def __init__(self, runtime: Runtime, tensor: Tensor) -> None:
+        self._runtime, self._tensor = runtime, tensor
 
     def __getitem__(self, name: str) -> Any:
-        engine, tensor = self._engine, self._tensor
-        counts, stores = counts_of(engine, self._group, tensor), stores_of(engine, tensor)
+        runtime, tensor = self._runtime, self._tensor
+        counts, stores = counts_of(runtime, tensor), stores_of(runtime, tensor)
         if name in stores:
-            return shown(engine, tensor, stores[name])
+            return shown(tensor, stores[name])
         if name in counts:
             return counts[name]
-        advice = suggest(str(name), self) if engine.counts.of(tensor) else "State is made by the tensor's first step."
+        advice = suggest(str(name), self) if runtime.counts.of(tensor) else "State is made by the tensor's first step."
         raise UnknownName(f'"{tensor.name}" has no state {name!r}. {advice}')
 
     def __contains__(self, name: object) -> bool:
         return name in list(self)
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*count_names(self._group), *stores_of(self._engine, self._tensor)])
+        return iter([*counts_of(self._runtime, self._tensor), *stores_of(self._runtime, self._tensor)])
 
     def __len__(self) -> int:
         return len(list(iter(self)))

@@ -11,11 +11,11 @@ from .. import inspection, rules
 from ..backends.llvm.jit import host
 from ..backends.llvm.threads import default_threads
 from ..inspection.checking import DTYPES, check_showing
-from ..inspection.dry import dry_engine
+from ..inspection.dry import dry_runtime
 from ..inspection.emitting import as_one_file
 from ..inspection.words import counted, paragraphs, section, size, table
 from ..language.rule import Rule, layers_of, title_of
-from ..runtime.engine import Engine
+from ..runtime.runtime import Runtime
 from .loading import failure, load_rule
 from .peers import arguments_for, load_peer
 from .terminal import print_code, progress
@@ -123,5 +123,5 @@ def _step_options(options: Namespace) -> dict[str, Any]:
     return {name: getattr(options, name) for name in ("state_dtype", "rounding", "zero_grads", "skip_nonfinite")}
 
 
-def _planned(options: Namespace, target: str) -> Engine:
-    return dry_engine(_rule(options), target, options.dtype, options.shape, **_step_options(options))
+def _planned(options: Namespace, target: str) -> Runtime:
+    return dry_runtime(_rule(options), target, options.dtype, options.shape, **_step_options(options))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
 import numpy as np
 
-from ..inspection.dry import dry_engine
+from ..inspection.dry import dry_runtime
 from ..inspection.explanation import bytes_moved
 from ..inspection.words import size
 from ..language import Expr, Rule, State, rule
@@ -45,7 +45,7 @@ class _Runner:
         arrays: list[Any] = [np.asarray(random.standard_normal(shape, np.float32), dtype) for _ in range(2)]
         param, grad = to_device(arrays) if backend == "opencl" else arrays
         optimizer = Optimizer(param, rule, **options)
-        self.engine, self._step = optimizer._engine, optimizer.bind(grad)
+        self.runtime, self._step = optimizer._runtime, optimizer.bind(grad)
         self._wait = param.queue.finish if backend == "opencl" else lambda: None
 
     def __call__(self) -> tuple[float, float]:
@@ -53,13 +53,13 @@ class _Runner:
         start = time.perf_counter()
         self._step()
         self._wait()
-        return time.perf_counter() - start, bytes_moved(self.engine.preview().program)
+        return time.perf_counter() - start, bytes_moved(self.runtime.preview())
 
 
 def measure(
     rule: Rule, backend: str, dtype: str, shape: Shape, steps: int, threads: int | None, **options: Any
 ) -> Timing:
-    planned = bytes_moved(dry_engine(rule, backend, dtype, shape, **options).preview().program)
+    planned = bytes_moved(dry_runtime(rule, backend, dtype, shape, **options).preview())
     needed = 2 * planned + 8 * math.prod(shape)
     if hasattr(os, "sysconf") and needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise MemoryError(
@@ -72,4 +72,4 @@ def measure(
     own, plain = zip(*[(runner(), mover()) for _ in progress(range(_WARM_UP + steps))][_WARM_UP:], strict=True)
     seconds, moved = map(statistics.median, zip(*own, strict=True))
     speeds = (statistics.median(nbytes / taken for taken, nbytes in turns) for turns in (own, plain))
-    return Timing(runner.engine.backend.device, seconds, moved, *speeds)
+    return Timing(runner.runtime.backend.device, seconds, moved, *speeds)

@@ -13,6 +13,8 @@ from .opencl_expressions import TYPES, Code, lane_numbers, literal, primitive, s
 from .opencl_names import OpenclNames
 from .render import comment, template, with_source_lines
 
+OFFSET_BITS = 40  # of a position in a table. The bits above tell the host which buffer it lies in.
+
 _STORES = ("store", "store_run", "scatter")
 _COUNTERS = ("tile", "row", "column", "repeat")
 _LONGEST_INLINED = 56  # characters, which also bounds how deeply brackets nest
@@ -109,6 +111,7 @@ class _Writer:
             name=self.name,
             streams=self.streams,
             job_words=kernel.job_words,
+            offset_mask=f"{2**OFFSET_BITS - 1:#x}",
             lanes=kernel.lanes,
             team=kernel.team,
             rows=self.range(kernel.rows),
@@ -123,7 +126,7 @@ class _Writer:
 
     def header(self) -> list[str]:
         kernel = self.kernel
-        words = ["its first tile", "each buffer's offset in bytes", *kernel.fields]
+        words = ["its first tile", f"each buffer's offset in bytes (low {OFFSET_BITS} bits)", *kernel.fields]
         arguments = {"table": f"from word first_job, a row for each of the jobs (tensors): {', '.join(words)}"}
         for names, stream in zip(self.streams, kernel.streams, strict=True):
             arguments[names.buffer] = f"{stream.label}: {stream.dtype}, {'written' if stream.written else 'only read'}"

@@ -3,7 +3,7 @@
 Beside the primitives, a body's graph has these ops:
 
     read        `attr` is (operand, offset): the operand's element, or the one `offset` places after it
-    field       `attr` names a whole number that the engine gives for each tensor
+    field       `attr` names a whole number that the runtime gives for each tensor
     position    uint32: the low (`attr` 0) or high (`attr` 1) half of the element's index in the whole tensor
     active      false in the lanes past the end
     fold(x)     the sum of `x` over the repeats of a sparse row
@@ -23,7 +23,7 @@ from .kernel import IDENTITY
 
 
 class Operand(NamedTuple):
-    """An array that a loop reads or writes. The engine finds it by `role` and `name`."""
+    """An array that a loop reads or writes. The runtime finds it by `role` and `name`."""
 
     role: str
     name: Hashable
@@ -87,9 +87,10 @@ class Body:
 
 
 def utility(job: str, kind: str, wide: str, target: int = ELEMENT) -> Body:
-    """A loop over scratch memory: "fill" with the identity of `kind`, "copy", or "total" into the extent `target`."""
+    """A loop over scratch memory: "fill" with the identity of `kind`, "copy" to state, or "total" into `target`."""
     body = Body(job if job == "copy" else f"{job}_{kind}", ELEMENT, wide, notes=("bookkeeping between passes",))
-    source, result = Operand("source", None, wide, ELEMENT, "parts"), Operand("result", None, wide, target, "result")
+    source = Operand("source", None, wide, ELEMENT, "parts")
+    result = Operand("state" if job == "copy" else "result", None, wide, target, "result")
     if job == "total":
         body.sums[result] = kind, body.read(source).node
     else:

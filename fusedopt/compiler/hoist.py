@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..language.extents import STEP
 from ..language.graph import Node, live
 from ..language.ops import OPS
@@ -10,6 +12,8 @@ from ..language.recorder import Reads
 from ..language.trace import Trace
 
 _WORDS = {"add": "{}_plus_{}", "sub": "{}_minus_{}", "mul": "{}_times_{}", "div": "{}_over_{}", "neg": "minus_{}"}
+# NumPy gives Python's bits for these. Its other functions are its own, and differ from one CPU to the next.
+_EXACT = {"add", "sub", "mul", "div", "neg", "abs", "sqrt", "where", "lt", "le", "eq", "ne", "and", "or", "xor", "not"}
 
 Evaluate = Callable[[Sequence[float], Sequence[int], int, float], tuple[float, ...] | None]
 
@@ -26,10 +30,39 @@ class Hoisted:
         self._inline = exponents if trace.reads == Reads.SHAPE else set(nodes)
         wanted = [node for node in nodes if node.extent == STEP and not self.is_literal(node)]
         self.scalars = {node: i for i, node in enumerate(dict.fromkeys([*wanted, *trace.fills.values()]))}
+        self._guards, self._nodes = trace.guards, live([*trace.guards, *self.scalars])
         self.evaluate = _compile(trace.guards, list(self.scalars))
 
     def is_literal(self, node: Node) -> bool:
         return node.op == "const" and node in self._inline
+
+    def evaluate_rows(self, hyper: np.ndarray, counts: np.ndarray, firsts: np.ndarray, grad_scale: float) -> Any:
+        """`evaluate` for many rows at once, with the same bits. What is alike in all of them stays a Python number."""
+        known: dict[Node, Any] = {}
+        with np.errstate(all="ignore"):
+            for node in self._nodes:
+                operands = [known[arg] for arg in node.args]
+                if node.op in ("hyper", "count"):
+                    each = hyper[node.attr] if node.op == "hyper" else counts[firsts + node.attr] + 0.0
+                    value = each[0].item() if each.tobytes() == each[:1].tobytes() * len(each) else each
+                elif not operands:
+                    value = grad_scale if node.op == "grad_scale" else node.attr
+                elif np.ndarray not in map(type, operands):
+                    value = OPS[node.op].on_host(*operands)
+                elif node.op in _EXACT:
+                    value = OPS[node.op].numpy(*operands)
+                else:
+                    columns = (x.tolist() if type(x) is np.ndarray else [x] * len(firsts) for x in operands)
+                    value = np.array(list(map(OPS[node.op].on_host, *columns)))
+                known[node] = value
+                if node in self._guards:
+                    differs = value != self._guards[node]
+                    if differs.any() if type(value) is np.ndarray else differs:
+                        return None
+        table = np.empty((len(firsts), len(self.scalars)))
+        for node, column in self.scalars.items():
+            table[:, column] = known[node]
+        return table
 
 
 def label_of(node: Node, depth: int = 3) -> str:

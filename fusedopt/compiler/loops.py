@@ -237,7 +237,7 @@ class _Loops:
                 node.attr = streams.setdefault(node.attr[0], len(streams)), node.attr[1]
             elif isinstance(node.attr, Operand):
                 node.attr = streams.setdefault(node.attr, len(streams))
-        is_pass = body.extent == ELEMENT and not any(operand.role == "result" for operand in streams)
+        is_pass = body.extent == ELEMENT and not any(operand.role in ("source", "result") for operand in streams)
         kernel = Kernel(
             name=body.name,
             notes=(*body.notes, "layout: " + ("one flat run" if self._rank == 1 else f"{self._rank} dimensions")),

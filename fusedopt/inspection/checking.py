@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..language.errors import RuleError
-from ..language.extents import ELEMENT, MODEL, Shape
+from ..language.extents import ELEMENT, Shape
 from ..language.graph import live
 from ..language.rule import Definition, Rule, as_rule, layers_of, title_of
-from ..optimizer import Optimizer
-from ..runtime.options import one_of
-from ..runtime.state import model_slot
+from ..runtime.options import Options, one_of
+from ..runtime.runtime import Runtime, runtime_for
 from ..runtime.tensors import FLOATS
 from ..transfer import to_device
+from ..trees import flatten
 from . import suspects
 from .branches import Branches
 from .diagnosis import fault_blocks
@@ -118,7 +118,7 @@ def check_showing(
 
 def _warnings(rule: Rule, branches: Branches, jumps: list[Counts]) -> list[str]:
     def stepper(weights: list[np.ndarray]) -> Any:
-        return functools.partial(_step, Optimizer(weights, rule, backend="numpy"))
+        return functools.partial(_step, _runtime(weights, rule, "numpy"))
 
     warnings, shapes = suspects.in_the_text(branches), _taken(rule, suspects.PROBES)[0]
     maximizes = any(value is True for name, value in branches.first.hyper.items() if name.endswith("maximize"))
@@ -128,16 +128,20 @@ def _warnings(rule: Rule, branches: Branches, jumps: list[Counts]) -> list[str]:
     return [f"Warning: {warning}" for warning in warnings]
 
 
-def _jump(optimizer: Optimizer, counts: Counts | None) -> None:
+def _runtime(weights: Any, rule: Any, backend: str) -> Runtime:
+    return runtime_for(flatten(weights), rule, Options(), backend)
+
+
+def _jump(runtime: Runtime, counts: Counts | None) -> None:
     """As if the steps up to `counts` had been taken. A rule that has not run yet must still start its state."""
     if counts:
-        own = optimizer._engine.counts.by_tensor
+        own = runtime.counts.by_tensor
         own[...] = np.where(own > 0, np.maximum(counts, 1), 0)
 
 
-def _step(optimizer: Optimizer, grads: list[np.ndarray], counts: Counts | None) -> None:
-    _jump(optimizer, counts)
-    optimizer.step(grads)
+def _step(runtime: Runtime, grads: list[np.ndarray], counts: Counts | None) -> None:
+    _jump(runtime, counts)
+    runtime.step(grads)
 
 
 def _report(
@@ -189,7 +193,7 @@ def _absence(backend: str, dtype: str) -> str | None:
         return "the device has no float64"
     try:
         param, grad = to_device([np.ones(1, np.float32)] * 2)
-        Optimizer(param, _SIMPLEST, backend=backend).step(grad)
+        _runtime([param], _SIMPLEST, backend).step([grad])
     except RuntimeError as error:
         return f"it cannot build even `p - g` here. {' '.join(str(error).split()).removesuffix('.')}"
     return None
@@ -214,7 +218,7 @@ def _taken(rule: Rule, candidates: Sequence[Shape]) -> tuple[list[Shape], list[E
     shapes, refusals = [], list[Exception]()
     for shape in candidates:
         try:
-            Optimizer(np.zeros(shape, np.float32), rule, backend="numpy")
+            _runtime([np.zeros(shape, np.float32)], rule, "numpy")
             shapes.append(shape)
         except (RuleError, ValueError) as refusal:
             refusals.append(refusal)
@@ -241,17 +245,17 @@ def _run(
             tree[f"shape {shape}"] = values.astype(dtype, order="F" if shape == SHAPES[-1] else "C")
         return to_device(tree) if backend == "opencl" else tree
 
-    optimizer = Optimizer(drawn(case.weights), rule, backend=backend)
+    runtime = _runtime(drawn(case.weights), rule, backend)
     for step, counts in [*((step + 1, None) for step in range(case.steps)), *((own[0] + 1, own) for own in jumps)]:
-        _jump(optimizer, counts)
+        _jump(runtime, counts)
         grads = drawn(case.gradients, case.zeros)
-        shares = shares_of(optimizer._engine, list(grads.values()))
+        shares = shares_of(runtime, list(grads.values()))
         exact = Reference(shares, exact=True)
         expected = list(_expected(exact, Reference(shares, exact=False)))
         if not all(np.isfinite(own.after).all() for own in expected):
             for block in fault_blocks(exact)[:1]:
                 faults.setdefault(block[1], section(f"With {case.name}, on step {step}, even in float64:", block))
-        optimizer.step(grads)
+        runtime.step(list(grads.values()))
         for own in expected:
             got = own.share.state(own.slot) if own.slot else own.share.weight()
             stored, name = (own.share.tensor.compute, f"s.{own.slot}") if own.slot else (dtype, "p")
@@ -269,7 +273,7 @@ def _expected(exact: Reference, rounded: Reference) -> Iterator[Expected]:
         yield Expected(share, None, share.weight(), result, ties)
         for slot, values in zip(trace.stores, stored, strict=True):
             extent = trace.slots[slot].extent
-            key = model_slot(share.cohort.group, slot) if extent == MODEL else (share, slot)
+            key = share.runtime.state.key_of(share.tensor, slot, trace.slots[slot])
             if key not in decided:
                 decided.add(key)
                 yield Expected(share, slot, np.array(share.state(slot)), values, ties if extent == ELEMENT else False)

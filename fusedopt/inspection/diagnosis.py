@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..language.extents import ELEMENT, has_axes
-from ..runtime.engine import Engine
 from ..runtime.journal import some_names
+from ..runtime.runtime import Runtime
 from .blame import Blame, Fault
 from .reference import Reference
 from .shares import Share, shares_of
@@ -17,14 +17,14 @@ LOST_SHARE = 0.01  # some updates are always too small to show; fewer than this 
 _FLOAT64_NOISE = 2.0**-48
 
 
-def diagnose(engine: Engine, grads: Sequence[Any]) -> Verdict:
+def diagnose(runtime: Runtime, grads: Sequence[Any]) -> Verdict:
     """Changes nothing. Bad gradients and hyperparameters raise what they would in a step."""
-    with engine.lock, np.errstate(all="ignore"):
-        shares = shares_of(engine, grads)
+    with runtime.lock, np.errstate(all="ignore"):
+        shares = shares_of(runtime, grads)
         nonfinite, zero = _gradients(shares)
         # These lead, as an infinite gradient can spoil other tensors through a finite value, such as a scale of zero.
         blocks = [section("Gradients that arrive with NaN or infinity:", some(nonfinite))]
-        if nonfinite and engine.options.skip_nonfinite:
+        if nonfinite and runtime.options.skip_nonfinite:
             blocks += [["skip_nonfinite would skip this step."]]
         else:
             reference = Reference(shares, exact=False)
@@ -74,7 +74,7 @@ def _gradients(shares: Sequence[Share]) -> tuple[list[list[str]], list[list[str]
 def _held(share: Share) -> Iterator[str]:
     """State that still has its starting value is the rule's own choice, even if that is infinite."""
     arrays = [("p", ELEMENT)] + [(name, slot.extent) for name, slot in share.trace.slots.items()]
-    for i, (name, extent) in enumerate(arrays if share.engine.counts.of(share.tensor) else arrays[:1]):
+    for i, (name, extent) in enumerate(arrays if share.runtime.counts.of(share.tensor) else arrays[:1]):
         values = share.state(name).astype(share.compute if extent == ELEMENT else "float64") if i else share.weight()
         if found := _count(share, values, ~np.isfinite(values), extent):
             yield f'{f"s.{name}" if i else name} of "{share.tensor.name}": {found}'
@@ -88,7 +88,7 @@ def _roundings(reference: Reference, exact: Reference) -> tuple[list[list[str]],
         stored = computed.astype(tensor.dtype).astype(tensor.compute)
         if found := _count(share, computed, np.isfinite(computed) & ~np.isfinite(stored)):
             overflows.append([f'"{tensor.name}" is {tensor.dtype}, which cannot hold {found}'])
-        is_narrow = tensor.dtype != tensor.compute and share.engine.options.rounding == "nearest"
+        is_narrow = tensor.dtype != tensor.compute and share.runtime.options.rounding == "nearest"
         update = wanted - before
         moving = abs(update) > _FLOAT64_NOISE * abs(before)
         stuck = moving & ((stored if is_narrow else computed.astype(tensor.compute)) == before)

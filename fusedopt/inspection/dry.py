@@ -1,4 +1,4 @@
-"""An engine with no arrays and no device, which plans and renders a step but cannot take one."""
+"""A runtime with no arrays and no device, which plans and renders a step but cannot take one."""
 
 import math
 import operator
@@ -14,9 +14,8 @@ from ..codegen import llvm, nvptx, opencl
 from ..compiler.kernel import Kernel, Target
 from ..compiler.layout import dense_strides
 from ..language.extents import Shape
-from ..optimizer import describe, group
-from ..runtime.engine import Engine
 from ..runtime.options import Options, one_of
+from ..runtime.runtime import Runtime, runtime_for
 from ..runtime.tensors import FLOATS
 
 TARGETS = {"llvm": "llvm", "opencl": "opencl", "nvvm": "cuda", "ptx": "cuda"}  # and the back end of each
@@ -61,14 +60,13 @@ class DryBackend(HostBackend):
         return host().assembly(llvm.render(kernel, annotated=False)) if self.name == "llvm" else _refuse()
 
 
-def dry_engine(rule: Any, target: str, dtype: Any, shape: Any, **options: Any) -> Engine:
+def dry_runtime(rule: Any, target: str, dtype: Any, shape: Any, **options: Any) -> Runtime:
     """For one dense parameter."""
     one_of("target", target, tuple(TARGETS))
     dtype, shape = float_name(dtype), checked_shape(shape)
     backend = DryBackend(TARGETS[target])
     param = backend.allocate([math.prod(shape) * ITEMSIZE[dtype]])[0].part(0, dtype, shape, dense_strides(shape))
-    tensors = [describe(backend, 0, "0", param)]
-    return Engine(backend, [param], tensors, group(rule, tensors), Options.checked(**options))
+    return runtime_for({"0": param}, rule, Options.checked(**options), backend)
 
 
 def float_name(dtype: Any) -> str:

@@ -1,93 +1,99 @@
 """`opt.explain`: the plan of a step, in words."""
 
 import functools
+import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ..compiler.plan import NONFINITE, Stage, model_key
 from ..language.extents import ELEMENT, MODEL, TENSOR, canonical, describe
 from ..language.formula import formula, place_of
 from ..language.graph import Node, live
 from ..rules import checks
-from ..runtime.cohorts import Cohort, Path
-from ..runtime.engine import Engine, Step
-from ..runtime.jobs import Job, Part
 from ..runtime.journal import branch, some_names
-from ..runtime.program import Program
+from ..runtime.paths import Path
+from ..runtime.program import Commit, Exchange, Program
+from ..runtime.runtime import Runtime
+from ..runtime.tables import Entry, KernelCall
 from ..runtime.tensors import Tensor
-from .listing import is_pass, jobs_by_kernel
+from .listing import calls_by_kernel, is_pass
 from .words import MOST_ITEMS, Text, counted, paragraphs, section, size, some, table
 
 
-def explain(engine: Engine) -> Text:
+def explain(runtime: Runtime) -> Text:
     """Of the latest step or, before any, of the next."""
-    with engine.lock:
-        step, backend = engine.preview(), engine.backend
-        titles = ", ".join(dict.fromkeys(group.title for group in engine.groups))
+    with runtime.lock:
+        program, backend = runtime.preview(), runtime.backend
+        titles = ", ".join(dict.fromkeys(group.title for group in runtime.groups))
         threads = f", up to {counted(backend.threads, 'thread')}" if hasattr(backend, "threads") else ""
         opening = [
-            f"{titles}: {counted(len(engine.tensors), 'tensor')}, {counted(_values(engine.tensors), 'value')}.",
-            f"The {'latest' if engine.latest else 'next'} step, with the {backend.name} back end on {backend.device}"
+            f"{titles}: {counted(len(runtime.tensors), 'tensor')}, {counted(_values(runtime.tensors), 'value')}.",
+            f"The {'latest' if runtime.latest else 'next'} step, with the {backend.name} back end on {backend.device}"
             f"{threads}.",
         ]
-        plans = _plans(step)
+        plans = _plans(program)
         return Text(
             paragraphs(
                 opening,
                 *plans[:MOST_ITEMS],
                 [f"And {counted(len(plans) - MOST_ITEMS, 'more plan')}."] * (len(plans) > MOST_ITEMS),
-                section("Kernels, in the order of kernels():", some(_kernels(step.program), 32)),
-                section("Memory:", _memory(engine, step.program)),
-                section("State that may be larger than it needs to be:", some(_oversized(step.program))),
-                section("Slow paths:", list(some(_slow_paths(engine, step.program))) or ["none"]),
+                section("Kernels, in the order of kernels():", some(_kernels(program), 32)),
+                section("The program:", some(_instructions(program), 32)),
+                section("Memory:", _memory(runtime, program)),
+                section("State that may be larger than it needs to be:", some(_oversized(program))),
+                section("Slow paths:", list(some(_slow_paths(runtime, program))) or ["none"]),
             )
         )
 
 
 def bytes_moved(program: Program) -> float:
     """By the passes of one step. For sparse rows it is the most that the step has room for."""
-    return sum(job.values * job.looped.kernel.bytes_per_element for jobs in program.launches for job in jobs)
+    return sum(
+        job.values * len(own) * call.kernel.bytes_per_element for call in program.calls for job, _, own in call.work
+    )
 
 
 def _values(tensors: Sequence[Tensor]) -> int:
     return sum(math.prod(tensor.shape) for tensor in tensors)
 
 
-def _plans(step: Step) -> list[list[str]]:
+def _plans(program: Program) -> list[list[str]]:
     """Tensors whose plans read alike are listed together, with the hoisted values of the first."""
-    alike: dict[object, list[tuple[Part, Cohort]]] = {}
-    for part, cohort in zip(step.program.parts, step.cohorts, strict=True):
-        assert part.path
-        key = (cohort.group, *_stages(part), *_branches(part.path))
-        alike.setdefault(key, []).append((part, cohort))
-    plans = []
-    for members in alike.values():
-        part, cohort = members[0]
-        assert part.path
-        tensors = sorted((tensor for own, _ in members for tensor in own.tensors), key=lambda tensor: tensor.index)
-        whose = f' (as for "{part.tensors[0].name}")' if len(members) > 1 else ""
+    alike: dict[object, list[Entry]] = {}
+    texts: dict[object, tuple[str, ...]] = {}
+    for entry in program.entries:
+        assert entry.path
+        if (key := (entry.path, len(entry.tensor.shape))) not in texts:
+            texts[key] = (*_stages(entry), *_branches(entry.path))
+        alike.setdefault((entry.tensor.group, texts[key]), []).append(entry)
+    plans, scalars = [], program.scalars
+    for entries in alike.values():
+        first, rows = entries[0], {scalars.row_of[entry.index] for entry in entries}
+        assert first.path
+        whose = f' (as for "{first.tensor.name}")' if len(rows) > 1 else ""
+        hoisted = _hoisted(first.path, scalars.numbers[scalars.offsets[scalars.row_of[first.index]] :])
         lines = [
-            *_stages(part),
-            *section(f"Hoisted out of the loops, once a step in float64{whose}:", _hoisted(part.path, cohort)),
-            *section("This plan holds while:", some([[line] for line in _branches(part.path)], 16)),
+            *_stages(first),
+            *section(f"Hoisted out of the loops, once a step in float64{whose}:", hoisted),
+            *section("This plan holds while:", some([[line] for line in _branches(first.path)], 16)),
         ]
-        plans.append(section(f"{part.path.title} for {some_names(tensors)}:", lines))
+        plans.append(section(f"{first.path.title} for {some_names(_in_order(entries))}:", lines))
     return plans
 
 
-def _stages(part: Part) -> Iterator[str]:
-    ndim = len(part.tensors[0].shape)
-    loaded = {node for stage in part.stages for node in stage.nodes() if node.op == "reduce"}
-    for stage in part.stages:
+def _stages(entry: Entry) -> Iterator[str]:
+    ndim, stages = len(entry.tensor.shape), entry.pipeline.stages
+    loaded = {node for stage in stages for node in stage.nodes() if node.op == "reduce"}
+    for stage in stages:
         if stage.extent == ELEMENT:
             arrays = [node.label for node in stage.nodes() if node.extent == ELEMENT and not node.args and node.label]
             title = f"Pass {stage.number} reads {', '.join(arrays) or 'nothing'}:"
         else:
             title = f"A small stage, with one value {_for_each(stage.extent, ndim)}:"
         yield from section(title, _work(stage, loaded, ndim))
-    if not part.stages:
+    if not stages:
         yield "No pass: this step changes nothing."
 
 
@@ -116,10 +122,9 @@ def _spelled(node: Node, depth: int = 3) -> str:
     return f"{node.label} = {formula(node, depth)}" if node.label else formula(node, depth)
 
 
-def _hoisted(path: Path, cohort: Cohort) -> Iterator[str]:
-    values = [f" = {value:.6g}" for value in cohort.scalars] if cohort.path is path else None  # it may have moved on
+def _hoisted(path: Path, values: Sequence[float]) -> Iterator[str]:
     computed = [(node, i) for node, i in path.hoisted.scalars.items() if node.args and node.dtype == "float"]
-    return some([[_spelled(node, 6) + (values[i] if values else "")] for node, i in computed], 24)
+    return some([[f"{_spelled(node, 6)} = {values[i]:.6g}"] for node, i in computed], 24)
 
 
 def _branches(path: Path) -> list[str]:
@@ -135,37 +140,57 @@ def _branches(path: Path) -> list[str]:
 
 def _kernels(program: Program) -> list[list[str]]:
     blocks = []
-    for number, jobs in enumerate(jobs_by_kernel(program)):
-        kernel = jobs[0].looped.kernel
+    for number, calls in enumerate(calls_by_kernel(program)):
+        kernel = calls[0].kernel
         moved = f", {kernel.bytes_per_element:g} bytes an element" * bool(kernel.bytes_per_element)
-        title, tensors = f"[{number}] {kernel.name}, {kernel.notes[0]}{moved}", _tensors(jobs)
+        title, tensors = f"[{number}] {kernel.name}, {kernel.notes[0]}{moved}", _tensors(calls)
         users = f"{'shared by' if len(tensors) > 1 else 'used by'} {some_names(tensors, 6)}"
         blocks.append(section(title, [*kernel.notes[1:], users]) if tensors else [title])
     return blocks
 
 
-def _tensors(jobs: Sequence[Job]) -> list[Tensor]:
-    return sorted({job.tensor for job in jobs if job.tensor}, key=lambda tensor: tensor.index)
+def _instructions(program: Program) -> list[list[str]]:
+    numbers = {call: number for number, calls in enumerate(calls_by_kernel(program)) for call in calls}
+    lines = []
+    for i, each in enumerate(program.instructions):
+        lines += ["Unless a gradient is not finite:"] * (i == program.writes_from and bool(program.predicate))
+        if isinstance(each, KernelCall):
+            lines.append(f"Kernel [{numbers[each]}]")
+        elif isinstance(each, Exchange):
+            lines.append(f"Exchange: {counted(len(each.totals), 'total')}")
+        elif isinstance(each, Commit):
+            lines.append("Commit: advances the counts")
+        else:
+            lines.append(f"Scalars: the hoisted values, in {counted(len(each.ranks), 'row')}")
+    runs = [(line, len(list(run))) for line, run in itertools.groupby(lines)]
+    return [[line if times == 1 else f"{line}, in {times:,} launches"] for line, times in runs]
 
 
-def _memory(engine: Engine, program: Program) -> list[str]:
-    stores = {store: name for tensor in engine.tensors for name, store in tensor.slots.items()}
+def _tensors(calls: Sequence[KernelCall]) -> list[Tensor]:
+    return _in_order(entry for call in calls for job, _, own in call.work if job.stage for entry in own)
+
+
+def _in_order(entries: Iterable[Entry]) -> list[Tensor]:
+    return sorted({entry.tensor for entry in entries}, key=lambda tensor: tensor.index)
+
+
+def _memory(runtime: Runtime, program: Program) -> list[str]:
+    stores = {store: name for tensor in runtime.tensors for name, store in tensor.slots.items()}
     state = Counter[str]()
     for store, name in stores.items():
         state[f"  {name}, {store.format}"] += sum(view.nbytes for view in store.views)
-    jobs = [job for own in program.launches for job in own]
-    is_sparse = any(job.looped.kernel.repeats for job in jobs)
-    moved, total, values = bytes_moved(program), state.total(), max(_values(engine.tensors), 1)
+    is_sparse = any(call.kernel.repeats for call in program.calls)
+    moved, total, values = bytes_moved(program), state.total(), max(_values(runtime.tensors), 1)
     each = (
         "at most, for the listed rows"
         if is_sparse
-        else f"{moved / max(_values(_tensors(jobs)), 1):.4g} bytes an element"
+        else f"{moved / max(_values(_tensors(program.calls)), 1):.4g} bytes an element"
     )
     return table(
         [
             ["state", size(total), f"{total / values:.4g} bytes an element"],
             *([name, size(nbytes), ""] for name, nbytes in state.items()),
-            ["scratch", size(program.scratch_bytes), ""],
+            ["scratch", size(sum(own.scratch_bytes for own in program.tables)), ""],
             ["moved a step", size(moved), each],
         ]
     )
@@ -174,9 +199,7 @@ def _memory(engine: Engine, program: Program) -> list[str]:
 def _oversized(program: Program) -> list[list[str]]:
     """State that has a value for each element, though this step's math does not tell the elements apart."""
     found: dict[tuple[str, str], None] = {}
-    for part in program.parts:
-        assert part.path
-        trace, ndim = part.path.trace, len(part.tensors[0].shape)
+    for trace, ndim in dict.fromkeys((e.path.trace, len(e.tensor.shape)) for e in program.entries if e.path):
         for name, node in trace.stores.items():
             if trace.slots[name].extent != ELEMENT or name in trace.starts or name in trace.started:
                 continue
@@ -190,17 +213,17 @@ def _oversized(program: Program) -> list[list[str]]:
     return [[f"s.{n} has a value for each element, but is given only one for each {per}. {advice}"] for n, per in found]
 
 
-def _slow_paths(engine: Engine, program: Program) -> list[list[str]]:
-    reasons: dict[str, list[Job]] = {}
-    for job in (job for jobs in program.launches for job in jobs if is_pass(job)):
-        if job.layout.slow:
-            reasons.setdefault(job.layout.slow, []).append(job)
-    lines = [f"{some_names(_tensors(jobs), 6)}: {reason}" for reason, jobs in reasons.items()]
-    if engine.backend.name == "numpy":
+def _slow_paths(runtime: Runtime, program: Program) -> list[list[str]]:
+    reasons: dict[str, list[Entry]] = {}
+    for job, _, entries in (item for call in program.calls for item in call.work):
+        if is_pass(job) and job.layout.slow:
+            reasons.setdefault(job.layout.slow, []).extend(entries)
+    lines = [f"{some_names(_in_order(entries), 6)}: {reason}" for reason, entries in reasons.items()]
+    if runtime.backend.name == "numpy":
         lines.append('all tensors: backend="numpy" interprets the kernels, and is meant for debugging')
-    if engine.backend.queued:
-        buffers = {param.base_data.int_ptr for param in engine.params if param.size}
-        if len(buffers) > len({tensor.dtype for tensor in engine.tensors}):
+    if runtime.backend.name == "opencl":
+        buffers = {param.base_data.int_ptr for param in runtime.params if param.size}
+        if len(buffers) > len({tensor.dtype for tensor in runtime.tensors}):
             lines.append(
                 f"the parameters lie in {len(buffers):,} buffers, and each costs a launch a pass. "
                 "fo.to_device packs a tree into few."

@@ -4,10 +4,11 @@ import functools
 
 from ..backends.protocol import Backend
 from ..compiler.kernel import Kernel
+from ..compiler.pipeline import Job
 from ..language.extents import ELEMENT
-from ..runtime.engine import Engine
-from ..runtime.jobs import Job
 from ..runtime.program import Program
+from ..runtime.runtime import Runtime
+from ..runtime.tables import KernelCall
 from .words import highlighted
 
 
@@ -45,17 +46,17 @@ class Listing:
         return f"<{self._backend.name} kernel: {kernel.name}, {kernel.notes[0]}{moved}>"
 
 
-def kernels(engine: Engine) -> list[Listing]:
+def kernels(runtime: Runtime) -> list[Listing]:
     """Of the latest step or, before any, of the next: the passes in order, then the small stages."""
-    return [Listing(engine.backend, jobs[0].looped.kernel) for jobs in jobs_by_kernel(engine.preview().program)]
+    return [Listing(calls[0].table.backend, calls[0].kernel) for calls in calls_by_kernel(runtime.preview())]
 
 
-def jobs_by_kernel(program: Program) -> list[list[Job]]:
+def calls_by_kernel(program: Program) -> list[list[KernelCall]]:
     """Kernels that differ only in the path that made them are one."""
-    groups: dict[object, list[Job]] = {}
-    for jobs in program.launches:
-        groups.setdefault(_code_of(jobs[0].looped.kernel), []).extend(jobs)
-    return sorted(groups.values(), key=lambda jobs: (not is_pass(jobs[0]), jobs[0].stage is None))
+    groups: dict[object, list[KernelCall]] = {}
+    for call in program.calls:
+        groups.setdefault(_code_of(call.kernel), []).append(call)
+    return sorted(groups.values(), key=lambda calls: (not is_pass(job := calls[0].work[0][0]), job.stage is None))
 
 
 def is_pass(job: Job) -> bool:

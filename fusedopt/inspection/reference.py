@@ -59,7 +59,7 @@ class Reference:
     def _dtype(self, share: Share, node: Node) -> str:
         if self._exact or node.extent == STEP:
             return "float64"
-        return share.compute if node.extent == ELEMENT else share.engine.backend.target.wide
+        return share.compute if node.extent == ELEMENT else share.tensor.backend.target.wide
 
     def _value(self, share: Share, node: Node, operands: list[np.ndarray], dtype: str) -> Any:
         if is_total(node):
@@ -78,7 +78,7 @@ class Reference:
         return OPS[node.op].numpy(*operands) if node.args else share.leaf(node, dtype)
 
     def _add_up_model(self) -> None:
-        """As in the engine, a term that is alike for all tensors is counted once."""
+        """As in the runtime, a term that is alike for all tensors is counted once."""
         pending: dict[Hashable, list[tuple[Share, Node]]] = {}
         claimed: dict[Hashable, Share] = {}
         for share in self.shares:

@@ -11,17 +11,15 @@ from ..checkpoint.view import shown
 from ..compiler.layout import dense_strides
 from ..compiler.noise import Noise
 from ..formats import FLOATS, ROUNDINGS, Narrow
-from ..language.extents import ELEMENT, MODEL, domain, varies
+from ..language.extents import ELEMENT, domain, varies
 from ..language.graph import Graph, Node, live
 from ..language.primitives import interpret
 from ..language.values import Value, leaf
-from ..runtime.cohorts import Cohort, Paths, Regroup, Roster
-from ..runtime.engine import Engine
-from ..runtime.feed import Intake
-from ..runtime.hyper import take_apart
 from ..runtime.options import refuse_unsound
+from ..runtime.paths import Path
+from ..runtime.runtime import Runtime
 from ..runtime.sparse import Rows
-from ..runtime.state import model_slot
+from ..runtime.step import Step
 from ..runtime.tensors import Tensor
 from ..transfer import to_host
 
@@ -30,15 +28,15 @@ from ..transfer import to_host
 class Share:
     """One tensor's part in a step. Its arrays are fetched when they are needed, and not kept."""
 
-    engine: Engine
-    cohort: Cohort
+    runtime: Runtime
+    step: Step
+    path: Path
     tensor: Tensor
     given: Any  # the gradient, as the user gave it
     inputs: dict[str, Any]
 
     def __post_init__(self) -> None:
-        assert self.cohort.path
-        self.path, self.trace = self.cohort.path, self.cohort.path.trace
+        self.trace = self.path.trace
         self.rows: np.ndarray | None = None  # of a sparse gradient: each once, in order
         self.shape = self.tensor.shape
         if isinstance(self.given, Rows):
@@ -46,7 +44,7 @@ class Share:
             self.rows, self._places = np.unique(listed, return_inverse=True)
             self.shape = (len(self.rows), *self.shape[1:])
         slots = {name: slot for name, slot in self.trace.slots.items() if slot.extent == ELEMENT}
-        is_double = any(self.engine.state.format_of(self.tensor, *item).name == "float64" for item in slots.items())
+        is_double = any(self.runtime.state.format_of(self.tensor, *item).name == "float64" for item in slots.items())
         self.compute = "float64" if is_double else self.tensor.compute
 
     def gradient(self, dtype: str) -> np.ndarray:
@@ -59,13 +57,13 @@ class Share:
 
     def weight(self) -> np.ndarray:
         """The parameter, with the digits that a master copy or a Kahan sum keeps beside it."""
-        engine, tensor = self.engine, self.tensor
-        stored = self.listed(engine.backend.fetch(engine.params[tensor.index]))
-        rounding, format = ROUNDINGS[engine.options.rounding], FLOATS[tensor.dtype]
+        runtime, tensor = self.runtime, self.tensor
+        stored = self.listed(tensor.backend.fetch(runtime.params[tensor.index]))
+        rounding, format = ROUNDINGS[runtime.options.rounding], FLOATS[tensor.dtype]
         store = rounding.companion and tensor.slots.get(rounding.companion.slot)
         if not store or not isinstance(format, Narrow):
             return stored.astype(tensor.compute)
-        kept = self.listed(engine.backend.fetch(engine.backend.array(store.views[0])))
+        kept = self.listed(tensor.backend.fetch(tensor.backend.array(store.views[0])))
         return _in_primitives(
             lambda *values: rounding.read(format, *values),
             stored.view(format.stored),
@@ -73,13 +71,12 @@ class Share:
         )
 
     def state(self, name: str) -> np.ndarray:
-        engine, extent = self.engine, self.trace.slots[name].extent
-        shared = engine.state.model.get(model_slot(self.cohort.group, name)) if extent == MODEL else None
-        store = shared or self.tensor.slots.get(name)
-        if store and engine.state.is_used(self.tensor, store):
-            return self.listed(np.asarray(to_host(shown(engine, self.tensor, store))), extent)
+        runtime, extent = self.runtime, self.trace.slots[name].extent
+        store = runtime.state.held(self.tensor, name, self.trace.slots[name])
+        if store and runtime.state.is_used(self.tensor, store):
+            return self.listed(np.asarray(to_host(shown(self.tensor, store))), extent)
         fill = self.trace.fills.get(name)
-        return np.array(self.cohort.scalars[self.path.hoisted.scalars[fill]] if fill else 0.0)
+        return np.array(self.path.scalars(self.tensor, self.step)[self.path.hoisted.scalars[fill]] if fill else 0.0)
 
     def listed(self, values: np.ndarray, extent: int = ELEMENT) -> np.ndarray:
         """Those of a whole tensor's values that the step touches."""
@@ -91,21 +88,19 @@ class Share:
         return f"[{', '.join(str(i) if varies(extent, axis) else ':' for axis, i in enumerate(at)) or '()'}]"
 
     def leaf(self, node: Node, dtype: str) -> Any:
-        engine, tensor, op = self.engine, self.tensor, node.op
+        runtime, tensor, op = self.runtime, self.tensor, node.op
         if op in ("param", "grad", "state"):
             return self.weight() if op == "param" else self.gradient(dtype) if op == "grad" else self.state(node.attr)
         if op == "input":
-            return self.listed(engine.backend.fetch(self.inputs[node.attr]))
+            return self.listed(tensor.backend.fetch(self.inputs[node.attr]))
         if op == "size":
             return math.prod(domain(node.attr, self.shape))
         if op in ("uniform", "normal"):
             return self._noise(node)
         if op == "hyper":
-            floats: list[float] = []
-            take_apart(self.cohort.hyper.values(), floats)
-            return floats[node.attr]
+            return self.step.values_for(tensor).floats[node.attr]
         if op == "count":
-            return engine.counts.by_tensor[tensor.index, node.attr]
+            return runtime.counts.by_tensor[tensor.index, node.attr]
         return 1.0 if op == "grad_scale" else node.attr
 
     def _noise(self, node: Node) -> np.ndarray:
@@ -119,29 +114,24 @@ class Share:
             noise = Noise(key.view("uint64"), count.view("uint64"), low, high if math.prod(whole) > 2**32 else None)
             return (noise.uniform if node.op == "uniform" else noise.normal)(repr(node.attr), self.compute)
 
-        words = (np.int64(self.tensor.noise_key(self.engine.seed)), np.int64(self.engine.counts.of(self.tensor)))
+        words = (np.int64(self.tensor.noise_key(self.runtime.seed)), np.int64(self.runtime.counts.of(self.tensor)))
         return _in_primitives(draw, *words, index.astype(np.uint32), (index >> 32).astype(np.uint32))
 
 
-def shares_of(engine: Engine, grads: Sequence[Any]) -> list[Share]:
-    """Checks the step as the engine would. It traces afresh, so that the engine learns nothing from it."""
-    settings, tensors = engine.hyper.settings, engine.tensors
-    arrays = [*grads, *engine.params, *settings.arrays]
-    Intake(engine.backend, tensors, False).receive(arrays, settings.inputs, engine.state.spans)
-    present = [None if grad is None else isinstance(grad, Rows) for grad in grads]
-    paths, called = [Paths(group) for group in engine.groups], dict[int, Any]()
-    inputs: list[dict[str, Any]] = [{} for _ in tensors]
-    for (index, name), array in zip(settings.inputs, settings.arrays, strict=True):
+def shares_of(runtime: Runtime, grads: Sequence[Any]) -> list[Share]:
+    """Checks the step as the runtime would. The oldest tensor comes first, as it decides the model's state."""
+    step = runtime.begin()
+    runtime.checked_arrays(step, [*grads, *runtime.params, *step.settings.arrays])
+    inputs: list[dict[str, Any]] = [{} for _ in grads]
+    for (index, name), array in zip(step.settings.inputs, step.settings.arrays, strict=True):
         inputs[index][name] = array
-    while True:
-        cohorts = Roster(paths, present, settings, engine.counts, False).cohorts
-        try:
-            for cohort in cohorts:
-                path = cohort.advance(settings, called, 1.0)
-                refuse_unsound(cohort, path, bool(present[cohort.tensors[0].index]), engine.options, engine.counts)
-        except Regroup:
-            continue
-        return [Share(engine, c, t, grads[t.index], inputs[t.index]) for c in cohorts for t in c.tensors]
+    present = sorted((t for t in runtime.tensors if grads[t.index] is not None), key=lambda t: -runtime.counts.of(t))
+    shares = []
+    for tensor, path in runtime.paths_of(step, present).items():
+        grad, group = grads[tensor.index], runtime.groups[tensor.group]
+        refuse_unsound(tensor, group, path, isinstance(grad, Rows), runtime.options, runtime.counts)
+        shares.append(Share(runtime, step, path, tensor, grad, inputs[tensor.index]))
+    return shares
 
 
 def _in_primitives(function: Callable[..., Value], *arrays: Any) -> np.ndarray:

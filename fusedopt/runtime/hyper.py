@@ -2,17 +2,16 @@
 
 import contextlib
 import fnmatch
+import functools
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.protocol import Backend, Unusable
-from ..language.capture import snapshot
-from ..language.rule import Rule, layers_of, suggest, title_of
+from ..backends.protocol import Unusable
+from ..language.rule import Rule, as_rule, layers_of, suggest, title_of
 from ..language.trace import PerElement
 from ..trees import MAX_DEPTH, name_of
 from .tensors import Tensor
@@ -24,37 +23,67 @@ class UnknownName(KeyError, ValueError):
     __str__ = ValueError.__str__
 
 
-@dataclass(frozen=True)
-class PerTensor:
-    """A hyperparameter with a value for each tensor of a group."""
-
-    values: dict[int, Any]  # by the tensor's index; `PerElement` for an array
-    arrays: dict[int, Any]
+def hyperparameters_of(rule: Any) -> dict[str, Any]:
+    """Of a rule and its wrappers, from the inside out, by their full names."""
+    return {
+        layer.prefix + name: value for layer in layers_of(as_rule(rule))[::-1] for name, value in layer.hyper.items()
+    }
 
 
 class Group:
     """Tensors that share a rule and its hyperparameters."""
 
-    def __init__(self, label: str, rule: Rule, tensors: list[Tensor]) -> None:
-        self.label = label
-        self.tensors = tensors
-        self.layers = layers_of(rule)
-        self.functions = [snapshot(layer.definition.function) for layer in self.layers]
+    def __init__(self, label: str, rule: Rule, tensors: list[Tensor], given: Mapping[str, Any] | None = None) -> None:
+        """`given` has values in place of the rule's own."""
+        self.label, self.tensors, self.layers = label, tensors, layers_of(rule)
+        self.rule = tuple([layer.definition for layer in self.layers])  # equal for groups that differ only in values
         self.title = title_of(self.layers)
-        given = {layer.prefix + name: value for layer in self.layers[::-1] for name, value in layer.hyper.items()}
-        self.given = {name: _frozen(name, value) for name, value in given.items()}
+        self.given = {name: _frozen(name, v) for name, v in (hyperparameters_of(rule) | dict(given or {})).items()}
+
+
+def grouped(rule: Any, tensors: list[Tensor]) -> list[Group]:
+    """`rule` is one for all tensors, or a dict of patterns to rules."""
+    rules = rule if isinstance(rule, Mapping) else {"*": rule}
+    if not all(isinstance(pattern, str) for pattern in rules):
+        raise TypeError(f'the keys of a dict of rules are patterns such as "*.bias", but these are {list(rules)}.')
+    members: list[list[Tensor]] = [[] for _ in rules]
+    for tensor, i in zip(tensors, first_matches(list(rules), [t.name for t in tensors], "the rules"), strict=True):
+        if i is None:
+            raise ValueError(f'no pattern in the rules matches "{tensor.name}". Add one, or end with "*".')
+        members[i].append(tensor)
+        tensor.group = i
+    return [Group(pattern, as_rule(rules[pattern]), own) for pattern, own in zip(rules, members, strict=True)]
 
 
 Changes = Mapping[Group, Mapping[str, Any]]
+Inputs = tuple[tuple[int, str], ...]  # the tensor and the name of each hyperparameter that is an array
+
+
+class Values(NamedTuple):
+    """The hyperparameters that some tensors of a group share."""
+
+    named: dict[str, Any]  # floats, static values, schedules, tuples of those, or `PerElement`
+    floats: list[float]  # those that a kernel gets at run time, in the tracer's order
+    form: tuple[Any, ...]  # the rest, which a trace depends on
+    schedules: list[str]  # the names of those that have one, and so are not in `floats` until a step resolves them
+
+
+def values_of(named: dict[str, Any]) -> Values:
+    floats: list[float] = []
+    form = _take_apart(named.values(), floats)
+    return Values(named, floats, form, [n for n, v in named.items() if type(v) is not float and _is_scheduled(v)])
 
 
 class Settings(NamedTuple):
     """All groups' hyperparameters at one moment."""
 
-    values: dict[Group, dict[str, Any]]  # floats, static values, schedules, tuples of those, or `PerTensor`
-    arrays: list[Any]  # the arrays among them
-    inputs: list[tuple[int, str]]  # the tensor and the name of each of those
-    split: object  # equal for settings that divide the tensors alike
+    values: list[Values]
+    has_schedules: bool
+    rows: list[int]  # which of `values` each tensor has. It is the same list for as long as it is equal.
+    spans: dict[Group, range]  # which are each group's
+    varying: set[str]  # the names that differ by tensor in some group
+    arrays: list[Any]  # the values for each element
+    inputs: Inputs  # whose each of those is
 
 
 def first_matches(patterns: Sequence[str], names: Sequence[str], what: str) -> list[int | None]:
@@ -69,24 +98,26 @@ def first_matches(patterns: Sequence[str], names: Sequence[str], what: str) -> l
 
 
 class Hyperparameters:
-    def __init__(self, groups: list[Group], tensors: list[Tensor], backend: Backend) -> None:
-        self._groups, self._backend = groups, backend
-        self._names = [tensor.name for tensor in tensors]
-        self.settings = _settings({g: {n: self._clean(g, n, v) for n, v in g.given.items()} for g in groups})
+    def __init__(self, groups: list[Group], tensors: list[Tensor]) -> None:
+        self._groups, self._names = groups, [tensor.name for tensor in tensors]
+        self.settings = self._settings({})
 
     def changed(self, changes: Mapping[str, Any]) -> Settings:
         """The settings with `changes` in each group that has the name. Nothing is kept."""
         return self.changed_by_group(_by_group(changes, self._groups))
 
     def changed_by_group(self, changes: Changes) -> Settings:
-        values, is_plain = dict(self.settings.values), True
+        before, values = self.settings, self.settings.values.copy()
+        has_schedules = before.has_schedules
         for group, own in changes.items():
-            before = values[group]
-            after = values[group] = dict(before)
-            for name, value in own.items():
-                after[name] = self._clean(group, name, value)
-                is_plain &= type(after[name]) is not PerTensor and type(before[name]) is not PerTensor
-        return Settings(values, *self.settings[1:]) if is_plain else _settings(values)
+            if not before.varying.isdisjoint(own) or any(map(is_per_tensor, own.values())):
+                after = self._settings(changes)
+                return after._replace(rows=before.rows) if after.rows == before.rows else after
+            cleaned = {name: clean(name, value) for name, value in own.items()}
+            for row in before.spans[group]:
+                values[row] = values_of(values[row].named | cleaned)
+                has_schedules |= bool(values[row].schedules)
+        return Settings(values, has_schedules, *before[2:])
 
     def set(self, changes: Mapping[str, Any], groups: Sequence[Group]) -> None:
         self.set_by_group(_by_group(changes, groups))
@@ -97,32 +128,44 @@ class Hyperparameters:
         for group, own in changes.items():
             group.given.update(own)
 
-    def _clean(self, group: Group, name: str, value: Any) -> Any:
-        if not _is_per_tensor(value):
-            return clean(name, value)
-        leaves = dict(_leaves(value, ())) if not _is_array(value) else {"*": value}
-        chosen, given = first_matches(list(leaves), self._names, name), list(leaves.values())
-        values, arrays = {}, {}
-        for tensor in group.tensors:
-            if (i := chosen[tensor.index]) is None:
-                raise ValueError(f'{name} has no value for "{tensor.name}". Add one, or "*" for all the others.')
-            if _is_array(given[i]) and (given[i].shape or not tensor.shape):
-                values[tensor.index], arrays[tensor.index] = self._per_element(name, given[i], tensor), given[i]
-            else:
-                values[tensor.index] = clean(name, given[i])
-        return PerTensor(values, arrays)
+    def _settings(self, changes: Changes) -> Settings:
+        values, rows, spans, varying = list[Values](), [0] * len(self._names), {}, set[str]()
+        arrays: dict[tuple[int, str], Any] = {}
+        matches = functools.cache(lambda patterns, name: first_matches(patterns, self._names, name))
+        for group in self._groups:
+            given, first = group.given | dict(changes.get(group, {})), len(values)
+            trees = {name: _by_pattern(value) for name, value in given.items() if is_per_tensor(value)}
+            shared = {name: None if name in trees else clean(name, value) for name, value in given.items()}
+            chosen = {name: (list(tree.values()), matches(tuple(tree), name)) for name, tree in trees.items()}
+            varying.update(trees)
+            distinct: dict[object, int] = {}
+            for tensor in group.tensors:
+                own = {name: _pick(name, tensor, *pair, arrays) for name, pair in chosen.items()}
+                rows[tensor.index] = distinct.setdefault(_identity(tuple(own.values())), len(values))
+                if rows[tensor.index] == len(values):
+                    values.append(values_of(shared | own))
+            spans[group] = range(first, len(values))
+        has_schedules = any(own.schedules for own in values)
+        return Settings(values, has_schedules, rows, spans, varying, list(arrays.values()), tuple(arrays))
 
-    def _per_element(self, name: str, array: object, tensor: Tensor) -> PerElement:
-        try:
-            view = self._backend.view(array)
-        except Unusable as error:
-            raise error.kind(f'{name} for "{tensor.name}" {error}') from None
-        if view.shape != tensor.shape:
-            raise ValueError(
-                f'{name} for "{tensor.name}" has shape {view.shape} but the parameter has {tensor.shape}. '
-                "Give an array of the parameter's shape, or a tree of them."
-            )
-        return PerElement(view.dtype)
+
+def _pick(name: str, tensor: Tensor, given: list[Any], chosen: list[int | None], arrays: dict[Any, Any]) -> Any:
+    """The tensor's value. One for each element is put in `arrays`."""
+    if (i := chosen[tensor.index]) is None:
+        raise ValueError(f'{name} has no value for "{tensor.name}". Add one, or "*" for all the others.')
+    if not (_is_array(given[i]) and (given[i].shape or not tensor.shape)):
+        return clean(name, given[i])
+    try:
+        view = tensor.backend.view(given[i])
+    except Unusable as error:
+        raise error.kind(f'{name} for "{tensor.name}" {error}') from None
+    if view.shape != tensor.shape:
+        raise ValueError(
+            f'{name} for "{tensor.name}" has shape {view.shape} but the parameter has {tensor.shape}. '
+            "Give an array of the parameter's shape, or a tree of them."
+        )
+    arrays[tensor.index, name] = given[i]
+    return PerElement(view.dtype)
 
 
 def having(name: str, groups: Sequence[Group]) -> list[Group]:
@@ -183,7 +226,7 @@ def plain(hyper: Mapping[str, Any]) -> dict[str, Any]:
     values = {}
     for name, value in hyper.items():
         with contextlib.suppress(TypeError):
-            values[name] = {n: copied(v) for n, v in _leaves(value, ())} if _is_per_tensor(value) else copied(value)
+            values[name] = {n: copied(v) for n, v in _leaves(value, ())} if is_per_tensor(value) else copied(value)
     return values
 
 
@@ -208,8 +251,8 @@ def clean(name: str, value: Any) -> Any:
     return float(value)
 
 
-def is_scheduled(value: Any) -> bool:
-    return any(map(is_scheduled, value)) if isinstance(value, tuple) else callable(value)
+def _is_scheduled(value: Any) -> bool:
+    return any(map(_is_scheduled, value)) if isinstance(value, tuple) else callable(value)
 
 
 def resolve(name: str, value: Any, steps: int, called: dict[int, Any]) -> Any:
@@ -221,35 +264,21 @@ def resolve(name: str, value: Any, steps: int, called: dict[int, Any]) -> Any:
     if id(value) not in called:
         result = value(steps)
         result = number_in(result) if _is_array(result) and not result.shape else result
-        if callable(result) or _is_per_tensor(result) or (result is None):
+        if callable(result) or is_per_tensor(result) or (result is None):
             raise TypeError(f"the schedule of {name} returned {type(result).__name__}. It must return a number.")
         called[id(value)] = resolve(name, clean(name, result), steps, called)
     return called[id(value)]
 
 
-def take_apart(values: Iterable[Any], floats: list[float]) -> tuple[Any, ...]:
-    """Append the run-time values to `floats`, in the tracer's order. Returns the rest, which a trace depends on."""
+def _take_apart(values: Iterable[Any], floats: list[float]) -> tuple[Any, ...]:
     form: list[Any] = []
     for value in values:
         if type(value) is float:
             floats.append(value)
             form.append(float)
         else:
-            form.append(take_apart(value, floats) if type(value) is tuple else value)
+            form.append(_take_apart(value, floats) if type(value) is tuple else value)
     return tuple(form)
-
-
-def _settings(values: dict[Group, dict[str, Any]]) -> Settings:
-    varying = [(name, v) for own in values.values() for name, v in own.items() if isinstance(v, PerTensor)]
-    inputs = {(index, name): array for name, v in varying for index, array in v.arrays.items()}
-    split = list(inputs), [(name, classes(v)) for name, v in varying]
-    return Settings(values, list(inputs.values()), list(inputs), split)
-
-
-def classes(value: PerTensor) -> dict[int, int]:
-    """Numbers the distinct values."""
-    seen: dict[object, int] = {}
-    return {index: seen.setdefault(_identity(item), len(seen)) for index, item in value.values.items()}
 
 
 def _identity(value: Any) -> object:
@@ -261,15 +290,19 @@ def _is_array(value: object) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, np.generic | type)
 
 
-def _is_per_tensor(value: Any) -> bool:
+def is_per_tensor(value: Any) -> bool:
     if isinstance(value, tuple | list):
-        return any(map(_is_per_tensor, value))
+        return any(map(is_per_tensor, value))
     return type(value) is not float and (isinstance(value, Mapping) or (_is_array(value) and bool(value.shape)))
+
+
+def _by_pattern(value: Any) -> dict[str, Any]:
+    return {"*": value} if _is_array(value) else dict(_leaves(value, ()))
 
 
 def _leaves(tree: Any, path: tuple[object, ...]) -> Iterator[tuple[str, Any]]:
     """As a parameter tree's, except that a tuple of numbers is one value."""
-    if _is_array(tree) or not _is_per_tensor(tree) or len(path) > MAX_DEPTH:
+    if _is_array(tree) or not is_per_tensor(tree) or len(path) > MAX_DEPTH:
         yield name_of(path), tree
     else:
         for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):

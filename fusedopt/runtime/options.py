@@ -9,7 +9,10 @@ import numpy as np
 from .. import formats
 from ..language.extents import ELEMENT
 from ..language.rule import suggest
-from .cohorts import Cohort, Counts, Path
+from .hyper import Group
+from .paths import Path
+from .step import Counts
+from .tensors import Tensor
 
 STATE_DTYPES, ROUNDINGS = tuple(formats.FORMATS), tuple(formats.ROUNDINGS)
 
@@ -61,28 +64,27 @@ def whole_number(name: str, value: object, least: int) -> int:
     return int(value)
 
 
-def refuse_unsound(cohort: Cohort, path: Path, sparse: bool, options: Options, counts: Counts) -> None:
-    first = cohort.tensors[0]
-    sharded = next((tensor.name for tensor in cohort.tensors if tensor.shard.axes), None)
+def refuse_unsound(tensor: Tensor, group: Group, path: Path, sparse: bool, options: Options, counts: Counts) -> None:
+    sharded = bool(tensor.shard.axes)
     if options.blockwise and (sparse or sharded):
-        what = f'Rows, which "{first.name}" got' if sparse else f'a sharded tensor, as "{sharded}" is'
+        what = f'Rows, which "{tensor.name}" got' if sparse else f'a sharded tensor, as "{tensor.name}" is'
         raise ValueError(
             f'state_dtype="{options.state_dtype}" cannot be used with {what}, {_BLOCKS} Nothing was updated.'
         )
     if sparse and sharded:
-        raise ValueError(f'"{sharded}" is sharded, so its gradient must be dense. Nothing was updated.')
+        raise ValueError(f'"{tensor.name}" is sharded, so its gradient must be dense. Nothing was updated.')
     if path.trace.shaped and (sparse or options.hogwild):
-        what = f'Rows, which "{first.name}" got' if sparse else "hogwild"
+        what = f'Rows, which "{tensor.name}" got' if sparse else "hogwild"
         raise ValueError(
-            f"{cohort.group.title} works on whole matrices ({path.trace.shaped}), so it cannot be used with {what}. "
+            f"{group.title} works on whole matrices ({path.trace.shaped}), so it cannot be used with {what}. "
             "Give such tensors an element-wise rule. Nothing was updated."
         )
-    ran, so_far = path.trace.ran, counts.by_tensor[first.index]
-    for depth, layer in enumerate(cohort.group.layers[:-1] if sparse else ()):
+    ran, so_far = path.trace.ran, counts.by_tensor[tensor.index]
+    for depth, layer in enumerate(group.layers[:-1] if sparse else ()):
         waits = ran[depth] and (not ran[depth + 1] or so_far[depth] != so_far[depth + 1])
         if waits and any(n.startswith(layer.prefix) and s.extent == ELEMENT for n, s in path.trace.slots.items()):
             raise ValueError(
-                f'{layer.definition.name} cannot be used with Rows, which "{first.name}" got: it gathers state over '
+                f'{layer.definition.name} cannot be used with Rows, which "{tensor.name}" got: it gathers state over '
                 "several steps, and only the rows of the last would be applied. Join the batches' indices and values "
                 "into one Rows instead. Nothing was updated."
             )

@@ -1,104 +1,201 @@
-"""A step that is ready to run: its table of jobs, its scratch memory, and the calls that launch it."""
+"""A step as a list of instructions, put together from the plans of the tensors that take part."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..backends.protocol import ITEMSIZE, Backend, Launch, View
-from ..compiler.loops import Looped
-from ..compiler.plan import NONFINITE
-from .feed import Feed
-from .jobs import Block, Job, Part, Planner, Round, Source, Spot, Sum
+from ..compiler.order import turns
+from ..compiler.pipeline import Job, Pipeline, Plan, Sum, totalling, utility_job
+from ..compiler.plan import NONFINITE, Stage, model_key
+from ..language.extents import MODEL
+from .arrays import Arrays
+from .scalars import Scalars
+from .step import Counts
+from .tables import Entry, KernelCall, Memory, Table
+from .tensors import Store, Tensor
 
 Action = Callable[[], object]
-# Adds ("add") or takes the largest ("max") of each array across processes, in place. All of them call it alike.
-Combine = Callable[[str, list[np.ndarray]], None]
+
+
+class Total(NamedTuple):
+    """The result of a reduction, of which other devices or processes hold parts."""
+
+    kind: str  # "add" or "max"
+    size: int
+    places: list[tuple[Table, int]]  # on each of this process's devices: its offset in scratch
+    tensor: Tensor | None  # None for the model's
+    axes: tuple[int, ...] = ()  # the tensor's split axes that it reduces
+    is_split: bool = True  # whether other processes have parts, and not the same value
+
+    @property
+    def arrays(self) -> list[Any]:
+        return [table.backend.array(table.view(offset, self.size)) for table, offset in self.places]
+
+
+class Exchange(NamedTuple):
+    """The instruction that combines totals in place. All processes have the same ones, in the same order."""
+
+    totals: list[Total]
+
+
+class Commit(NamedTuple):
+    """The instruction that advances the counts."""
+
+    counts: Counts
+    moves: Counts
+
+
+Instruction = Scalars | KernelCall | Exchange | Commit
 
 
 class Program:
-    def __init__(self, backend: Backend, planner: Planner, parts: Sequence[Part], combine: Combine | None) -> None:
-        self.parts = parts
-        self.launches: list[list[Job]] = []  # in order; the jobs of one share a kernel
-        self.reading: list[Action] = []  # up to the decision to skip, if there is one
-        self.writing: list[Action] = []
-        self._backend, self._combine, self._wide = backend, combine, backend.target.wide
-        self._make_mailbox(planner)
-        rounds = list(planner.rounds(parts))
-        views = backend.allocate([block.size for block in planner.blocks]) if planner.blocks else []
-        self._memory |= dict(zip(planner.blocks, views, strict=True))
-        self.scratch_bytes = sum(block.size for block in planner.blocks)
-        self.reports = {key: self._view(total) for key, total in planner.model.items() if isinstance(key, str)}
-        self.nonfinite = backend.array(self._view(planner.model[NONFINITE])) if NONFINITE in planner.model else None
-        self._assemble(rounds)
-        self.is_native = backend.native and len(self.writing) <= 1
-        self._moves = -1
+    """The instructions from `writes_from` on are skipped if `predicate` is not zero after those before them."""
 
-    def load(self, feed: Feed, scalars: Sequence[float], counts: Sequence[int]) -> None:
-        """Give it this step's addresses, step-wide values, and each part's count."""
-        if self._moves != feed.moves:
-            self._table.words[self._patched] = feed.matcher.addresses[self._arrays]
-            self._table.send()
-            self._moves = feed.moves
-        self._scalars[:] = scalars
-        if counts:
-            self._counts[:] = counts
-        if self._backend.queued:
-            self._mailbox.send()
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        scalars: Scalars,
+        memories: dict[Backend, Memory],
+        counts: Counts | None = None,
+        combine: Callable[[list[Total]], None] | None = None,
+    ) -> None:
+        """With `counts` it ends by advancing them. `combine` carries out an `Exchange`."""
+        self.entries, self.scalars = entries, scalars
+        self.unstarted = [entry for entry in entries if not entry.is_started]
+        self.instructions: list[Instruction] = [scalars]
+        self.writes_from = 1
+        self._tables: dict[Backend, Table] = {}
+        self._members: dict[Pipeline, dict[tuple[Plan, Table], list[Entry]]] = {}
+        self._enter(entries)
+        self._assemble(combine is not None)
+        self.commit = Commit(counts, self._moves(counts)) if counts else None
+        self.instructions += [self.commit] if self.commit else []
+        self.tables = list(self._tables.values())
+        self.calls = [each for each in self.instructions if isinstance(each, KernelCall)]
+        self.reading, self.writing = self._link(memories, combine)
+        self.is_native = all(backend.native for backend in self._tables) and Exchange not in map(
+            type, self.instructions
+        )
+        totals = {key: (table.backend, table.view(at)) for table in self.tables for key, at in table.totals.items()}
+        self.reports: dict[Any, tuple[Backend, View]] = {key: totals[key] for key in totals if isinstance(key, str)}
+        self.predicate = totals.get(NONFINITE)
 
-    def _make_mailbox(self, planner: Planner) -> None:
-        block, word, at = Block(), ITEMSIZE[self._wide], 0
-        for i, part in enumerate(self.parts):
-            planner.scalars[part] = Spot(block, 8 * len(self.parts) + at * word), Spot(block, 8 * i)
-            at += len(part.path.hoisted.scalars) if part.path else 0
-        self._mailbox = self._backend.mailbox(len(self.parts) + at + 1)
-        self._counts = self._mailbox.words[: len(self.parts)]
-        self._scalars = self._mailbox.words[len(self.parts) :].view(self._wide)[:at]
-        self._memory = {block: self._mailbox.view}
+    def load(self, arrays: Arrays, counts: Counts) -> None:
+        for table in self.tables:
+            table.load(arrays, counts)
 
-    def _assemble(self, rounds: list[Round]) -> None:
-        words: list[int] = []
-        patches: list[tuple[int, int]] = []
-        waves = [[_by_kernel(jobs) for jobs in (turn.fills, turn.jobs, turn.totals)] for turn in rounds]
-        launches = [[self._launch(jobs, words, patches) for wave in own for jobs in wave] for own in waves]
-        self._table = self._backend.mailbox(len(words) + 1)
-        self._table.words[:-1] = words
-        self._patched, self._arrays = np.array(patches, np.intp).reshape(-1, 2).T.copy()
-        self.counts_steps = any(o.role == "count" for jobs in self.launches for o in jobs[0].looped.streams)
-        pending: list[Launch] = []
-        for turn, own in zip(rounds, launches, strict=True):
-            pending += own
-            shared = turn.shared if self._combine else []
-            if pending and (shared or turn.decides or turn is rounds[-1]):
-                self.writing.append(self._backend.prepare(pending, self._table))
-                pending = []
-            for kind in sorted({total.kind for total in shared}):
-                assert self._combine
-                arrays = [self._backend.array(self._view(total)) for total in shared if total.kind == kind]
-                self.writing.append(functools.partial(self._combine, kind, arrays))
-            if turn.decides:
-                self.reading, self.writing = self.writing, []
+    def _enter(self, entries: Sequence[Entry]) -> None:
+        by_plan: dict[tuple[Plan, Backend], list[Entry]] = {}
+        for entry in entries:
+            by_plan.setdefault((entry.plan, entry.tensor.backend), []).append(entry)
+        for (plan, backend), own in by_plan.items():
+            table = self._tables.get(backend) or self._tables.setdefault(backend, Table(backend, self.scalars))
+            self._members.setdefault(own[0].pipeline, {})[plan, table] = own
+            if plan.scratch:
+                table.own.update(zip(own, itertools.count(table.reserve(plan.scratch * len(own)), plan.scratch)))
 
-    def _launch(self, jobs: list[Job], words: list[int], patches: list[tuple[int, int]]) -> Launch:
-        kernel, start, tiles = jobs[0].looped.kernel, len(words), 0
-        sources = [[self._place(source) for source in job.sources] for job in jobs]
-        for job, own in zip(jobs, sources, strict=True):
-            patches += [(at, source) for at, source in enumerate(own, len(words) + 1) if isinstance(source, int)]
-            words += [tiles, *[0 if isinstance(source, int) else source.address for source in own], *job.fields]
-            tiles += job.layout.tiles
-        self.launches.append(jobs)
-        traffic = sum(job.values for job in jobs) * max(kernel.bytes_per_element, 8)
-        return Launch(kernel, start, tiles, int(traffic), sources)
+    def _oldest(self, pipeline: Pipeline) -> tuple[int, int, Entry]:
+        ranks, row_of = self.scalars.ranks, self.scalars.row_of
+        return min((ranks[row_of[e.index]], e.index, e) for own in self._members[pipeline].values() for e in own)
 
-    def _place(self, source: Source) -> View | int:
-        return self._memory[source.block].part(source.offset, "uint8", (), ()) if isinstance(source, Spot) else source
+    def _assemble(self, exchanges: bool) -> None:
+        pipelines = list(self._members)
+        if len(pipelines) > 1:
+            pipelines.sort(key=lambda pipeline: self._oldest(pipeline)[:2])
+        parts: dict[Hashable, list[tuple[Stage, Table, Entry, Sum]]] = {}
+        nexts: dict[Store, tuple[Table, int]] = {}
+        for ready, finished in turns(pipelines):
+            calls: dict[tuple[int, Table, object], KernelCall] = {}
+            totals: list[Total] = []
+            for pipeline, stage in ready:
+                members = self._members[pipeline]
+                if stage.extent == MODEL:  # it is the same for all tensors
+                    entry = self._oldest(pipeline)[2]
+                    table = self._tables[entry.tensor.backend]
+                    members = {(entry.plan, table): [entry]}
+                    for name in stage.stores:  # all tensors read the old value, so the next waits aside
+                        table.nexts[entry, name] = table.reserve(8)
+                        nexts.setdefault(entry.tensor.slots[name], (table, table.nexts[entry, name]))
+                for (plan, table), own in members.items():
+                    for number in plan.numbers[stage]:
+                        _add(calls, table, plan.jobs[number], number, own)
+                    for each, entry in itertools.product(plan.sums[stage], own):
+                        if each.node.extent == MODEL:
+                            parts.setdefault(model_key(each.node), []).append((stage, table, entry, each))
+                        else:
+                            axes = entry.tensor.shard.reduced(stage.extent, each.node.extent)
+                            place = table, table.own[entry] + each.offset
+                            totals.append(Total(each.kind, each.size, [place], entry.tensor, axes))
+            totals.sort(key=lambda total: total.tensor.index if total.tensor else 0)
+            totals += [self._total(calls, key, parts[key]) for key in finished]
+            self.instructions += [calls[key] for key in sorted(calls, key=lambda key: key[0])]
+            if totals := exchanges and [total for total in totals if total.is_split or len(total.places) > 1]:  # type: ignore[assignment]
+                self.instructions.append(Exchange(totals))
+            if NONFINITE in finished:
+                self.writes_from = len(self.instructions)
+        calls = {}
+        for store, (table, offset) in nexts.items():
+            _add(calls, table, utility_job(table.backend.target, 0, ("copy",), (1,), store.views[0].position, offset))
+        self.instructions += calls.values()
 
-    def _view(self, total: Sum) -> View:
-        return self._memory[total.block].part(0, self._wide, (total.kept,), (1,))
+    def _total(
+        self, calls: dict[Any, KernelCall], key: Hashable, parts: list[tuple[Stage, Table, Entry, Sum]]
+    ) -> Total:
+        """Lay the partial results of a total of the model side by side on each device, and add them up."""
+        kind, places = parts[0][3].kind, []
+        first = next((entry for stage, _, entry, _ in parts if stage.extent == MODEL), None)
+        # In the order of the tensors: any order that depends on history would let a load change the last bit.
+        parts = sorted(parts, key=lambda part: -1 if part[0].extent == MODEL else part[2].index)
+        for table in self._tables.values():
+            word, counted, size = ITEMSIZE[table.backend.target.wide], [], 0
+            for stage, _, entry, each in (part for part in parts if part[1] is table):
+                # A value that many tensors or processes hold alike is counted once.
+                if entry is first if stage.extent == MODEL else entry.tensor.shard.counts(stage.extent):
+                    counted.append(((entry, each.node), size * word))
+                    size += each.size
+                else:
+                    table.parts[entry, each.node] = table.reserve(each.size * word)
+            offset = table.totals[key] = table.reserve(max(size, 1) * word)
+            table.parts.update((part, offset + at) for part, at in counted)
+            places.append((table, offset))
+            for job in totalling(table.backend.target, kind, size, 1, offset):
+                _add(calls, table, job)
+        return Total(kind, 1, places, None, is_split=any(stage.extent != MODEL for stage, *_ in parts))
+
+    def _moves(self, counts: Counts) -> Counts:
+        moves = Counts(*counts.by_tensor.shape)
+        for members in self._members.values():
+            entries = [entry for own in members.values() for entry in own]
+            assert entries[0].path
+            ran = entries[0].path.trace.ran
+            moves.by_tensor[[entry.index for entry in entries], : len(ran)] = ran
+        return moves
+
+    def _link(self, memories: dict[Backend, Memory], combine: Any) -> tuple[list[Action], list[Action]]:
+        """What carries out the instructions. Neighbouring calls on one back end become one, native on a CPU."""
+        launches: dict[Instruction, Launch] = {}
+        for table in self.tables:
+            calls = [call for call in self.calls if call.table is table]
+            launches.update(zip(calls, table.fill([call.work for call in calls], memories), strict=True))
+        halves: tuple[list[Action], list[Action]] = [], []
+        sides = self.instructions[1 : self.writes_from], self.instructions[self.writes_from :]
+        for actions, instructions in zip(halves, sides, strict=True):
+            for own, run in itertools.groupby(instructions, lambda each: getattr(each, "table", None)):
+                if own:
+                    actions.append(own.backend.prepare([launches[call] for call in run], own.memory.table))
+                    continue
+                for each in run:
+                    if isinstance(each, Commit):
+                        actions.append(functools.partial(np.add, each.counts.all, each.moves.all, each.counts.all))
+                    elif isinstance(each, Exchange):
+                        actions.append(functools.partial(combine, each.totals))
+        return halves
 
 
-def _by_kernel(jobs: list[Job]) -> list[list[Job]]:
-    groups: dict[Looped, list[Job]] = {}
-    for job in jobs:
-        groups.setdefault(job.looped, []).append(job)
-    return list(groups.values())
+def _add(calls: dict[Any, KernelCall], table: Table, job: Job, number: int = 0, entries: Sequence[Entry] = ()) -> None:
+    key = job.wave, table, job.looped
+    (calls.get(key) or calls.setdefault(key, KernelCall(table))).work.append((job, number, entries))

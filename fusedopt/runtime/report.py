@@ -1,7 +1,7 @@
 """What `step` returns."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -14,7 +14,7 @@ class Report(Mapping[str, float]):
 
     __slots__ = ("_skipped", "_totals")
 
-    def __init__(self, totals: Mapping[str, Callable[[], np.ndarray] | None], skipped: bool) -> None:
+    def __init__(self, totals: Mapping[str, Sequence[Callable[[], np.ndarray]]], skipped: bool) -> None:
         self._totals = totals
         self._skipped = skipped
 
@@ -26,8 +26,8 @@ class Report(Mapping[str, float]):
     def __getitem__(self, name: str) -> float:
         if name not in self._totals:
             raise UnknownName(f"this step has no report {name!r}. {suggest(str(name), self._totals)}")
-        fetch = self._totals[name]
-        return float(fetch()[0]) if fetch else math.nan
+        parts = [float(fetch()[0]) for fetch in self._totals[name]]  # one for each part of the step
+        return sum(parts[1:], parts[0]) if parts else math.nan
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._totals)

@@ -1,16 +1,18 @@
 """Sparse gradients, and the checked, sorted index through which kernels see them."""
 
+import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..backends.host import is_masked, view_of
+from ..backends.overlap import unwritable
 from ..backends.protocol import Backend, Unusable, View
 from ..compiler.layout import AHEAD, dense_strides
-from .overlap import unwritable
+from ..language.extents import Shape
 from .tensors import Tensor, new_arrays
 
 
@@ -27,21 +29,18 @@ def capacity_for(listed: int) -> int:
     return max(16, 1 << (listed - 1).bit_length())
 
 
-def _sections(capacity: int) -> dict[str, slice]:
-    """The parts of an index, in words: how many distinct rows, those rows, and where in `order` each one's values are.
-
-    Prefetching reads a little past the last row, so `rows` and `starts` are padded and every start is a valid place.
-    """
-    sizes = {"row_count": 1, "rows": capacity + AHEAD, "starts": capacity + AHEAD + 1, "order": capacity + 1}
-    ends = np.cumsum(list(sizes.values())).tolist()
-    return {name: slice(end - size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}
-
-
 class Index:
-    """Fills one tensor's index, step after step."""
+    """Through which kernels see up to `capacity` listed rows: how many are distinct, those rows, and where in `order`
+    each one's values are.
+    """
 
-    def __init__(self, words: np.ndarray, capacity: int) -> None:
-        self._count, self._rows, self._starts, self._order = (words[part] for part in _sections(capacity).values())
+    def __init__(self, backend: Backend, capacity: int) -> None:
+        # Prefetching reads a little past the last row, so `rows` and `starts` are padded, and every start is valid.
+        sizes = {"row_count": 1, "rows": capacity + AHEAD, "starts": capacity + AHEAD + 1, "order": capacity + 1}
+        *firsts, end = itertools.accumulate(sizes.values(), initial=0)
+        self.capacity, self._mailbox = capacity, backend.mailbox(end)
+        self.positions = {name: self._mailbox.view.position + 8 * at for name, at in zip(sizes, firsts, strict=True)}
+        self._count, self._rows, self._starts, self._order = np.split(self._mailbox.words, firsts[1:])
         self._places = np.arange(capacity)
         self._bits = capacity.bit_length() - 1
         self._is_first = np.ones(capacity + 1, bool)
@@ -60,6 +59,7 @@ class Index:
         self._count[0] = count = len(starts) - 1
         self._starts[: count + 1] = starts
         self._rows[:count] = indices[starts[:-1]]
+        self._mailbox.send()
 
     def distinct(self) -> np.ndarray:
         return self._rows[: self._count[0]].copy()
@@ -72,28 +72,12 @@ class Listed(NamedTuple):
     view: View  # of the values, one row for each index
     spent: Any  # the user's values, if kernels get a copy and these must be zeroed as well
 
-    @property
-    def layout(self) -> Hashable:
-        view = self.view
-        return view.dtype, view.shape[1:], view.strides, view.writable, capacity_for(len(self.indices))
 
-
-class SparseInput:
-    """The memory of one sparse gradient's index."""
-
-    def __init__(self, backend: Backend, listed: Listed) -> None:
-        self.layout = listed.layout
-        self.capacity = capacity_for(len(listed.indices))
-        self.sections = _sections(self.capacity)
-        self.mailbox = backend.mailbox(self.sections["order"].stop)
-        self.index = Index(self.mailbox.words, self.capacity)
-
-
-def list_rows(rows: Rows, tensor: Tensor, backend: Backend, zero_grads: bool, arrays: list[Any]) -> tuple[Any, Listed]:
+def list_rows(rows: Rows, tensor: Tensor, zero_grads: bool, arrays: list[Any]) -> tuple[Any, Listed]:
     """Check a gradient among the step's `arrays`. Gives the values that kernels will read: the user's, or a copy."""
     if not tensor.shape:
         raise ValueError(f'"{tensor.name}" is 0-d, so it has no rows. Give it a dense gradient.')
-    on_device = hasattr(rows.indices, "queue")
+    backend, on_device = tensor.backend, hasattr(rows.indices, "queue")
     if on_device and not backend.queued:
         raise TypeError(f'the indices for "{tensor.name}" are on a device. Use fo.to_host. Nothing was updated.')
     given = backend.fetch(rows.indices) if on_device else _as_array(rows.indices, "indices", tensor)
@@ -116,7 +100,7 @@ def list_rows(rows: Rows, tensor: Tensor, backend: Backend, zero_grads: bool, ar
             f'the values for "{tensor.name}" have shape {view.shape}, but indices of shape {given.shape} into a '
             f"parameter of shape {tensor.shape} need {expected}. Nothing was updated."
         )
-    # A feed's layout leaves out the number of rows, and one row of a broadcast array repeats nothing.
+    # A layout leaves out the number of rows, and one row of a broadcast array repeats nothing.
     if zero_grads and (fault := unwritable(view, True)):
         raise ValueError(f'the gradient of "{tensor.name}" {fault} Nothing was updated.')
     merged = None if must_upload else _as_one_axis(view, given.ndim)
@@ -133,9 +117,12 @@ def list_rows(rows: Rows, tensor: Tensor, backend: Backend, zero_grads: bool, ar
     return backend.array(copy), Listed(indices, copy._replace(base=None), values if zero_grads else None)
 
 
-def count_listed(rows: Rows, tensor: Tensor) -> int:
-    indices = rows.indices if hasattr(rows.indices, "shape") else _as_array(rows.indices, "indices", tensor)
-    return math.prod(indices.shape)
+def room_for_update(tensor: Tensor, grad: object) -> tuple[str, Shape, Shape | None]:
+    """The dtype, the shape and the order of the array that takes the update from this gradient."""
+    if not isinstance(grad, Rows):
+        return tensor.compute, tensor.shape, tensor.strides
+    indices = grad.indices if hasattr(grad.indices, "shape") else _as_array(grad.indices, "indices", tensor)
+    return tensor.compute, (capacity_for(math.prod(indices.shape)), *tensor.shape[1:]), None
 
 
 def _checked_indices(indices: np.ndarray, rows: int, name: str) -> np.ndarray:

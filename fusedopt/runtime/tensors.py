@@ -1,4 +1,4 @@
-"""What the engine knows of each parameter, and the memory that holds its state."""
+"""What the runtime knows of each parameter, and the memory that holds its state."""
 
 import hashlib
 import math
@@ -8,27 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backends.protocol import ITEMSIZE, Backend, View
+from ..backends.protocol import ITEMSIZE, Backend, Unusable, View
 from ..compiler.layout import dense_strides
-from ..formats import FORMATS, Format
-from ..language.extents import ELEMENT, MODEL, TENSOR, Shape, stored_shape, varies
+from ..compiler.shard import Shard
+from ..formats import Format
+from ..language.extents import ELEMENT, Shape, stored_shape
 from ..language.trace import Slot
 
 FLOATS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}  # and their epsilons
 UNBORN = 2**63  # past every count: the state was made for a step that has not been taken, and may never be
-
-
-class Shard(NamedTuple):
-    """Where a parameter lies in a larger one that other processes hold the rest of."""
-
-    shape: Shape  # of the whole
-    offset: Shape
-    axes: tuple[int, ...]  # along which it is split
-    owner: bool  # whether this process counts the values that all of them hold
-
-    def splits(self, extent: int, target: int = TENSOR) -> bool:
-        """Whether a reduction from `extent` to `target` crosses processes."""
-        return any(varies(extent, axis) and not varies(target, axis) for axis in self.axes)
 
 
 @dataclass(eq=False)
@@ -50,6 +38,8 @@ class Tensor:
     shape: Shape
     strides: Shape
     shard: Shard
+    backend: Backend
+    group: int = 0
     slots: dict[str, Store] = field(default_factory=dict)  # state of the model's extent is shared with other tensors
 
     @property
@@ -74,22 +64,30 @@ class Request(NamedTuple):
     born: int
 
 
-def format_for(tensor: Tensor, slot: Slot, state_dtype: str | None, wide: str) -> Format:
-    if slot.extent in (MODEL, TENSOR):
-        return FORMATS[wide]
-    format = FORMATS[state_dtype or tensor.compute]
-    narrows = slot.extent == ELEMENT and slot.narrowable and math.prod(tensor.shape) >= format.smallest
-    return format if narrows or format.name == "float64" else FORMATS[tensor.compute]
+def describe(backend: Backend, index: int, name: str, array: object) -> Tensor:
+    """A parameter that is not sharded."""
+    try:
+        view = backend.view(array)
+    except Unusable as error:
+        raise error.kind(f'the parameter "{name}" {error}') from None
+    if view.dtype not in FLOATS:
+        raise TypeError(f'the parameter "{name}" has dtype {view.dtype}. Use float32, float64, float16 or bfloat16.')
+    whole = Shard(view.shape, (0,) * len(view.shape), (), True)
+    return Tensor(index, name, view.dtype, view.shape, view.strides, whole, backend)
 
 
-def new_stores(backend: Backend, requests: Sequence[Request]) -> list[Store]:
+def new_stores(requests: Sequence[Request]) -> list[Store]:
     """Zeroed state, not yet attached to its tensors. It takes its parameter's memory order, so both are one run."""
-    arrays: list[tuple[str, Shape, Shape | None]] = []
+    arrays: dict[Backend, list[tuple[str, Shape, Shape | None]]] = {}
     for tensor, slot, format, _ in requests:
         shape, like = stored_shape(slot.extent, tensor.shape), tensor.strides if slot.extent == ELEMENT else None
-        arrays += [(buffer.dtype, buffer.shape(shape), like if buffer.follows else None) for buffer in format.buffers]
-    views = iter(new_arrays(backend, arrays))
-    return [Store(slot, format, tuple(next(views) for _ in format.buffers), born) for _, slot, format, born in requests]
+        own = arrays.setdefault(tensor.backend, [])
+        own += [(buffer.dtype, buffer.shape(shape), like if buffer.follows else None) for buffer in format.buffers]
+    views = {backend: iter(new_arrays(backend, own)) for backend, own in arrays.items()}
+    return [
+        Store(slot, format, tuple([next(views[tensor.backend]) for _ in format.buffers]), born)
+        for tensor, slot, format, born in requests
+    ]
 
 
 def new_arrays(backend: Backend, arrays: Sequence[tuple[str, Shape, Shape | None]]) -> list[View]:
@@ -101,10 +99,10 @@ def new_arrays(backend: Backend, arrays: Sequence[tuple[str, Shape, Shape | None
     ]
 
 
-def spans_of(tensors: Sequence[Tensor]) -> np.ndarray:
+def spans_of(stores: Sequence[Store]) -> np.ndarray:
     """The first and end position of the state in each buffer, as two rows."""
     spans: dict[int, tuple[int, int]] = {}
-    for view in (v for t in tensors for store in t.slots.values() for v in store.views):
+    for view in (v for store in stores for v in store.views):
         low, high = spans.get(id(view.base), (view.position, view.position))
         spans[id(view.base)] = min(low, view.position), max(high, view.position + view.nbytes)
     return np.array(list(spans.values()), np.int64).reshape(-1, 2).T

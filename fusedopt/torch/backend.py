@@ -1,15 +1,13 @@
 """The LLVM back end, on torch's tensors and torch's threads."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
 from ..backends.host import dtype_named
 from ..backends.llvm import LlvmBackend
+from ..backends.overlap import reach
 from ..backends.protocol import ITEMSIZE, Matcher, Unusable, View
-from ..runtime.overlap import reach
-from .matcher import TensorMatcher, native
+from .matcher import TensorMatcher
 
 _DTYPES = {getattr(torch, name): name for name in ITEMSIZE}
 
@@ -58,10 +56,8 @@ class TorchBackend(LlvmBackend):
     def view(self, array: object) -> View:
         return view_of(array) if isinstance(array, torch.Tensor) else super().view(array)
 
-    def matcher(self, arrays: list[Any], views: list[View | None]) -> Matcher:
-        if all(array is None or isinstance(array, torch.Tensor) for array in arrays) and (check := native()):
-            return TensorMatcher(check, arrays, views)
-        return super().matcher(arrays, views)
+    def matcher(self, count: int, pairs: int) -> Matcher:
+        return TensorMatcher(count, pairs)
 
 
 def as_tensor(array: np.ndarray) -> torch.Tensor:

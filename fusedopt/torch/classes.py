@@ -49,11 +49,12 @@ class _Named(Optimizer):
 class SGD(_Named, torch.optim.SGD, rule=rules.sgd):
     _optional_state = ("momentum_buffer",)
 
-    def _densifies(self, group: int) -> bool:
-        return bool(self.param_groups[group]["momentum"] or self.param_groups[group]["weight_decay"])
+    @staticmethod
+    def _densifies(group: Mapping[str, Any]) -> bool:
+        return bool(group["momentum"] or group["weight_decay"])
 
     def _is_current(self, binding: Binding) -> bool:
-        for group, followed in zip(self.param_groups, binding.engine.groups, strict=False):
+        for group, followed in zip(self.param_groups, binding.runtime.groups, strict=False):
             if _damps(group) and not _damps(followed.given):
                 return False
         return super()._is_current(binding)
@@ -61,9 +62,9 @@ class SGD(_Named, torch.optim.SGD, rule=rules.sgd):
     def _bind(self, groups: Groups, state: dict[Any, Any], steps: int | None) -> Binding:
         """A buffer's first gradient is not damped, and the rule knows it by the count. So both start together."""
         binding = super()._bind(groups, state, steps)
-        for member, home in zip(binding.members, binding.homes, strict=True):
-            if _damps(groups[home]) and "momentum_buffer" not in member.tensor.slots:
-                binding.engine.counts.by_tensor[member.tensor.index] = 0
+        for member in binding.members:
+            if _damps(groups[member.tensor.group]) and "momentum_buffer" not in member.tensor.slots:
+                binding.runtime.counts.by_tensor[member.tensor.index] = 0
         binding.mirror.show_counts()
         return binding
 
@@ -124,7 +125,7 @@ class Rprop(_Named, torch.optim.Rprop, rule=rules.rprop):
 
 class Adafactor(_Named, torch.optim.Adafactor, rule=rules.adafactor):
     def _suited(self, binding: Binding) -> Binding:
-        for member in binding.members:
+        for member in binding.unusual:
             if member.param.is_complex() and member.param.grad is not None:
                 raise RuntimeError(f'Adafactor does not support complex parameters, such as "{member.name}".')
         return binding

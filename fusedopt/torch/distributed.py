@@ -11,9 +11,10 @@ import torch
 import torch.distributed as dist
 
 from ..backends.protocol import Unusable
-from ..runtime.tensors import Shard
+from ..compiler.shard import Shard
+from ..runtime.program import Total
 
-Exchanges = Sequence[tuple[str, Sequence[int]]]  # the kind of each all-reduce of a step, and the sizes of its arrays
+Exchanges = Sequence[object]  # what a rank will exchange in a step, in terms whose `repr` is the same on all
 
 
 def is_dtensor(value: object) -> bool:
@@ -115,7 +116,11 @@ class Peers:
         dist.all_gather_object(everyones, own, self._group)
         return everyones
 
-    def combine(self, kind: str, arrays: list[np.ndarray]) -> None:
+    def combine(self, totals: Sequence[Total]) -> None:
+        for kind in sorted({total.kind for total in totals}):
+            self._all_reduce(kind, [total.arrays[0] for total in totals if total.kind == kind])
+
+    def _all_reduce(self, kind: str, arrays: list[np.ndarray]) -> None:
         values = np.concatenate(arrays)
         if kind == "max":  # an all-reduce may drop a NaN, so flags for them travel along
             is_nan = np.isnan(values)

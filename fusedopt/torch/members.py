@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..backends.protocol import Unusable
+from ..backends.protocol import Backend, Unusable
 from ..language.extents import ELEMENT, stored_shape, varies
 from ..runtime.sparse import Rows
 from ..runtime.tensors import FLOATS, Tensor
@@ -15,13 +15,15 @@ from .distributed import is_dtensor, local_of, shard_of
 
 
 def kind_of(param: Any) -> object:
-    """What an engine cannot follow a change of."""
+    """What a runtime cannot follow a change of."""
     placed = is_dtensor(param) and (param.device_mesh, param.placements)
     return type(param), param.dtype, param.shape, param.layout, placed
 
 
 class Member:
-    def __init__(self, index: int, name: str, param: Any, owner: bool, merged: int = 1) -> None:
+    def __init__(
+        self, index: int, name: str, param: Any, group: int, backend: Backend, owner: bool, merged: int = 1
+    ) -> None:
         """Kernels see the first `merged` axes as one."""
         self.name, self.param, self.merged = name, param, merged
         self.is_distributed = is_dtensor(param)
@@ -36,7 +38,7 @@ class Member:
             shard = shard_of(param, view.shape, owner)
         except Unusable as error:
             raise error.kind(f'the parameter "{name}" {error}') from None
-        self.tensor = Tensor(index, name, view.dtype, view.shape, view.strides, shard)
+        self.tensor = Tensor(index, name, view.dtype, view.shape, view.strides, shard, backend, group)
         self.kind = kind_of(param)
         self.is_plain = not (self.is_distributed or param.is_complex() or merged > 1)
         self._is_complex, self._shape = param.is_complex(), tuple(param.shape)

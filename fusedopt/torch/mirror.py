@@ -1,7 +1,7 @@
-"""Keeps torch's `optimizer.state` and the engine's state the same thing.
+"""Keeps torch's `optimizer.state` and the runtime's state the same thing.
 
-Users, checkpoints and `ZeroRedundancyOptimizer` all reach into that dict. So it shows the engine's own memory, and when
-anything else is put in it, a new engine starts from what is there.
+Users, checkpoints and `ZeroRedundancyOptimizer` all reach into that dict. So it shows the runtime's own memory, and
+when anything else is put in it, a new runtime starts from what is there.
 """
 
 import dataclasses
@@ -16,13 +16,13 @@ import numpy as np
 import torch
 
 from ..checkpoint.restore import Saved, stores_from
-from ..checkpoint.view import count_names, stores_of
+from ..checkpoint.view import count_names, counts_of, stores_of
 from ..formats import CODED, Format, coded_format
 from ..language.extents import ELEMENT, MODEL, stored_shape
 from ..language.trace import Slot
-from ..runtime.cohorts import Cohort, Counts
-from ..runtime.engine import Engine
-from ..runtime.state import State, model_slot
+from ..runtime.paths import Path
+from ..runtime.runtime import Runtime
+from ..runtime.step import Counts, Step
 from ..runtime.tensors import UNBORN, Store, Tensor
 from .backend import as_array, as_tensor
 from .members import Member
@@ -54,20 +54,19 @@ class Progress(NamedTuple):
     shared: dict[tuple[int, str], Saved]  # the state of the model's extent, by group and name
 
 
-class Mirror(State):
+class Mirror:
     """`entries` holds what it does not yet know the meaning of, until the rule takes a path that asks for it."""
 
-    def __init__(self, engine: Engine, members: Sequence[Member], entries: dict[Any, Any], hidden: int) -> None:
+    def __init__(self, runtime: Runtime, members: Sequence[Member], entries: dict[Any, Any], hidden: int) -> None:
         """The counts of the `hidden` outermost wrappers are not shown: each equals the next."""
-        super().__init__(engine.backend, engine.tensors, engine.options, engine.counts)
         self.entries = entries
-        self._engine, self._members, self._hidden = engine, members, hidden
-        self._counted = np.zeros(engine.counts.by_tensor.shape)  # float64, which goes on counting past 2**24
+        self._runtime, self._members, self._hidden = runtime, members, hidden
+        self._counted = np.zeros(runtime.counts.by_tensor.shape)  # float64, which goes on counting past 2**24
         self._shown: list[dict[str, Any]] = [{} for _ in members]
         self._remember()
 
     def count_names(self, member: Member) -> list[str]:
-        return count_names(self._engine.members[member.name][0])[self._hidden :]
+        return count_names(self._runtime.groups[member.tensor.group])[self._hidden :]
 
     def adopt(self, earlier: "Mirror | None", steps: int | None) -> None:
         """Start from `entries`, which stay as they are. What is still the memory of `earlier` is not copied."""
@@ -88,86 +87,74 @@ class Mirror(State):
                     if store.slot.extent != MODEL and all(own.get(key) is value for key, value in shown.items())
                 }
         counts.all[-1] = counts.all.max() if steps is None else steps
-        self._engine.replace(stores, counts, self._engine.seed)
+        self._runtime.replace(stores, counts, self._runtime.seed)
         self.show_counts()
-        self._take_over(self._engine.next_cohorts())
+        self._take_over(self._runtime.paths_of(self._runtime.look_ahead()))
 
-    def provide(self, cohorts: Sequence[Cohort]) -> None:
-        if self._take_over(cohorts):
+    def load(self, paths: Mapping[Tensor, Path]) -> None:
+        """Take from `entries` the state that these paths are the first to ask for."""
+        if self._take_over(paths):
             self.show()
-        self._start_stand_ins(cohorts)
-        super().provide(cohorts)
-
-    def _start_stand_ins(self, cohorts: Sequence[Cohort]) -> None:
-        """They may be past the step on which a rule starts its state. They step nothing, so any values will do."""
+        # A stand-in may be past the step on which a rule starts its state. It steps nothing, so any values will do.
         found: dict[Tensor, dict[str, Saved]] = {}
-        for cohort in cohorts:
-            assert cohort.path
-            for tensor in (t for t in cohort.tensors if t.index >= len(self._members)):
-                for name in cohort.path.trace.started:
-                    slot = cohort.path.trace.slots[name]
-                    if name not in tensor.slots and not self._is_shared(cohort, name, slot):
-                        zeros = np.zeros(stored_shape(slot.extent, tensor.shape), np.float32)
-                        found.setdefault(tensor, {})[name] = Saved(slot, (zeros,))
+        for tensor, path in (pair for pair in paths.items() if pair[0].index >= len(self._members)):
+            for name, slot in path.trace.slots.items():
+                if name in path.trace.started and not self._runtime.state.held(tensor, name, slot):
+                    zeros = np.zeros(stored_shape(slot.extent, tensor.shape), np.float32)
+                    found.setdefault(tensor, {})[name] = Saved(slot, (zeros,))
         self._add(found)
 
-    def _is_shared(self, cohort: Cohort, name: str, slot: Slot) -> bool:
-        return slot.extent == MODEL and model_slot(cohort.group, name) in self.model
-
-    def _take_over(self, cohorts: Sequence[Cohort]) -> bool:
-        found: dict[Tensor, dict[str, Saved]] = {}
-        for cohort in cohorts if self.entries else ():
-            for name, slot in self.slots_of(cohort).items():
-                if self._is_shared(cohort, name, slot):
-                    continue
-                for tensor in (t for t in cohort.tensors if name not in t.slots and t.index < len(self._members)):
-                    member = self._members[tensor.index]
-                    if saved := _saved(member, name, slot, self._own(member)):
+    def _take_over(self, paths: Mapping[Tensor, Path]) -> bool:
+        state, found = self._runtime.state, dict[Tensor, dict[str, Saved]]()
+        for tensor, path in paths.items() if self.entries else ():
+            for member in self._members[tensor.index : tensor.index + 1]:
+                for name, slot in state.slots_of(tensor, path).items():
+                    if not state.held(tensor, name, slot) and (saved := _saved(member, name, slot, self._own(member))):
                         found.setdefault(tensor, {})[name] = saved
         self._add(found)
         return bool(found)
 
     def _add(self, found: Mapping[Tensor, Mapping[str, Saved]]) -> None:
         if found:
-            new = stores_from(self._engine, found)
-            self.replace({tensor: tensor.slots | new.get(tensor, {}) for tensor in self._tensors}, self._engine.groups)
+            new = stores_from(self._runtime, found)
+            self._runtime.state.add([(tensor, *item) for tensor, own in new.items() for item in own.items()])
 
     def progress(self) -> Progress:
-        engine = self._engine
-        counts = np.zeros((len(engine.groups), engine.counts.depth), np.int64)
+        runtime = self._runtime
+        counts = np.zeros((len(runtime.groups), runtime.counts.depth), np.int64)
         shared = {}
-        for home, group in enumerate(engine.groups):
-            for tensor in (t for t in group.tensors if t.index < len(self._members) and engine.counts.of(t)):
-                counts[home] = np.maximum(counts[home], engine.counts.by_tensor[tensor.index])
-                for name, store in stores_of(engine, tensor).items():
+        for home, group in enumerate(runtime.groups):
+            for tensor in (t for t in group.tensors if t.index < len(self._members) and runtime.counts.of(t)):
+                counts[home] = np.maximum(counts[home], runtime.counts.by_tensor[tensor.index])
+                for name, store in stores_of(runtime, tensor).items():
                     if store.slot.extent == MODEL:
-                        shared[home, name] = Saved(store.slot, (engine.backend.array(store.views[0]),))
-        return Progress(engine.counts.steps, counts, shared)
+                        shared[home, name] = Saved(store.slot, (runtime.backend.array(store.views[0]),))
+        return Progress(runtime.counts.steps, counts, shared)
 
     def catch_up(self, ranks: Sequence[Progress]) -> None:
         """Give each stand-in its group's counts, and this rank the model's state and count."""
-        engine = self._engine
-        engine.counts.all[-1] = max(rank.steps for rank in ranks)
-        for group, counts in zip(engine.groups, np.max([rank.counts for rank in ranks], axis=0), strict=True):
-            engine.counts.by_tensor[[t.index for t in group.tensors if t.index >= len(self._members)]] = counts
+        runtime = self._runtime
+        runtime.counts.all[-1] = max(rank.steps for rank in ranks)
+        for group, counts in zip(runtime.groups, np.max([rank.counts for rank in ranks], axis=0), strict=True):
+            runtime.counts.by_tensor[[t.index for t in group.tensors if t.index >= len(self._members)]] = counts
         for (home, name), saved in (pair for rank in ranks for pair in rank.shared.items()):
-            group = engine.groups[home]
-            if store := self.model.get(model_slot(group, name)):
-                engine.backend.write(store.views[0], saved.arrays[0].reshape(store.views[0].shape))
+            stand_in = runtime.groups[home].tensors[-1]
+            if store := runtime.state.held(stand_in, name, saved.slot):
+                runtime.backend.write(store.views[0], saved.arrays[0].reshape(store.views[0].shape))
                 store.born = -1
             else:
-                self._add({group.tensors[-1]: {name: saved}})
+                self._add({stand_in: {name: saved}})
         self.show_counts()
-        engine.forget()
+        runtime.replace({tensor: tensor.slots for tensor in runtime.tensors}, runtime.counts, runtime.seed)
 
-    def show(self, unused: bool = False) -> None:
+    def show(self, unused: bool = False, members: Sequence[Member] | None = None) -> None:
         """Add to `entries` what has come into use or, with `unused`, all that trainable parameters have."""
-        engine = self._engine
-        for member, shown in zip(self._members, self._shown, strict=True):
-            tensor = member.tensor
-            stores = tensor.slots if unused and member.param.requires_grad else stores_of(engine, tensor)
+        runtime = self._runtime
+        for member in self._members if members is None else members:
+            tensor, shown = member.tensor, self._shown[member.tensor.index]
+            stores = tensor.slots if unused and member.param.requires_grad else stores_of(runtime, tensor)
             new: dict[str, Any] = {}
-            if not shown and (stores or self._own(member) or engine.counts.of(tensor)):
+            if not shown and (stores or self._own(member) or runtime.counts.of(tensor)):
                 for depth, name in enumerate(self.count_names(member), self._hidden):
                     new[name] = as_tensor(self._counted[tensor.index, depth, ...])
             for name, store in stores.items():
@@ -175,7 +162,7 @@ class Mirror(State):
                     keys_of(name, store.format), store.format.buffers, store.views, strict=True
                 ):
                     if key not in shown:
-                        values = as_tensor(engine.backend.array(view))
+                        values = as_tensor(tensor.backend.array(view))
                         new[key] = member.outward(values, store.slot.extent) if buffer.per == 1 else values
             if new:
                 own = self.entries.setdefault(member.param, {})
@@ -186,11 +173,12 @@ class Mirror(State):
         self._remember()
 
     def show_counts(self) -> None:
-        self._counted[:] = self._engine.counts.by_tensor
+        self._counted[:] = self._runtime.counts.by_tensor
+        self._counts_shown = self._counted.tobytes()
 
     def is_recounted(self) -> bool:
         """Whether a count that was shown has been written in place."""
-        return bool((self._counted != self._engine.counts.by_tensor).any())
+        return self._counted.tobytes() != self._counts_shown
 
     def is_edited(self) -> bool:
         """Whether `entries` holds anything but what was shown. A write in place to state needs no notice."""
@@ -201,18 +189,14 @@ class Mirror(State):
             and list(map(torch.Tensor.data_ptr, self._watched)) == self._pointers
         )
 
-    def unstarted(self, cohorts: Sequence[Cohort]) -> dict[Member, list[str]]:
-        """State that the next step uses, and that a rule which has already run for the tensor has no entry for."""
+    def unstarted(self, step: Step) -> dict[Member, list[str]]:
+        """State that the step uses, and that a rule which has already run for the tensor has no entry for."""
         missing: dict[Member, list[str]] = {}
-        for cohort in cohorts:
-            assert cohort.path
-            depths = {layer.prefix: depth for depth, layer in enumerate(cohort.group.layers)}
-            counts = self._engine.counts.by_tensor[cohort.tensors[0].index]
-            names = [name for name in cohort.path.trace.slots if counts[depths[name[: name.rfind(".") + 1]]]]
-            for member in (self._members[t.index] for t in cohort.tensors if t.index < len(self._members)):
-                own = self._own(member)
-                if absent := [name for name in names if name not in own and not coded_format(name, own)]:
-                    missing[member] = absent
+        for member, path in zip(self._members, self._runtime.paths_of(step).values(), strict=False):
+            counts, own = counts_of(self._runtime, member.tensor), self._own(member)
+            names = [name for name in path.trace.slots if counts[name[: name.rfind(".") + 1] + "step"]]
+            if absent := [name for name in names if name not in own and not coded_format(name, own)]:
+                missing[member] = absent
         return missing
 
     def _own(self, member: Member) -> Mapping[str, Any]:

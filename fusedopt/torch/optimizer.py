@@ -3,20 +3,22 @@
 import contextlib
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
 
 from .. import inspection
-from ..language.rule import as_rule, layers_of
+from ..language.rule import as_rule
+from ..runtime.evaluation import evaluating
+from ..runtime.hyper import hyperparameters_of, is_per_tensor
 from ..runtime.interrupts import new_lock, uninterrupted
 from ..runtime.options import Options
 from ..runtime.report import NOTHING_TO_REPORT, Report
 from . import saving
-from .binding import SKIPPED, Binding, Groups, Setup
-from .distributed import enclosing_zero
+from .binding import SKIPPED, Binding, Groups, Outdated, Setup
+from .distributed import enclosing_zero, is_dtensor
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -55,13 +57,14 @@ class Optimizer(torch.optim.Optimizer):
 
     def _prepare(self, zero: Any, steps: int | None = None) -> None:
         self._zero = weakref.ref(zero) if zero else lambda: None
-        self._steps = steps  # until there is an engine to count them
+        self._steps = steps  # until there is a runtime to count them
         self._lock = new_lock()
         self._binding: Binding | None = None
+        self._listed: set[int] = set()  # the `id` of each parameter that has been added
         self._is_made = self._is_evaluating = self._is_state_out = False
 
     def _add_groups(self, params: ParamsT) -> None:
-        torch.optim.Optimizer.__init__(self, params, _hyperparameters(self._setup.rule))
+        torch.optim.Optimizer.__init__(self, params, hyperparameters_of(self._setup.rule))
         self._is_state_out = False
 
     @property
@@ -84,20 +87,42 @@ class Optimizer(torch.optim.Optimizer):
             for name, own in (vars(self._setup.options) | {"max_grad_norm": self._setup.max_grad_norm}).items():
                 if name not in self.defaults and _dtype_name(param_group.get(name, own)) != own:
                     raise ValueError(f"{name} holds for the whole optimizer, so a group cannot set it.")
-            for name, value in _hyperparameters(param_group["rule"]).items() if "rule" in param_group else ():
+            for name, value in hyperparameters_of(param_group["rule"]).items() if "rule" in param_group else ():
                 param_group.setdefault(name, value)
         with self._lock:
-            super().add_param_group(param_group)
+            self._append(param_group)
             try:
                 if self._is_made:
-                    self._check_groups(self.param_groups)
+                    self._check_groups(self.param_groups[-1:])
             except BaseException:
                 self.param_groups.pop()
                 raise
 
+    def _append(self, group: dict[str, Any]) -> None:
+        """torch compares each new group with all others, which takes seconds for thousands. It is shown the first."""
+        groups = self.param_groups
+        self.param_groups = groups[:1]
+        try:
+            super().add_param_group(group)
+        finally:
+            self.param_groups = groups
+        added = set(map(id, group["params"]))
+        if not added.isdisjoint(self._listed) and any(id(p) in added for own in groups for p in own["params"]):
+            raise ValueError("some parameters appear in more than one parameter group")
+        groups.append(group)
+        self._listed |= added
+
     def _check_groups(self, groups: Groups) -> None:
-        # torch only warns of a parameter that a group lists twice. The step refuses it.
-        if all(len(set(group["params"])) == len(group["params"]) for group in groups):
+        """A group that can be checked alone joins the others on the next step, so that many are quick to add."""
+        if any(len(set(map(id, group["params"]))) != len(group["params"]) for group in groups):
+            return  # torch only warns of a parameter that a group lists twice. The step refuses it.
+        values = [value for group in groups for name, value in group.items() if name not in ("params", "param_names")]
+        is_plain = not any(is_per_tensor(value) for value in values) and not any(map(is_dtensor, groups[0]["params"]))
+        if self._binding and is_plain and not self._zero():
+            first = len(self._listed) - len(groups[0]["params"])
+            alone = Binding(self._setup, groups, {}, None, self._binding, self._densifies, first).runtime
+            alone.paths_of(alone.look_ahead())
+        else:
             self._bound()
 
     @torch.compiler.disable
@@ -131,18 +156,21 @@ class Optimizer(torch.optim.Optimizer):
                 peers.vote(skips=True)
             return SKIPPED
         scale, binding = 1.0 if scale is None else float(scale), self._binding
-        if binding and binding.is_plain and self._is_current(binding):
-            # The engine checks every tensor anyway, and changes nothing if one has a new dtype, say, or is sparse.
-            with contextlib.suppress(TypeError, ValueError):
-                binding.follow(self.param_groups)
-                return binding.step(binding.gradients(), scale, self._is_state_out)
-        return self._suited(self._bound()).convert_and_step(self._densifies, scale, self._is_state_out)
+        if binding and self._is_current(binding):
+            binding.follow(self.param_groups)
+        else:
+            binding = self._bound(anew=True)
+        try:
+            return self._suited(binding).step(scale, self._is_state_out)
+        except Outdated:
+            return self._suited(self._bound(anew=True)).step(scale, self._is_state_out)
 
     def _suited(self, binding: Binding) -> Binding:
         """The binding for the gradients that the parameters have, some of which may be sparse or complex."""
         return binding
 
-    def _densifies(self, group: int) -> bool:
+    @staticmethod
+    def _densifies(group: Mapping[str, Any]) -> bool:
         """Whether a sparse gradient must move the rows that it does not list, too."""
         return False
 
@@ -156,13 +184,14 @@ class Optimizer(torch.optim.Optimizer):
         binding = self._binding
         if binding and not anew and self._is_current(binding) and binding.has_same_kinds():
             binding.follow(self.param_groups)
+            binding.find_memory()
             return binding
         if binding and not self._is_state_out:
             binding.mirror.show()
         return self._use(self._bind(self.param_groups, vars(self)["state"], self._steps_taken()))
 
     def _bind(self, groups: Groups, state: dict[Any, Any], steps: int | None) -> Binding:
-        binding = Binding(self._setup, groups, state, self._zero(), self._binding)
+        binding = Binding(self._setup, groups, state, self._zero(), self._binding, self._densifies)
         binding.mirror.adopt(self._binding.mirror if self._binding else None, steps)
         return binding
 
@@ -170,7 +199,8 @@ class Optimizer(torch.optim.Optimizer):
         # A distributed checkpoint loads into the state that is there, so that must exist before any step.
         starts = self._starts_state() or any(member.is_distributed for member in binding.members)
         if starts:
-            binding.engine.start_state()
+            step = binding.runtime.look_ahead()
+            binding.runtime.start_state(step, binding.runtime.paths_of(step))
         with uninterrupted():
             binding.mirror.show(unused=starts)
             self._binding = binding
@@ -180,7 +210,7 @@ class Optimizer(torch.optim.Optimizer):
         return False
 
     def _steps_taken(self) -> int | None:
-        return (self._binding.engine.counts.steps or None) if self._binding else self._steps
+        return (self._binding.runtime.counts.steps or None) if self._binding else self._steps
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -191,7 +221,7 @@ class Optimizer(torch.optim.Optimizer):
         with self._lock:
             binding = self._bound()
         params = [member.param for member in binding.members]
-        with binding.engine.evaluating():
+        with evaluating(binding.runtime):
             try:
                 self._is_evaluating = True
                 torch.autograd.graph.increment_version(params)
@@ -204,12 +234,12 @@ class Optimizer(torch.optim.Optimizer):
     def kernels(self) -> list[Any]:
         """The kernels of the latest step, or before any of the next: the passes in order, then the small stages."""
         with self._lock:
-            return inspection.kernels(self._bound().engine)
+            return inspection.kernels(self._bound().runtime)
 
     def explain(self) -> str:
         """The plan of a step, in words."""
         with self._lock:
-            return inspection.explain(self._bound().engine)
+            return inspection.explain(self._bound().runtime)
 
     def state_dict(self) -> dict[str, Any]:
         """As in torch: the tensors are the live state, not copies."""
@@ -270,12 +300,8 @@ class Optimizer(torch.optim.Optimizer):
             return self._load(state["state"], state["param_groups"])
         self._prepare(None, state["_steps"])
         torch.optim.Optimizer.__setstate__(self, state)
+        self._listed = {id(param) for group in self.param_groups for param in group["params"]}
         self._is_made = self._is_state_out = True
-
-
-def _hyperparameters(rule: Any) -> dict[str, Any]:
-    layers = layers_of(as_rule(rule))[::-1]
-    return {layer.prefix + name: value for layer in layers for name, value in layer.hyper.items()}
 
 
 def _dtype_name(value: Any) -> Any:

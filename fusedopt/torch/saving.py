@@ -1,6 +1,7 @@
 """What a `state_dict` holds beyond torch's, and the checks that one must pass to be loaded."""
 
 import contextlib
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -8,9 +9,13 @@ import torch
 
 from ..formats import COMPANIONS
 from ..language.rule import Definition, Rule, as_rule, layers_of, title_of
+from ..runtime import options
 from .backend import as_array, as_tensor, unsupported
 from .binding import Binding, Groups
 from .mirror import slot_of
+
+# An optimizer that was pickled whole names the class of its options by the module that it was in then.
+sys.modules["fusedopt.engine.options"] = options
 
 # Keys of the saved groups of an `Optimizer`, whose state no class describes.
 NOTES = RULE, STATE_NAMES, STEPS = "rule_name", "state_names", "steps_taken"
@@ -47,16 +52,16 @@ def complete(saved: dict[str, Any], groups: Groups, binding: Binding | None) -> 
             del packed[name]
     if binding:
         with contextlib.suppress(Exception):  # a schedule that has run out, or a bad rate, must not cost a checkpoint
-            for member, names in binding.mirror.unstarted(binding.engine.next_cohorts()).items():
+            for member, names in binding.mirror.unstarted(binding.runtime.begin()).items():
                 state[keys[id(member.param)]] |= dict.fromkeys(names)  # `None` tells it from state that was lost
 
 
 def _alias(value: Any) -> Any:
-    """The engine's memory in a storage of its own, which `share_memory_` can move without taking the state along."""
+    """The runtime's memory in a storage of its own, which `share_memory_` can move without taking the state along."""
     if isinstance(value, dict):
         return {key: _alias(item) for key, item in value.items()}
-    is_engines = type(value) is torch.Tensor and not unsupported(value) and not value.untyped_storage().resizable()
-    return as_tensor(as_array(value)) if is_engines else value
+    is_ours = type(value) is torch.Tensor and not unsupported(value) and not value.untyped_storage().resizable()
+    return as_tensor(as_array(value)) if is_ours else value
 
 
 def add_notes(saved: dict[str, Any], groups: Groups, rule: Rule, steps: int | None) -> None:
@@ -85,11 +90,13 @@ def check(binding: Binding, groups: Groups, rule: Rule, notes: Groups, optional:
     """
     mirror = binding.mirror
     is_own = [note.get(RULE) == _title(group, rule) for note, group in zip(notes, groups, strict=True)]
-    for member, names in mirror.unstarted(binding.engine.next_cohorts()).items():
+    # A schedule, which may have run out, is asked only if its last value speaks against the checkpoint.
+    missing = mirror.unstarted(binding.runtime.look_ahead()) and mirror.unstarted(binding.runtime.begin())
+    for member, names in missing.items():
         raise ValueError(f'"{member.name}" has no state {names[0]!r}. Was it saved by another kind of optimizer?')
     found: list[set[str]] = [set() for _ in notes]
-    for member, home in zip(binding.members, binding.homes, strict=True):
-        own, counts = mirror.entries.get(member.param, {}), mirror.count_names(member)
+    for member in binding.members:
+        home, own, counts = member.tensor.group, mirror.entries.get(member.param, {}), mirror.count_names(member)
         found[home].update(slot_of(str(key)) for key in own)
         if member.tensor.slots.keys() - COMPANIONS.keys() and own.keys().isdisjoint(counts):
             raise ValueError(f"\"{member.name}\" has state but no 'step'. Was it saved by another kind of optimizer?")

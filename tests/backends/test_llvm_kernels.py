@@ -287,7 +287,7 @@ def test_aarch64_code_gives_numpys_bits_under_qemu(monkeypatch, tmp_path, aarch6
 
     def emulate(launches, table):
         for launch in launches:
-            kernel, count = launch.kernel, len(launch.sources)
+            kernel, count = launch.kernel, launch.jobs
             jobs = table.words[launch.start :][: count * kernel.job_words].reshape(count, -1)
             addresses = jobs[:, 1 : 1 + len(kernel.streams)]
             memory[:24].view(np.int64)[:] = jobs.ctypes.data + shift, count, launch.tiles

@@ -6,23 +6,24 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from fusedopt.backends import host
-from fusedopt.backends.llvm import LlvmBackend
-from fusedopt.backends.protocol import DIFFERENT, MOVED, SAME
+import fusedopt as fo
+from fusedopt.backends.llvm import LlvmBackend, matcher
+from fusedopt.backends.protocol import ABSENT, UNSEEN
 
 
 def fresh():
     return [np.zeros(()), None, np.zeros(7, ml_dtypes.bfloat16)[::-2], np.zeros((4, 4), np.float32)]
 
 
-@pytest.fixture
-def warm(monkeypatch):
-    """A matcher that has gone native, and its arrays. The check in Python fails from here on."""
-    arrays, backend = fresh(), LlvmBackend()
-    matcher = backend.matcher(arrays, [None if array is None else backend.view(array) for array in arrays])
-    assert [matcher(arrays) for _ in range(3)] == [SAME] * 3
-    monkeypatch.setattr(host.ViewMatcher, "__call__", None)
-    return matcher, arrays
+def warm(arrays, pairs=0):
+    """A matcher that expects `arrays`, and has gone native."""
+    backend = LlvmBackend()
+    match = backend.matcher(len(arrays), pairs)
+    for place, array in enumerate(arrays):
+        if array is not None:
+            match.expect(place, array, backend.view(array))
+    assert [match(arrays) for _ in range(4)] == [True, True, True, False]
+    return match
 
 
 def read_only(array):
@@ -30,20 +31,18 @@ def read_only(array):
     return array
 
 
-def test_new_arrays_of_the_same_layout_have_moved(warm):
-    matcher, arrays = warm
-    assert matcher(arrays) == SAME
+def test_new_arrays_of_the_same_layout_have_moved():
+    match = warm(arrays := fresh())
     for index in (0, 2, 3):
         others = [*arrays[:index], fresh()[index], *arrays[index + 1 :]]
-        assert (matcher(others), matcher(others)) == (MOVED, SAME)
-        assert matcher.addresses.tolist() == [0 if array is None else array.ctypes.data for array in others]
-        assert matcher(arrays) == MOVED
+        assert (match(others), match(others)) == (True, False)
+        assert match.positions.tolist() == [ABSENT if array is None else array.ctypes.data for array in others]
+        assert match(arrays)
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        lambda a: None,
         lambda a: a.T,
         lambda a: a[:3],
         lambda a: a[:, :3],
@@ -58,24 +57,43 @@ def test_new_arrays_of_the_same_layout_have_moved(warm):
         lambda a: object(),
     ],
 )
-def test_any_other_layout_or_object_is_different(warm, change):
-    matcher, arrays = warm
-    assert matcher([*arrays[:-1], change(arrays[-1])]) == DIFFERENT
+def test_any_other_layout_or_object_is_unseen(change):
+    match = warm(arrays := fresh())
+    others = [*arrays[:-1], change(arrays[-1])]
+    assert match(others) and match(others)
+    assert match.positions.tolist() == [arrays[0].ctypes.data, ABSENT, arrays[2].ctypes.data, UNSEEN]
 
 
-@pytest.mark.parametrize(
-    "change", [lambda a: a[:-1], lambda a: [*a, None], lambda a: [], tuple, lambda a: [a[0], *a[:3]]]
-)
-def test_any_other_list_is_different(warm, change):
-    matcher, arrays = warm
-    assert matcher(change(arrays)) == DIFFERENT
+def test_an_array_may_be_absent_and_come_back_with_its_partner():
+    match = warm(arrays := [np.zeros(3) for _ in range(5)], pairs=2)
+    addresses = [array.ctypes.data for array in arrays]
+    assert match([arrays[0], None, arrays[2], object(), arrays[4]])
+    assert match.positions.tolist() == [addresses[0], ABSENT, addresses[2], ABSENT, addresses[4]]
+    assert match(arrays) and match.positions.tolist() == addresses
 
 
-def test_no_array_is_kept_alive(warm):
-    matcher, arrays = warm
+@pytest.mark.parametrize("change", [lambda a: a[:-1], lambda a: [*a, None], lambda a: [], tuple])
+def test_any_other_list_is_refused(change):
+    with pytest.raises(TypeError, match="a list of 4"):
+        warm(arrays := fresh())(change(arrays))
+
+
+def test_no_array_is_kept_alive():
+    match = warm(arrays := fresh())
     count = sys.getrefcount(arrays)
-    matcher(arrays)
+    match(arrays)
     assert sys.getrefcount(arrays) == count
     reference = weakref.ref(arrays.pop())
     gc.collect()
     assert reference() is None
+
+
+def test_a_numpy_of_unknown_layout_is_checked_from_python(monkeypatch):
+    monkeypatch.setitem(matcher._ARRAY, "dtype", 32)
+    monkeypatch.setattr(matcher, "_numpy_function", matcher._numpy_function.__wrapped__)
+    assert matcher._numpy_function() is None
+    p = np.zeros(3)
+    opt = fo.Optimizer(p, fo.rules.sgd(lr=1.0))
+    for _ in range(5):
+        opt.step(np.ones(3))
+    assert p.tolist() == [-5] * 3

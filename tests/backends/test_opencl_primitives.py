@@ -95,8 +95,8 @@ def test_primitives_agree_with_numpy(lanes):
     placed = fo.to_device([*arrays, np.zeros((len(values), LENGTH), np.uint64)])
     backend = OpenclBackend(placed[0])
     table = backend.mailbox(kernel.job_words)
-    table.words[1:] = [backend.view(array).address for array in placed]
-    run = backend.prepare([Launch(kernel, 0, 1, 0, [range(len(placed))])], table)
+    table.words[1:] = [backend.view(array).position for array in placed]
+    run = backend.prepare([Launch(kernel, 0, 1, 1, 0)], table)
     backend.begin(placed)
     table.send()
     run()

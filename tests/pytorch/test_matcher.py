@@ -4,8 +4,8 @@ import pytest
 import torch
 from pytorch.twins import assert_alike, run, twins
 
-from fusedopt.backends.protocol import DIFFERENT, MOVED, SAME
-from fusedopt.torch import backend
+from fusedopt.backends.protocol import ABSENT, UNSEEN
+from fusedopt.torch import backend, matcher
 
 
 def base(shape=(4, 4)):
@@ -14,9 +14,12 @@ def base(shape=(4, 4)):
 
 def matcher_for(arrays):
     where = backend.TorchBackend()
-    matcher = where.matcher(arrays, [None if array is None else where.view(array) for array in arrays])
-    assert isinstance(matcher, backend.TensorMatcher), "this torch's objects are laid out as expected"
-    return matcher
+    match = where.matcher(len(arrays), 0)
+    for place, array in enumerate(arrays):
+        if array is not None:
+            match.expect(place, array, where.view(array))
+    assert [match(arrays) for _ in range(4)][-1] is False, "this torch's objects are laid out as expected"
+    return match
 
 
 def shrunk():
@@ -27,15 +30,13 @@ def shrunk():
 
 def test_new_addresses_are_stored():
     arrays = [base(), None, base((0, 3)), base(()), base((1, 2, 1, 2, 1, 2, 3))]
-    matcher = matcher_for(arrays)
-    assert matcher(arrays) == SAME
+    match = matcher_for(arrays)
     arrays[0], arrays[4] = torch.zeros(20, dtype=torch.float16)[4:].view(4, 4), arrays[4].clone()
-    assert (matcher(arrays), matcher(arrays)) == (MOVED, SAME)
-    assert matcher.addresses.tolist() == [0 if array is None else array.data_ptr() for array in arrays]
+    assert (match(arrays), match(arrays)) == (True, False)
+    assert match.positions.tolist() == [ABSENT if array is None else array.data_ptr() for array in arrays]
 
 
 OTHERS = {
-    "None": lambda: None,
     "no tensor": lambda: base().numpy(),
     "dtype": lambda: base().bfloat16(),
     "rank": lambda: base((4, 4, 1)),
@@ -50,14 +51,12 @@ OTHERS = {
 
 @pytest.mark.parametrize("other", OTHERS)
 def test_any_other_difference_is_seen(other):
-    assert matcher_for([None, base()])([None, OTHERS[other]()]) == DIFFERENT
-
-
-@pytest.mark.parametrize("arrays", [[base(), base()], [None], [None, base(), None]])
-def test_another_list_is_seen(arrays):
-    assert matcher_for([None, base()])(arrays) == DIFFERENT
+    match = matcher_for([None, base()])
+    assert match([None, OTHERS[other]()])
+    assert match.positions.tolist() == [ABSENT, UNSEEN]
 
 
 def test_a_torch_of_unknown_layout_is_checked_from_python(monkeypatch):
-    monkeypatch.setattr(backend, "native", lambda: None)
+    monkeypatch.setattr(matcher, "_layout", lambda: None)
+    monkeypatch.setattr(matcher, "_function", matcher._function.__wrapped__)
     assert_alike(*(run(optimizer, 5) for optimizer in twins()))

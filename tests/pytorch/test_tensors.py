@@ -113,6 +113,11 @@ def test_a_change_of_dtype_is_followed_with_the_state():
     torch.testing.assert_close(model[0].float(), params_of(run(theirs, 1, 5))[0], rtol=0.01, atol=0.01)
 
 
+def to_meta(param):
+    torch.utils.swap_tensors(param, torch.empty(9, device="meta"))
+    param.grad = torch.empty_like(param)
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -124,7 +129,7 @@ def test_a_change_of_dtype_is_followed_with_the_state():
         (lambda p: setattr(p, "data", p.data.double()), "is float32 but the parameter is float64"),
         (lambda p: setattr(p.grad, "data", p.grad.data[:5]), "has shape"),
         (lambda p: setattr(p, "grad", torch._neg_view(p.grad)), "lazily negated"),
-        (lambda p: torch.utils.swap_tensors(p, torch.empty(9, device="meta")), "supports only CPU"),
+        (to_meta, "supports only CPU"),
     ],
 )
 def test_a_tensor_gone_bad_is_refused_before_any_write(spoil, message):

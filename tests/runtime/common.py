@@ -1,4 +1,4 @@
-"""What the tests of the language and the engine share. They share rules too, as each OpenCL build takes a while."""
+"""What the tests of the language and the runtime share. They share rules too, as each OpenCL build takes a while."""
 
 import contextlib
 

@@ -1,4 +1,4 @@
-"""What the engine must keep straight around `with opt.evaluating()`."""
+"""What the runtime must keep straight around `with opt.evaluating()`."""
 
 import threading
 

@@ -135,7 +135,7 @@ def test_each_allocation_of_a_first_step_may_fail(backend, kind, monkeypatch):
     run, grads = warmed(backend, GRADS[kind], 0)
     before = outcome(run, grads)
     run.opt.step(grads)
-    after, place = outcome(run, grads), type(run.opt._engine.backend)
+    after, place = outcome(run, grads), type(run.opt._runtime.backend)
 
     def failing(method):
         def call(*arguments):
@@ -165,7 +165,7 @@ def test_state_that_does_not_fit_is_a_memory_error_that_names_the_tensor():
     vast = np.lib.stride_tricks.as_strided(ones(1), (2**47,), (4,))
     opt = fo.Optimizer({"vast": vast}, momentum())
     with pytest.raises(MemoryError, match=r'"vast".*state_dtype'):
-        opt._engine.start_state()
+        opt._runtime.state.provide(opt._runtime.paths_of(opt._runtime.begin()))
     assert opt.state["vast"] == {"step": 0}
 
 
@@ -207,7 +207,7 @@ def test_memory_is_flat_when_each_step_differs_from_the_last(backend):
 def test_a_handler_that_saves_on_a_schedulers_notice_sees_no_half_step(monkeypatch, name):
     run, number, seen = Run(Backend("opencl"), ones(2), momentum()), getattr(signal, name), []
     run.step(ones(2))
-    timeline = run.opt._engine.backend._timeline
+    timeline = run.opt._runtime.backend._timeline
     enqueue = timeline.enqueue
 
     def enqueue_then_signal(*arguments, **options):

@@ -82,7 +82,7 @@ def test_a_start_that_was_cut_short_is_written_again(monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(run.opt._engine.backend, "end", interrupt)
+        patch.setattr(run.opt._runtime.backend, "end", interrupt)
         run.step(ones(1), start=5.0)
     run.step(ones(1))
     assert run.params == 0

@@ -1,15 +1,15 @@
 """The back end: renders each kernel, compiles it for this CPU, and joins the launches into one call."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ...codegen.llvm import KERNEL_TEMPLATES, render
 from ...codegen.render import template
 from ...compiler.kernel import Kernel
 from ..host import HostBackend
-from ..protocol import Launch, Mailbox, Matcher, View
-from .jit import host
-from .matcher import NativeMatcher
+from ..protocol import Launch, Mailbox, Matcher
+from .jit import Function, Machine, host
+from .matcher import NumpyMatcher
 from .runtime import MOST_THREADS, RUNTIME_TEMPLATES, Team, native_call
 from .threads import default_threads, openmp_entry
 
@@ -19,6 +19,7 @@ for _name in (*KERNEL_TEMPLATES, *RUNTIME_TEMPLATES):
 
 class LlvmBackend(HostBackend):
     name = "llvm"
+    suffix = "ll"
     native = True
 
     def __init__(self, threads: int | None = None) -> None:
@@ -26,6 +27,11 @@ class LlvmBackend(HostBackend):
         self.target = self._machine.target
         self._team = Team()
         self.threads = default_threads() if threads is None else threads
+        self._function = functools.lru_cache(256)(functools.partial(_compile, self._machine))
+
+    @classmethod
+    def for_array(cls, array: object, threads: int | None) -> "LlvmBackend":
+        return cls(threads)
 
     @property
     def threads(self) -> int:
@@ -44,16 +50,18 @@ class LlvmBackend(HostBackend):
         self._team.openmp = openmp_entry(library)
         return bool(self._team.openmp)
 
-    def matcher(self, arrays: list[Any], views: list[View | None]) -> Matcher:
-        return NativeMatcher(super().matcher(arrays, views))
+    def matcher(self, count: int, pairs: int) -> Matcher:
+        return NumpyMatcher(count, pairs)
 
     def prepare(self, launches: Sequence[Launch], table: Mailbox) -> Callable[[], object]:
-        distinct = dict.fromkeys(launch.kernel for launch in launches)
-        functions = {kernel: self._machine.function(render(kernel, annotated=False), "kernel") for kernel in distinct}
-        return native_call(launches, [functions[launch.kernel] for launch in launches], table, self._team)
+        return native_call(launches, [self._function(launch.kernel) for launch in launches], table, self._team)
 
     def source(self, kernel: Kernel) -> str:
         return render(kernel, annotated=True)
 
     def assembly(self, kernel: Kernel) -> str:
         return self._machine.assembly(render(kernel, annotated=False))
+
+
+def _compile(machine: Machine, kernel: Kernel) -> Function:
+    return machine.function(render(kernel, annotated=False), "kernel")

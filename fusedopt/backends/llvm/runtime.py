@@ -81,7 +81,7 @@ def native_call(
 
 
 def _call(launch: Launch, kernel: Function, table: Mailbox, threaded_from: int) -> Call:
-    jobs = len(launch.sources)
+    jobs = launch.jobs
     if launch.tiles < jobs or launch.start + jobs * launch.kernel.job_words > len(table.words):
         raise ValueError(f"a launch of {jobs} jobs and {launch.tiles} tiles does not fit its table")
     useful = min(launch.tiles, launch.traffic // _BYTES_PER_THREAD) if launch.traffic >= threaded_from else 1

@@ -25,6 +25,7 @@ from .views import DeviceMatcher, Viewer
 
 class OpenclBackend(Backend):
     name = "opencl"
+    suffix = "cl"
     queued = True
 
     def __init__(self, array: object) -> None:
@@ -47,11 +48,15 @@ class OpenclBackend(Backend):
     def routines(self) -> Routines:
         return OpenclRoutines(self._timeline, self.array)
 
+    @classmethod
+    def for_array(cls, array: object, threads: int | None) -> "OpenclBackend":
+        return cls(array)
+
     def view(self, array: object) -> View:
         return self._viewer(array)
 
-    def matcher(self, arrays: list[Any], views: list[View | None]) -> Matcher:
-        return DeviceMatcher(self._viewer, arrays, views)
+    def matcher(self, count: int, pairs: int) -> Matcher:
+        return DeviceMatcher(count, pairs)
 
     def allocate(self, sizes: Sequence[int]) -> list[View]:
         return [
@@ -89,7 +94,7 @@ class OpenclBackend(Backend):
 
     def prepare(self, launches: Sequence[Launch], table: Mailbox) -> Callable[[], object]:
         assert isinstance(table, DeviceMailbox)
-        return Launcher([(launch, self._program(launch.kernel)) for launch in launches], table, self._timeline)
+        return Launcher([(each, self._program(each.kernel)) for each in launches], table, self._viewer, self._timeline)
 
     def source(self, kernel: Kernel) -> str:
         team = self._program(kernel).team if kernel.team > 1 else 1

@@ -1,15 +1,17 @@
 """Turns launches over tables of jobs into OpenCL launches, each of which takes one buffer for each stream."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
+from ...codegen.opencl import OFFSET_BITS
 from ..protocol import Launch, Mailbox, View
 from .programs import Program
 from .timeline import Timeline
-from .views import handle
+from .views import Viewer
 
 
 class DeviceMailbox(Mailbox):
@@ -32,49 +34,30 @@ class _Run(NamedTuple):
     program: Program
     tiles: int
     jobs: tuple[cl.Buffer, np.int64, np.int32]  # the table, the first job's word, and how many there are
-    sources: Sequence[View | int]  # of the first job. Users' buffers are looked up at each step, and not kept
-
-
-class _Splitter:
-    def __init__(self, launch: Launch, program: Program) -> None:
-        self.launch = launch
-        self.program = program
-        # For each job and stream: the handle of our own buffer, or the index of a user's array.
-        self.own = np.array([[isinstance(source, View) for source in job] for job in launch.sources])
-        self.numbers = np.array(
-            [[source.base.int_ptr if isinstance(source, View) else source for source in job] for job in launch.sources],
-            np.int64,
-        )
-
-    def runs(self, table: Mailbox, handles: np.ndarray) -> list[_Run]:
-        launch, words = self.launch, self.launch.kernel.job_words
-        buffers = self.numbers.copy()
-        buffers[~self.own] = handles[self.numbers[~self.own]]
-        firsts = [0, *(np.flatnonzero((buffers[1:] != buffers[:-1]).any(axis=1)) + 1).tolist()]
-        starts = [launch.start + first * words for first in firsts]
-        tiles = np.diff(table.words[starts], append=launch.tiles).tolist()
-        jobs = np.diff(firsts, append=len(buffers)).astype(np.int32)
-        places = np.array(starts, np.int64) + table.view.address // 8
-        return [
-            _Run(self.program, tiles[i], (table.view.base, places[i], jobs[i]), launch.sources[first])
-            for i, first in enumerate(firsts)
-        ]
+    handles: list[int]  # of the buffers, so that none of the user's is kept alive
 
 
 class Launcher:
-    def __init__(self, launches: Sequence[tuple[Launch, Program]], table: DeviceMailbox, timeline: Timeline) -> None:
-        self._splitters = [_Splitter(launch, program) for launch, program in launches if launch.tiles]
-        self._table = table
-        self._timeline = timeline
+    def __init__(
+        self, launches: Sequence[tuple[Launch, Program]], table: DeviceMailbox, viewer: Viewer, timeline: Timeline
+    ) -> None:
+        self._launches, self._table, self._viewer, self._timeline = launches, table, viewer, timeline
         self._runs: list[_Run] = []
         self._sends = -1
 
     def __call__(self) -> None:
-        arrays: list[Any] = self._timeline.step.arrays
         if self._sends != self._table.sends:
-            handles = np.array(list(map(handle, arrays)), np.int64)
-            self._runs = [run for splitter in self._splitters for run in splitter.runs(self._table, handles)]
+            self._runs = [run for launch, program in self._launches for run in self._split(launch, program)]
             self._sends = self._table.sends
-        for program, tiles, jobs, sources in self._runs:
-            buffers = [source.base if isinstance(source, View) else arrays[source].base_data for source in sources]
-            self._timeline.enqueue(program.launch, tiles, (*jobs, *buffers))
+        for program, tiles, jobs, handles in self._runs:
+            self._timeline.enqueue(program.launch, tiles, (*jobs, *map(cl.MemoryObject.from_int_ptr, handles)))
+
+    def _split(self, launch: Launch, program: Program) -> Iterator[_Run]:
+        words, view = launch.kernel.job_words, self._table.view
+        rows = self._table.words[launch.start :][: launch.jobs * words].reshape(-1, words)
+        buffers = rows[:, 1 : 1 + len(launch.kernel.streams)] >> OFFSET_BITS
+        firsts = [0, *(np.flatnonzero((buffers[1:] != buffers[:-1]).any(axis=1)) + 1).tolist()]
+        for first, end in itertools.pairwise([*firsts, launch.jobs]):
+            tiles = (rows[end, 0] if end < launch.jobs else launch.tiles) - rows[first, 0]
+            jobs = view.base, np.int64(view.address // 8 + launch.start + first * words), np.int32(end - first)
+            yield _Run(program, int(tiles), jobs, [self._viewer.handles[number] for number in buffers[first].tolist()])

@@ -1,9 +1,7 @@
 """Checks users' device arrays, and notices when they move."""
 
-import itertools
 import operator
 import weakref
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +9,10 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from ..protocol import DIFFERENT, ITEMSIZE, MOVED, SAME, Matcher, Unusable, View
+from ...codegen.opencl import OFFSET_BITS
+from ..protocol import ABSENT, ITEMSIZE, UNSEEN, Matcher, Unusable, View
 from .devices import describe
 from .memory import span
-
-_BUFFER_BITS = 40  # each buffer has a terabyte of positions
 
 
 class Viewer:
@@ -25,14 +22,17 @@ class Viewer:
         self._context = queue.context
         self._device = describe(queue.device)
         self._doubles = doubles
-        self._numbers: dict[int, int] = defaultdict(itertools.count(1).__next__)
+        self._numbers: dict[int, int] = {}
+        self.handles = [0]  # the driver's, for each buffer's number
 
     def origin(self, buffer: Any) -> int:
         """The position of a buffer's first byte. A sub-buffer lies inside its parent."""
         parent = buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
-        if parent is None:
-            return self._numbers[buffer.int_ptr] << _BUFFER_BITS
-        return (self._numbers[parent.int_ptr] << _BUFFER_BITS) + buffer.get_info(cl.mem_info.OFFSET)
+        handle = (buffer if parent is None else parent).int_ptr
+        if handle not in self._numbers:
+            self.handles.append(handle)
+            self._numbers[handle] = len(self.handles) - 1
+        return (self._numbers[handle] << OFFSET_BITS) + (0 if parent is None else buffer.get_info(cl.mem_info.OFFSET))
 
     def __call__(self, array: object) -> View:
         device = self._device
@@ -90,39 +90,24 @@ def _nothing() -> None:
 class DeviceMatcher(Matcher):
     """An array that is the same object as last time is not looked at again: pyopencl never changes one's layout."""
 
-    def __init__(self, viewer: Viewer, arrays: list[Any], views: list[View | None]) -> None:
-        self._viewer = viewer
-        self._layouts = [view and view.layout for view in views]
-        self._seen: list[Callable[[], Any]] = [_nothing if array is None else weakref.ref(array) for array in arrays]
-        self._handles = [handle(array) for array in arrays]
-        self._absent = [index for index, array in enumerate(arrays) if array is None]
-        self.addresses = np.array([view.address if view else 0 for view in views], np.int64)
-        self.positions = np.array([view.position if view else 0 for view in views], np.int64)
+    def __init__(self, count: int, pairs: int) -> None:
+        super().__init__(count, pairs)
+        self._seen: list[Callable[[], Any]] = [_nothing] * count
+        self._places = [UNSEEN] * count
+        self._last: list[int] = []
 
-    def __call__(self, arrays: list[Any]) -> int:
-        if len(arrays) != len(self._seen):
-            return DIFFERENT
-        # A dead reference gives None too, so the Nones are checked apart.
-        if [index for index, array in enumerate(arrays) if array is None] != self._absent:
-            return DIFFERENT
-        changed = map(operator.is_not, map(operator.call, self._seen), arrays)
-        answer = SAME
-        for index in list(itertools.compress(itertools.count(), changed)):
-            array = arrays[index]
-            try:
-                view = self._viewer(array)
-            except Unusable:
-                return DIFFERENT
-            if view.layout != self._layouts[index]:
-                return DIFFERENT
-            place = handle(array), view.address, view.position
-            if place != (self._handles[index], self.addresses[index], self.positions[index]):
-                self._handles[index], self.addresses[index], self.positions[index] = place
-                answer = MOVED
-            self._seen[index] = weakref.ref(array)
-        return answer
+    def __call__(self, arrays: list[Any]) -> bool:
+        known = zip(arrays, map(operator.call, self._seen), self._places, strict=True)
+        before = self._last
+        self._last = [ABSENT if array is None else place if array is seen else UNSEEN for array, seen, place in known]
+        if self._last == before and UNSEEN not in before:
+            return False
+        self.positions[:] = self._last
+        return True
 
+    def expect(self, place: int, array: Any, view: View) -> None:
+        self._places[place] = self._last[place] = view.position
+        self._seen[place] = weakref.ref(array)
 
-def handle(array: Any) -> int:
-    """The driver's number for an array's buffer, or zero."""
-    return array.base_data.int_ptr if array is not None and array.size else 0
+    def forget(self, place: int) -> None:
+        self._seen[place] = _nothing

@@ -5,14 +5,14 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from ..backends.protocol import ITEMSIZE, View
+from .protocol import ITEMSIZE, View
 
 _MAX_WORK = 10**6  # for NumPy's exact test, which can take exponential time on contrived strides
 
 
-def reach(view: View | None) -> tuple[int, int]:
+def reach(view: View) -> tuple[int, int]:
     """The first and the end byte that an array touches, from its first element."""
-    if view is None or 0 in view.shape:
+    if 0 in view.shape:
         return 0, 0
     low = high = 0
     for size, stride in zip(view.shape, view.strides, strict=True):
@@ -44,20 +44,26 @@ def _repeats_elements(view: View) -> bool:
 
 
 def find_overlap(
-    views: Sequence[View | None], positions: np.ndarray, reaches: np.ndarray, written: Sequence[bool], state: np.ndarray
+    views: Sequence[View | None],
+    positions: np.ndarray,
+    reaches: np.ndarray,
+    used: np.ndarray,
+    written: Sequence[bool],
+    state: np.ndarray,
 ) -> tuple[int, int] | None:
-    """The indices of two arrays that clash. One that is past the end of `views` stands for `state`.
+    """The indices of two `used` arrays that clash. One that is past the end of `views` stands for `state`.
 
     `reaches` and `state` have a row of first bytes and a row of end bytes.
     """
-    ends = np.concatenate((reaches + positions, state), axis=1)
+    ends = np.concatenate(((reaches + positions).take(used, 1), state), axis=1)
     ends.sort()
     if not (ends[0, 1:] < ends[1, :-1]).any():
         return None
     lows, highs = np.concatenate((reaches + positions, state), axis=1).tolist()
+    filled = [j for j in [*used.tolist(), *range(len(views), len(lows))] if lows[j] < highs[j]]
     writers: list[int] = []
     readers: list[int] = []
-    for j in sorted((j for j in range(len(lows)) if lows[j] < highs[j]), key=lows.__getitem__):
+    for j in sorted(filled, key=lows.__getitem__):
         writes = j >= len(views) or written[j]
         writers = [i for i in writers if highs[i] > lows[j]]
         if writes:

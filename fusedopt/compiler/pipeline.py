@@ -1,0 +1,182 @@
+"""Plans a path's stages for a kind of tensor: their kernels, their tiles and their scratch memory.
+
+Nothing here knows a tensor's addresses or which others take part, so all tensors of a kind share one plan.
+"""
+
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..language.extents import ELEMENT, MODEL, TENSOR, Shape, along, domain, varies
+from ..language.graph import Node
+from .body import POSITION, Body, Operand, utility
+from .hoist import Hoisted
+from .kernel import Target
+from .layout import Layout, dense_strides, lay_out
+from .loops import Looped, build_loops
+from .lower import Storage, lower
+from .plan import NONFINITE, Stage, model_key
+from .shard import Shard
+
+FILL, RUN, TOTAL = range(3)  # the waves of a stage: the jobs of one wave are independent
+NOISE_KEY = ("noise_key", 0)  # the one field that differs between tensors of a kind
+SCRATCH_ALIGNMENT = 64
+
+
+class Kind(NamedTuple):
+    """All that a plan depends on of a tensor."""
+
+    target: Target
+    storage: Storage
+    shape: Shape  # for a sparse gradient, with room for its rows as the first axis
+    shard: Shard
+    strides: tuple[tuple[Hashable, Shape], ...]  # of each array, by its operand's role, name and buffer
+
+
+class Job(NamedTuple):
+    """One tensor's work for one kernel."""
+
+    looped: Looped
+    layout: Layout
+    words: list[int]  # its row of a table, with 0 for its first tile, and for each stream only an offset into scratch
+    values: int  # how many it loops over
+    wave: int
+    stage: Stage | None = None
+
+
+class Sum(NamedTuple):
+    """A reduction. Each tile leaves partial results, which are then added up."""
+
+    kind: str  # "add" or "max"
+    node: Node
+    size: int  # for the model's, how many partial results this tensor leaves; else how many totals it has
+    offset: int = 0  # of those totals in the tensor's scratch
+
+
+class Pipeline:
+    """The stages that one purpose takes, such as a path's step or the start of its state, and their plans."""
+
+    def __init__(self, title: str, mode: str, stages: Sequence[Stage], hoisted: Hoisted | None = None) -> None:
+        self.title, self.mode, self.stages, self._hoisted = title, mode, stages, hoisted
+        # The model's totals that each stage adds to, and that it waits for.
+        self.gives = {stage: [model_key(n) for n in stage.reductions if n.extent == MODEL] for stage in stages}
+        self.needs = {stage: _needs(stage) for stage in stages}
+        self._bodies: dict[Hashable, Body] = {}
+        self._plans: dict[Kind, Plan] = {}
+
+    def plan(self, kind: Kind) -> "Plan":
+        if (plan := self._plans.get(kind)) is None:
+            plan = self._plans[kind] = Plan([(stage, self._body(stage, kind)) for stage in self.stages], kind)
+        return plan
+
+    def _body(self, stage: Stage, kind: Kind) -> Body:
+        key = stage, kind.storage, kind.target
+        if key not in self._bodies:
+            self._bodies[key] = lower(self.title, stage, self.mode, kind.storage, self._hoisted, kind.target)
+        return self._bodies[key]
+
+
+class Plan:
+    def __init__(self, bodies: Sequence[tuple[Stage, Body]], kind: Kind) -> None:
+        self.kind = kind
+        self.scratch = 0  # bytes
+        self.jobs: list[Job] = []
+        self.numbers: dict[Stage, range] = {}  # of each stage's jobs
+        self.sums: dict[Stage, list[Sum]] = {}  # those that go beyond the tensor: the model's, and those across shards
+        self._offsets: dict[Node, int] = {}
+        for stage, body in bodies:
+            first, self.sums[stage] = len(self.jobs), []
+            self._add(stage, body)
+            self.numbers[stage] = range(first, len(self.jobs))
+
+    def _add(self, stage: Stage, body: Body) -> None:
+        target, _, shape, shard, _ = self.kind
+        given = dict(self.kind.strides)
+        strides = {o: given[key] for o in body.operands if (key := (o.role, o.name, o.buffer)) in given}
+        layout = lay_out(body, shape, strides | {POSITION: dense_strides(shard.shape)}, target)
+        for node in stage.temporaries:
+            self._reserve(node, math.prod(domain(node.extent, shape)))
+        for operand, (kind, _) in body.sums.items():
+            assert isinstance(operand.name, Node)
+            node, parts = operand.name, layout.parts[operand] if layout.tiles else 0
+            if node.extent == MODEL:
+                self.sums[stage].append(Sum(kind, node, parts))
+                continue
+            kept = math.prod(domain(node.extent, shape))
+            offset = self._reserve(node, max(parts, 1) * kept)
+            if parts and layout.pattern.steps[body.operands.index(operand)][-1] != 0:  # added to in memory
+                self.jobs.append(utility_job(target, FILL, ("fill", kind), (parts * kept,), offset))
+            self.jobs += totalling(target, kind, parts, kept, offset)
+            self.sums[stage] += [Sum(kind, node, kept, offset)] * bool(
+                kept and shard.reduced(stage.extent, node.extent)
+            )
+        if layout.tiles:
+            looped = _loops(body, layout)
+            offsets = [self._offsets.get(o.name, 0) if isinstance(o.name, Node) else 0 for o in looped.streams]
+            fields = [layout.fields[key] if key in layout.fields else _field(key, shard) for key in looped.fields]
+            values = math.prod(domain(stage.extent, shape))
+            self.jobs.append(Job(looped, layout, [0, *offsets, *fields], values, RUN, stage))
+
+    def _reserve(self, node: Node, values: int) -> int:
+        self._offsets[node] = self.scratch
+        self.scratch += aligned(values * np.dtype(self.kind.target.wide).itemsize)
+        return self._offsets[node]
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+
+
+def totalling(target: Target, kind: str, parts: int, kept: int, offset: int) -> list[Job]:
+    """The job, if one is needed, that leaves the totals of `parts` copies of `kept` values in the first copy."""
+    if parts == 1 or not kept:
+        return []
+    if not parts:
+        return [utility_job(target, TOTAL, ("fill", kind), (kept,), offset)]
+    if kept == 1:
+        return [utility_job(target, TOTAL, ("total", kind, TENSOR), (parts,), offset, offset)]
+    rest = offset + kept * np.dtype(target.wide).itemsize
+    return [utility_job(target, TOTAL, ("total", kind, along(1)), (parts - 1, kept), offset, rest)]
+
+
+@functools.lru_cache(1024)
+def utility_job(target: Target, wave: int, what: tuple, shape: Shape, result: int, source: int = 0) -> Job:
+    """Bookkeeping between passes, from one offset in scratch to another. `what` is given to `utility`."""
+    body = _utility(target, *what)
+    layout = lay_out(body, shape, {}, target, whole=bool(body.sums))
+    looped = _loops(body, layout)
+    offsets = [source if operand.role == "source" else result for operand in looped.streams]
+    return Job(looped, layout, [0, *offsets, *[layout.fields[key] for key in looped.fields]], math.prod(shape), wave)
+
+
+@functools.cache
+def _utility(target: Target, job: str, kind: str = "add", extent: int = ELEMENT) -> Body:
+    return utility(job, kind, target.wide, extent)
+
+
+def is_models(operand: Operand) -> bool:
+    """Whether it is a total over the model, or a part of one."""
+    return isinstance(operand.name, Node) and operand.name.extent == MODEL
+
+
+def _loops(body: Body, layout: Layout) -> Looped:
+    if layout.pattern not in body.kernels:
+        body.kernels[layout.pattern] = build_loops(body, layout.pattern)
+    looped: Looped = body.kernels[layout.pattern]
+    return looped
+
+
+def _field(key: object, shard: Shard) -> int:
+    assert isinstance(key, tuple)
+    if key[0] == "size":
+        return math.prod(size for axis, size in enumerate(shard.shape) if varies(key[1], axis))
+    first_index = sum(at * stride for at, stride in zip(shard.offset, dense_strides(shard.shape), strict=True))
+    return 0 if key == NOISE_KEY else first_index
+
+
+def _needs(stage: Stage) -> set[Hashable]:
+    totals = {model_key(node) for node in stage.nodes() if node.op == "reduce" and node.extent == MODEL}
+    return totals | {NONFINITE} if stage.writes else totals

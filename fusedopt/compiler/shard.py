@@ -1,0 +1,22 @@
+"""What a plan must know of a parameter that is split among processes."""
+
+from typing import NamedTuple
+
+from ..language.extents import TENSOR, Shape, varies
+
+
+class Shard(NamedTuple):
+    """Where a parameter lies in a larger one that other processes hold the rest of."""
+
+    shape: Shape  # of the whole
+    offset: Shape
+    axes: tuple[int, ...]  # along which it is split
+    owner: bool  # whether this process counts the values that all of them hold
+
+    def reduced(self, extent: int, target: int = TENSOR) -> tuple[int, ...]:
+        """The split axes that a reduction from `extent` to `target` runs along, and so across processes."""
+        return tuple(axis for axis in self.axes if varies(extent, axis) and not varies(target, axis))
+
+    def counts(self, extent: int) -> bool:
+        """Whether this process's values of that extent go into a total of the model."""
+        return self.owner or bool(self.reduced(extent))

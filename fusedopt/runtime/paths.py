@@ -1,0 +1,62 @@
+"""Finds the way that a step takes through a rule's plain `if`s, and traces the rule when that way is new."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from ..compiler.hoist import Hoisted
+from ..compiler.pipeline import Pipeline
+from ..compiler.plan import Stage
+from ..language.capture import snapshot
+from ..language.recorder import Reads
+from ..language.rule import Layer, title_of
+from ..language.trace import Situation, Trace
+from ..language.tracer import trace
+from .step import Step
+from .tensors import FLOATS, Tensor
+
+MAX_PATHS = 256  # remembered for one kind of tensor; past that, the oldest is traced again when it is needed
+
+
+class Path:
+    """One way through a rule."""
+
+    def __init__(self, title: str, traced: Trace, form: Hashable) -> None:
+        self.title, self.trace, self.form = title, traced, form
+        self.hoisted = Hoisted(traced)
+        self._pipelines: dict[Hashable, Pipeline] = {}
+
+    def pipeline(self, key: Hashable, mode: str, stages: Callable[[], list[Stage]]) -> Pipeline:
+        """Made once for each key."""
+        if key not in self._pipelines:
+            self._pipelines[key] = Pipeline(self.title, mode, stages(), self.hoisted)
+        return self._pipelines[key]
+
+    def scalars(self, tensor: Tensor, step: Step) -> Any:
+        """The tensor's step-wide values, or None if its step takes another path."""
+        counts = step.counts
+        floats = step.values_for(tensor).floats
+        return self.hoisted.evaluate(floats, counts.words, tensor.index * counts.depth, step.grad_scale)
+
+
+class Paths:
+    """The paths of one rule within its wrappers, which all groups that have that rule share."""
+
+    def __init__(self, layers: list[Layer]) -> None:
+        self._layers = layers
+        self._functions = [snapshot(layer.definition.function) for layer in layers]
+        self._known: dict[Hashable, list[Path]] = {}
+
+    def find(self, tensor: Tensor, step: Step) -> Path:
+        """Range checks raise here."""
+        values, shape = step.values_for(tensor), tensor.shard.shape
+        kind = values.form, tensor.dtype, step.evaluating
+        for reads in Reads:
+            for path in self._known.get((kind, reads.of(shape)), ()):
+                if path.scalars(tensor, step) is not None:
+                    return path
+        counts, eps = step.counts.by_tensor[tensor.index].tolist(), FLOATS[tensor.dtype]
+        situation = Situation(tensor.name, shape, eps, values.named, counts, step.grad_scale, step.evaluating)
+        path = Path(title_of(self._layers), trace(self._layers, self._functions, situation), values.form)
+        known = self._known.setdefault((kind, path.trace.reads.of(shape)), [])
+        known[:] = [path, *known[: MAX_PATHS - 1]]
+        return path
