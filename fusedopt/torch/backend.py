@@ -7,7 +7,9 @@ from ..backends.host import dtype_named
 from ..backends.llvm import LlvmBackend
 from ..backends.overlap import reach
 from ..backends.protocol import ITEMSIZE, Matcher, Unusable, View
+from ..backends.routines import Routines
 from .matcher import TensorMatcher
+from .routines import TorchRoutines, is_cpu_fast_in_bfloat16
 
 _DTYPES = {getattr(torch, name): name for name in ITEMSIZE}
 
@@ -52,6 +54,10 @@ class TorchBackend(LlvmBackend):
         super().__init__(torch.get_num_threads())
         if torch.backends.openmp.is_available():
             self.use_openmp_of(torch.__file__)
+
+    @property
+    def routines(self) -> Routines:
+        return TorchRoutines(lambda view: as_tensor(self.array(view)), is_cpu_fast_in_bfloat16())
 
     def view(self, array: object) -> View:
         return view_of(array) if isinstance(array, torch.Tensor) else super().view(array)

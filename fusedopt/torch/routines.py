@@ -7,8 +7,16 @@ from typing import Any
 
 import torch
 
+from ..backends.llvm.jit import host
 from ..backends.protocol import View
 from ..backends.routines import ArrayRoutines
+
+
+def is_cpu_fast_in_bfloat16() -> bool:
+    """Without instructions for it, or without oneDNN, torch emulates its products, which is slower than float32."""
+    features, mkldnn = host().features.split(","), torch.backends.mkldnn
+    is_native = "+avx512bf16" in features or "+bf16" in features
+    return is_native and mkldnn.is_available() and mkldnn.enabled and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 class TorchRoutines(ArrayRoutines):
