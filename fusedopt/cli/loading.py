@@ -12,7 +12,9 @@ from typing import Any
 
 from .. import rules
 from ..language.errors import RuleError
-from ..language.rule import Definition, Rule, layers_of, suggest, title_of
+from ..language.rule import Definition, Rule, suggest
+from ..runtime.hyper import hyperparameters_of
+from ..runtime.keywords import full_names, with_values
 
 _FILE_MODULE = "__rules__"  # not "__main__", so that a script's training loop does not start
 
@@ -35,20 +37,11 @@ def load_rule(spec: str, wrappers: Sequence[str], settings: Mapping[str, Any]) -
 
 
 def _bound(nest: Rule, settings: Mapping[str, Any]) -> Rule:
-    """A wrapper's hyperparameter may go by its bare name where no other has that name."""
-    layers = layers_of(nest)
-    values = {layer.prefix + name: value for layer in layers[::-1] for name, value in layer.hyper.items()}
+    values = hyperparameters_of(nest)
     for name, value in settings.items():
-        matches = [name] if name in values else [full for full in values if full.endswith(f".{name}")]
-        if len(matches) != 1:
-            raise ValueError(f"{title_of(layers)} has no hyperparameter {name!r}. {suggest(name, matches or values)}")
-        if isinstance(values[matches[0]], bool) and value not in (True, False):
+        if any(isinstance(values[full], bool) for full in full_names(name, values)) and value not in (True, False):
             raise ValueError(f"{name} must be true or false, not {value!r}.")
-        values[matches[0]] = value
-    inner: list[Rule] = []
-    for layer in layers[::-1]:
-        inner = [layer.definition(*inner, **{name: values[layer.prefix + name] for name in layer.hyper})]
-    return inner[0]
+    return with_values(nest, settings)
 
 
 def _find(spec: str) -> Definition | Rule:

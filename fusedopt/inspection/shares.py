@@ -49,9 +49,9 @@ class Share:
 
     def gradient(self, dtype: str) -> np.ndarray:
         if self.rows is None:
-            return np.asarray(to_host(self.given)).astype(dtype, copy=False)
+            return self.tensor.backend.fetch(self.given).astype(dtype, copy=False)
         total = np.zeros(self.shape, dtype)
-        values = np.asarray(to_host(self.given.values)).astype(dtype, copy=False)
+        values = self.tensor.backend.fetch(self.given.values).astype(dtype, copy=False)
         np.add.at(total, self._places, values.reshape(len(self._places), *self.shape[1:]))
         return total
 

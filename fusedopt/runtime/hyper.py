@@ -16,6 +16,11 @@ from ..language.trace import PerElement
 from ..trees import MAX_DEPTH, name_of
 from .tensors import Tensor
 
+_HOW_TO_NAME = (
+    "To give the parameters names, pass a dict of arrays or, in torch, model.named_parameters(). Under Hugging Face's "
+    'Trainer, add "params": model.named_parameters() to the dict in optimizer_cls_and_kwargs.'
+)
+
 
 class UnknownName(KeyError, ValueError):
     """A `ValueError` for a bad argument, and a `KeyError` for a mapping."""
@@ -92,7 +97,9 @@ def first_matches(patterns: Sequence[str], names: Sequence[str], what: str) -> l
     for i, pattern in enumerate(patterns):
         matches = [pattern] if pattern in found else [n for n in names if fnmatch.fnmatchcase(n, pattern)]
         if not matches:
-            raise ValueError(f"{pattern!r} in {what} matches no parameter. {suggest(pattern, names)}")
+            is_unnamed = all(name.partition("/")[0].isdecimal() for name in names)
+            advice = suggest(pattern, names) + f" {_HOW_TO_NAME}" * is_unnamed
+            raise ValueError(f"{pattern!r} in {what} matches no parameter. {advice}")
         found.update((name, i) for name in matches if found[name] is None)
     return list(found.values())
 

@@ -17,8 +17,9 @@ from .classes import (
 )
 from .compare import compare
 from .optimizer import Optimizer
+from .rule_classes import as_class
 
 __all__ = [
     "ASGD", "SGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "Optimizer", "RAdam",
-    "RMSprop", "Rprop", "SparseAdam", "compare",
+    "RMSprop", "Rprop", "SparseAdam", "as_class", "compare",
 ]  # fmt: skip

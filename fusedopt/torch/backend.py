@@ -62,6 +62,9 @@ class TorchBackend(LlvmBackend):
     def view(self, array: object) -> View:
         return view_of(array) if isinstance(array, torch.Tensor) else super().view(array)
 
+    def fetch(self, array: object) -> np.ndarray:
+        return as_array(array) if isinstance(array, torch.Tensor) else super().fetch(array)
+
     def matcher(self, count: int, pairs: int) -> Matcher:
         return TensorMatcher(count, pairs)
 

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
+from .. import inspection
 from ..backends.protocol import Unusable
 from ..compiler.shard import Shard
+from ..inspection.words import MOST_ITEMS, Verdict, paragraphs, section, some
 from ..language.rule import Rule, as_rule
 from ..rules import clip_by_global_norm
 from ..runtime.hyper import Group, hyperparameters_of
@@ -23,6 +25,7 @@ from ..runtime.runtime import Runtime
 from ..runtime.tensors import Tensor
 from .backend import TorchBackend
 from .distributed import Disagreement, Peers, is_dtensor, local_of
+from .keys import for_one_step
 from .members import Member, kind_of
 from .mirror import Mirror
 
@@ -163,15 +166,17 @@ class Binding:
     def gradients(self) -> list[Any]:
         return list(map(_grad, self._params))
 
-    def step(self, scale: float, shows: bool) -> Report:
+    def step(self, scale: float, shows: bool, hyper: Mapping[str, Any] | None = None) -> Report:
         """With `shows`, state that comes into use is put in `optimizer.state` at once. May raise `Outdated`."""
         grads = self.gradients()
+        if hyper:
+            hyper = _plain(for_one_step(hyper, {name for own in self._defaults for name in own}, self.members))
         if self.unusual and not self._convert_unusual(grads):
             return SKIPPED
         if self.peers and self._stand_ins:
             with contextlib.suppress(Disagreement):
                 if self._has_caught_up:
-                    return self._step(grads, scale, shows)
+                    return self._step(grads, scale, shows, hyper)
                 if not self.peers.vote(["catch up"]):
                     return SKIPPED
             # After a load or a new group, a rank may lack what others know from the tensors that they step.
@@ -179,7 +184,7 @@ class Binding:
             self.peers.has_voted = False
             self.mirror.catch_up(progress)
             self._has_caught_up = True
-        return self._step(grads, scale, shows)
+        return self._step(grads, scale, shows, hyper)
 
     def _convert_unusual(self, grads: list[Any]) -> bool:
         """Make them real, local and dense. Returns whether the step goes on."""
@@ -198,9 +203,9 @@ class Binding:
     def _gradient(self, member: Member, grad: Any) -> Any:
         return member.gradient(grad, self._densifies(self._groups[member.tensor.group]))
 
-    def _step(self, grads: list[Any], scale: float, shows: bool) -> Report:
+    def _step(self, grads: list[Any], scale: float, shows: bool, hyper: Mapping[str, Any] | None) -> Report:
         try:
-            report = self.runtime.step(grads + self._stand_ins, scale)
+            report = self.runtime.step(grads + self._stand_ins, scale, hyper)
         finally:
             self.mirror.show_counts()
             if shows and self._starting:
@@ -211,6 +216,20 @@ class Binding:
             views = [self.runtime.params[m.tensor.index] for m in self.unusual if grads[m.tensor.index] is not None]
             torch.autograd.graph.increment_version(self._stepped[1] + views if views else self._stepped[1])
         return report
+
+    def diagnose(self) -> Any:
+        pairs = zip(self.members, self.gradients(), strict=True)
+        grads = [grad if grad is None else self._gradient(member, grad) for member, grad in pairs]
+        present = [member.tensor for member, grad in zip(self.members, grads, strict=True) if grad is not None]
+        self.mirror.load(self.runtime.paths_of(self.runtime.look_ahead(), present))
+        names = _names(self._groups, 0)
+        # A frozen `Parameter` is meant to have none. A bare tensor that needs none is most likely a detached view.
+        idle = [p for p in itertools.chain(*self._listed) if p.grad is None]
+        lost = [names[id(p)][0] for p in idle if p.requires_grad or not isinstance(p, torch.nn.Parameter)]
+        found = inspection.diagnose(self.runtime, grads + [None] * len(self._stand_ins))
+        title = "Parameters that have no gradient, as when they are unused or are detached views:"
+        block = section(title, some([[f'"{name}"'] for name in lost], 4 * MOST_ITEMS))
+        return Verdict(paragraphs([] if found.ok else [found], block), ok=False) if lost else found
 
     def convert(self, arrays: list[Any], places: list[int]) -> None:
         for role, i in (divmod(place, len(self.runtime.tensors)) for place in places):

@@ -10,13 +10,13 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from .. import inspection
-from ..language.rule import as_rule
 from ..runtime.evaluation import evaluating
 from ..runtime.hyper import hyperparameters_of, is_per_tensor
 from ..runtime.interrupts import new_lock, uninterrupted
+from ..runtime.keywords import with_values
 from ..runtime.options import Options
 from ..runtime.report import NOTHING_TO_REPORT, Report
-from . import saving
+from . import keys, saving
 from .binding import SKIPPED, Binding, Groups, Outdated, Setup
 from .distributed import enclosing_zero, is_dtensor
 
@@ -24,6 +24,7 @@ from .distributed import enclosing_zero, is_dtensor
 class Optimizer(torch.optim.Optimizer):
     """Steps CPU parameters by `rule`, whose hyperparameters are the keys of `param_groups`.
 
+    Keywords set them. A wrapper's may go by its bare name, here or in a group, if no other has that name.
     A group may name its own `"rule"`. `max_grad_norm` clips all gradients together, in the step, and leaves them as
     they are. The other options are those of `fusedopt.Optimizer`.
     """
@@ -44,14 +45,16 @@ class Optimizer(torch.optim.Optimizer):
         skip_nonfinite: bool = False,
         max_grad_norm: float | None = None,
         seed: int = 0,
+        **hyper: Any,
     ) -> None:
         state_dtype = _dtype_name(state_dtype)
         options = Options.checked(state_dtype=state_dtype, rounding=rounding, skip_nonfinite=skip_nonfinite, seed=seed)
         if max_grad_norm is not None and (isinstance(max_grad_norm, bool) or not float(max_grad_norm) > 0):
             raise ValueError(f"max_grad_norm must be above 0, or None for no clipping, not {max_grad_norm!r}.")
-        self._setup = Setup(as_rule(rule), options, None if max_grad_norm is None else float(max_grad_norm))
+        self._setup = Setup(with_values(rule, hyper), options, None if max_grad_norm is None else float(max_grad_norm))
         self._prepare(enclosing_zero())
         self._add_groups(params)
+        keys.check_overridden(self.defaults, self.param_groups)
         self._is_made = True
         self._check_groups(self.param_groups)
 
@@ -87,7 +90,9 @@ class Optimizer(torch.optim.Optimizer):
             for name, own in (vars(self._setup.options) | {"max_grad_norm": self._setup.max_grad_norm}).items():
                 if name not in self.defaults and _dtype_name(param_group.get(name, own)) != own:
                     raise ValueError(f"{name} holds for the whole optimizer, so a group cannot set it.")
-            for name, value in hyperparameters_of(param_group["rule"]).items() if "rule" in param_group else ():
+            hyper = hyperparameters_of(param_group.get("rule", self._setup.rule))
+            keys.read_keys(param_group, hyper, self.defaults)
+            for name, value in hyper.items() if "rule" in param_group else ():
                 param_group.setdefault(name, value)
         with self._lock:
             self._append(param_group)
@@ -126,8 +131,11 @@ class Optimizer(torch.optim.Optimizer):
             self._bound()
 
     @torch.compiler.disable
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the parameters that have gradients. Returns what `closure` does."""
+    def step(self, closure: Callable[[], Any] | None = None, **hyper: Any) -> Any:
+        """Update the parameters that have gradients. Returns what `closure` does.
+
+        `hyper` holds for this step only. A value for each element is a dict from parameter, or from name, to tensor.
+        """
         with self._lock:
             peers = self._binding and self._binding.peers
             if peers:
@@ -137,7 +145,7 @@ class Optimizer(torch.optim.Optimizer):
                 if closure is not None:
                     with torch.enable_grad():
                         loss = closure()
-                self.report = self._step()
+                self.report = self._step(hyper)
                 return loss
             except Exception:
                 peers = self._binding and self._binding.peers
@@ -145,7 +153,7 @@ class Optimizer(torch.optim.Optimizer):
                     peers.vote(failed=True)
                 raise
 
-    def _step(self) -> Report:
+    def _step(self, hyper: Mapping[str, Any]) -> Report:
         if self._is_evaluating:
             raise RuntimeError(
                 "cannot step inside `with opt.evaluating()`. Leave the block first. Nothing was updated."
@@ -161,9 +169,9 @@ class Optimizer(torch.optim.Optimizer):
         else:
             binding = self._bound(anew=True)
         try:
-            return self._suited(binding).step(scale, self._is_state_out)
+            return self._suited(binding).step(scale, self._is_state_out, hyper)
         except Outdated:
-            return self._suited(self._bound(anew=True)).step(scale, self._is_state_out)
+            return self._suited(self._bound(anew=True)).step(scale, self._is_state_out, hyper)
 
     def _suited(self, binding: Binding) -> Binding:
         """The binding for the gradients that the parameters have, some of which may be sparse or complex."""
@@ -240,6 +248,14 @@ class Optimizer(torch.optim.Optimizer):
         """The plan of a step, in words."""
         with self._lock:
             return inspection.explain(self._bound().runtime)
+
+    def diagnose(self) -> Any:
+        """What would go wrong in a step from the present gradients, such as the first line to give NaN.
+
+        It changes nothing, and returns a string whose `.ok` is true if it found nothing.
+        """
+        with self._lock:
+            return self._suited(self._bound()).diagnose()
 
     def state_dict(self) -> dict[str, Any]:
         """As in torch: the tensors are the live state, not copies."""

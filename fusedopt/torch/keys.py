@@ -1,0 +1,69 @@
+"""The keys of a parameter group and the keywords of a step, read as hyperparameters."""
+
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..runtime.hyper import first_matches
+from ..runtime.keywords import full_names
+from .members import Member
+
+
+def read_keys(group: dict[str, Any], hyper: Collection[str], others: Collection[str]) -> None:
+    """Turn each bare name that one wrapper has into its key, and warn of a key that is unlikely to be the user's own.
+
+    `hyper` are the names of the group's rule, and `others` the keys that it may hold anyway.
+    """
+    for key in [key for key in group if isinstance(key, str) and key not in hyper and key not in ("params", "rule")]:
+        matches = full_names(key, hyper)
+        if len(matches) == 1:
+            group.setdefault(matches[0], group.pop(key))
+        elif key not in others:
+            meant = matches or [full for full in hyper if any(_is_typo(key, n) for n in (full, full.split(".")[-1]))]
+            if meant or (key == "weight_decay" and group[key]):
+                advice = f"Did you mean {' or '.join(map(repr, meant))}?" if meant else "Wrap it in decoupled_decay."
+                warnings.warn(f"a group's {key!r} is ignored: the rule has no such key. {advice}", stacklevel=3)
+
+
+def _is_typo(a: str, b: str) -> bool:
+    """Whether one letter was added, dropped, changed, or swapped with the next."""
+    at = next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    x, y = a[at:], b[at:]
+    return min(len(a), len(b)) > 1 and (x[1:] in (y, y[1:]) or x == y[1:] or x[1::-1] + x[2:] == y)
+
+
+def check_overridden(defaults: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> None:
+    """Patterns that no group takes, as under Trainer, whose groups all have a weight decay, must not pass unseen."""
+    for name, patterns in defaults.items():
+        if isinstance(patterns, Mapping) and not any(isinstance(group.get(name), Mapping) for group in groups):
+            if not any("param_names" in group for group in groups):
+                count = sum(len(group["params"]) for group in groups)
+                first_matches(list(map(str, patterns)), list(map(str, range(count))), name)
+            warnings.warn(f"every group has its own {name}, so {list(patterns)} apply to nothing.", stacklevel=3)
+
+
+def for_one_step(given: Mapping[str, Any], known: Collection[str], members: Sequence[Member]) -> dict[str, Any]:
+    """`given` with full names, and with names in place of the parameters that key its dicts."""
+    values = {}
+    for name, value in given.items():
+        matches = full_names(name, known)
+        full = matches[0] if len(matches) == 1 else name
+        value = given.get(full, value)
+        values[full] = _by_name(name, value, members) if isinstance(value, Mapping) else value
+    return values
+
+
+def _by_name(what: str, values: Mapping[Any, Any], members: Sequence[Member]) -> dict[Any, Any]:
+    names = {id(member.param): member.name for member in members}
+    named = {}
+    for key, value in values.items():
+        if not isinstance(key, torch.Tensor):
+            named[key] = value
+        elif id(key) in names:
+            named[names[id(key)]] = value
+        elif key.requires_grad:  # a frozen one may well be left out of the optimizer
+            raise ValueError(f"a key of {what}, of shape {tuple(key.shape)}, is not a parameter of this optimizer.")
+    # A parameter that has no gradient needs no value.
+    return named | {member.name: 0.0 for member in members if member.param.grad is None and member.name not in named}
