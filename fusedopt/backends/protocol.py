@@ -100,6 +100,7 @@ class Backend(ABC):
     suffix = ""  # of a file that holds its `source`, if that is code
     device: str  # in words, for messages
     target: Target
+    routines: Any  # a `routines.Routines`, which only rules over matrices ask for
     queued = False  # whether `begin`, `end` and `Mailbox.send` must be called
     native = False  # whether what `prepare` returns runs no Python, so that Ctrl-C cannot split it
 

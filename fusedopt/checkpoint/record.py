@@ -61,4 +61,5 @@ def _described(store: Store, ndim: int) -> dict[str, Any]:
     extent = store.slot.extent
     named = [name for name, known in EXTENTS.items() if known == extent]
     per = named[0] if named else [axis for axis in range(ndim) if varies(extent, axis)]
-    return {"per": per, "narrowable": store.slot.narrowable}
+    own_shape = {} if store.slot.shape is None else {"shape": list(store.slot.shape)}
+    return {"per": per, "narrowable": store.slot.narrowable, **own_shape}

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..formats import COMPANIONS, FLOATS, Format, coded_format
 from ..language.errors import RuleError
-from ..language.extents import ELEMENT, MODEL, Shape, along, stored_shape
+from ..language.extents import ELEMENT, MODEL, Shape, along
 from ..language.trace import Slot
 from ..runtime.hyper import Group, plain
 from ..runtime.runtime import Runtime
@@ -102,7 +102,7 @@ def stores_from(runtime: Runtime, slots: Mapping[Tensor, Mapping[str, Saved]]) -
             wanted.setdefault(key, (Request(tensor, saved.slot, format, born=-1), saved))
     stores = dict(zip(wanted, new_stores([request for request, _ in wanted.values()]), strict=True))
     for store, (request, saved) in zip(stores.values(), wanted.values(), strict=True):
-        _write(request.tensor, store, saved, stored_shape(saved.slot.extent, request.tensor.shape))
+        _write(request.tensor, store, saved, saved.slot.shape_for(request.tensor.shape))
     return {t: {name: stores[keys[t, name]] for name in own if (t, name) in keys} for t, own in slots.items()}
 
 
@@ -148,7 +148,11 @@ def _saved(tensor: Tensor, name: str, described: Mapping[str, Any], own: Mapping
     extent = EXTENTS[per] if isinstance(per, str) else along(*{int(axis) for axis in per})
     if name in COMPANIONS and extent != ELEMENT:
         raise Misfit(f"{who} must have one value for each element.")
-    shape, coded = stored_shape(extent, tensor.shape), coded_format(name, own) if extent == ELEMENT else None
+    given = tuple(_field(about, "shape", list | tuple, who)) if "shape" in about else None
+    if given is not None and (extent != ELEMENT or name in COMPANIONS or any(type(n) is not int for n in given)):
+        raise Misfit(f"{who} has a damaged 'shape'.")
+    slot = Slot(extent, _field(about, "narrowable", bool, who), given)
+    shape, coded = slot.shape_for(tensor.shape), coded_format(name, own) if extent == ELEMENT else None
     arrays = tuple(own.get(key) for key in _keys(name, coded))
     if coded:
         for array, buffer in zip(arrays, coded.buffers, strict=True):
@@ -156,7 +160,7 @@ def _saved(tensor: Tensor, name: str, described: Mapping[str, Any], own: Mapping
             _check_array(array, part, buffer.shape(shape), [buffer.dtype])
     else:
         _check_array(arrays[0], who, shape, FLOATS)
-    return Saved(Slot(extent, _field(about, "narrowable", bool, who)), arrays, coded)
+    return Saved(slot, arrays, coded)
 
 
 def _check_array(array: Any, who: str, shape: tuple[int, ...], dtypes: Iterable[str]) -> None:
@@ -204,6 +208,9 @@ def _check_next(
             raise Misfit(f'"{name}" had the state {list(theirs)} there, but the rule keeps {sorted(wanted)} here.')
         for slot in (slot for slot in wanted if slot in own and own[slot].slot.extent != wanted[slot].extent):
             raise Misfit(f'the state {slot!r} of "{name}" had another extent there than the rule gives it here.')
+        for slot in (slot for slot in wanted if slot in own and own[slot].slot.shape != wanted[slot].shape):
+            there, here = (each.shape_for(runtime.named[name].shape) for each in (own[slot].slot, wanted[slot]))
+            raise Misfit(f'the state {slot!r} of "{name}" had the shape {there} there, but the rule gives it {here}.')
 
 
 def _field(part: Mapping[str, Any], key: str, kind: Any, who: str) -> Any:

@@ -31,7 +31,9 @@ def shown(tensor: Tensor, store: Store) -> Any:
     backend = tensor.backend
     if not store.format.blockwise:
         return backend.array(store.views[0])
-    values = store.format.to_values([backend.fetch(backend.array(view)) for view in store.views], tensor.shape)
+    values = store.format.to_values(
+        [backend.fetch(backend.array(view)) for view in store.views], store.slot.shape_for(tensor.shape)
+    )
     values.flags.writeable = False
     return values
 

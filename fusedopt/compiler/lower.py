@@ -12,6 +12,7 @@ from ..language.graph import Node
 from ..language.values import Value, constant, leaf, select
 from . import elementary, trigonometry
 from .body import Body, Operand
+from .buffers import Access, Pass
 from .hoist import Hoisted, label_of
 from .kernel import Target
 from .noise import Noise
@@ -75,7 +76,8 @@ class _Lowering:
         self._nodes = stage.nodes()
         state = [*stage.stores, *(node.attr for node in self._nodes if node.op == "state" and node.extent == ELEMENT)]
         is_double = "float64" in [storage.param, *(self._slots[slot].name for slot in state)]
-        self._compute = target.wide if stage.extent != ELEMENT else "float64" if is_double else "float32"
+        compute = stage.compute if isinstance(stage, Pass) else "float64" if is_double else "float32"
+        self._compute = compute if stage.extent == ELEMENT else target.wide
         sparse = storage.sparse and varies(stage.extent, 0)
         self._body = Body(title, stage.extent, self._compute, sparse, _notes(stage, storage))
         self._graph = self._body.graph
@@ -93,10 +95,10 @@ class _Lowering:
         for node in stage.reductions:
             self._reduce(node)
         for node in stage.temporaries:
-            value = self._get(node, self._wide)
-            if node.dtype == "bool":
-                value = select(value, constant(self._graph, 1.0, self._wide), 0.0)
-            body.writes[self._scratch("temporary", node)] = value.node
+            body.writes[self._scratch("temporary", node)] = self._number(node, self._wide).node
+        for access, node in stage.buffers.items() if isinstance(stage, Pass) else ():
+            dtype = "float64" if access.buffer.dtype == "float64" else "float32"
+            self._write([_buffer(access)], [FLOATS[access.buffer.dtype].round(self._number(node, dtype))])
         for slot, node in stage.stores.items():
             self._store(slot, node)
         if stage.result is not None:
@@ -114,6 +116,11 @@ class _Lowering:
         if self._stage.loads(node):
             loaded = self._body.read(self._scratch("total" if node.op == "reduce" else "temporary", node))
             return loaded.ne(0.0) if node.dtype == "bool" else loaded
+        if node.op == "load":
+            loaded = self._decoded(FLOATS[node.attr.buffer.dtype], _buffer(node.attr))
+            return loaded.ne(0.0) if node.dtype == "bool" else loaded.to(dtype)
+        if node.op == "arange":
+            return leaf(self._graph, "position", "uint32", 0).to(dtype)
         if node.op == "pow" and node.args[1].op == "const" and node.args[1].attr in _POWERS:
             return _POWERS[node.args[1].attr](self._get(node.args[0], dtype))
         if node.args:
@@ -144,6 +151,11 @@ class _Lowering:
         scalar.named(f"{label_of(node)}_wide")
         self._graph.origin = origin
         return value
+
+    def _number(self, node: Node, dtype: str) -> Value:
+        """A condition is stored as 1 or 0."""
+        value = self._get(node, dtype)
+        return select(value, constant(self._graph, 1.0, dtype), 0.0) if node.dtype == "bool" else value
 
     def _scratch(self, role: str, node: Node) -> Operand:
         label = node.label or (node.attr[0] if node.op == "reduce" else "value")
@@ -226,7 +238,7 @@ class _Lowering:
 
     def _reduce(self, node: Node) -> None:
         kind, self._graph.origin = node.attr[0], node.origin
-        value = self._get(node.args[0], self._compute)
+        value = self._get(node.args[0], self._compute if node.args[0].extent == ELEMENT else self._wide)
         value = (value * 0.0 if kind == "nonfinite" else value).to(self._wide)
         operand = self._scratch("partial", node)._replace(extent=node.extent | TENSOR)
         self._body.sums[operand] = (
@@ -253,9 +265,16 @@ def _operands(role: str, name: str, format: Format, extent: int) -> list[Operand
     ]
 
 
+def _buffer(access: Access) -> Operand:
+    return Operand("buffer", access, FLOATS[access.buffer.dtype].stored, access.extent, access.buffer.label)
+
+
 def _notes(stage: Stage, storage: Storage) -> tuple[str, ...]:
     kinds = {ELEMENT: f"pass {stage.number}", MODEL: "one value for the model"}
-    kind = kinds.get(stage.extent) or f"one value for each {describe(stage.extent)}"
+    kind = (
+        kinds.get(ELEMENT if isinstance(stage, Pass) and stage.shape else stage.extent)
+        or f"one value for each {describe(stage.extent)}"
+    )
     arrays = [("p", storage.param), ("g", storage.grad), *storage.slots, *storage.inputs]
     key = [f"{name} {format}" for name, format in arrays if format]
     key += [f"{storage.rounding} rounding"] * (storage.rounding != "nearest") + ["sparse rows"] * storage.sparse

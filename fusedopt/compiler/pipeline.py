@@ -5,7 +5,7 @@ Nothing here knows a tensor's addresses or which others take part, so all tensor
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +13,16 @@ import numpy as np
 from ..language.extents import ELEMENT, MODEL, TENSOR, Shape, along, domain, varies
 from ..language.graph import Node
 from .body import POSITION, Body, Operand, utility
+from .buffers import Access, Buffer, Pass, Phase, Placement
 from .hoist import Hoisted
 from .kernel import Target
 from .layout import Layout, dense_strides, lay_out
 from .loops import Looped, build_loops
 from .lower import Storage, lower
-from .plan import NONFINITE, Stage, model_key
+from .phases import Phases, plan_phases
+from .plan import NONFINITE, Section, Stage, model_key
 from .shard import Shard
+from .strides import reshaped
 
 FILL, RUN, TOTAL = range(3)  # the waves of a stage: the jobs of one wave are independent
 NOISE_KEY = ("noise_key", 0)  # the one field that differs between tensors of a kind
@@ -34,6 +37,8 @@ class Kind(NamedTuple):
     shape: Shape  # for a sparse gradient, with room for its rows as the first axis
     shard: Shard
     strides: tuple[tuple[Hashable, Shape], ...]  # of each array, by its operand's role, name and buffer
+    placement: Placement | None = None  # for a rule over matrices
+    shapes: tuple[Shape, ...] = ()  # likewise, of each array
 
 
 class Job(NamedTuple):
@@ -65,12 +70,24 @@ class Pipeline:
         self.gives = {stage: [model_key(n) for n in stage.reductions if n.extent == MODEL] for stage in stages}
         self.needs = {stage: _needs(stage) for stage in stages}
         self._bodies: dict[Hashable, Body] = {}
+        self._phases: dict[Hashable, Phases] = {}
         self._plans: dict[Kind, Plan] = {}
 
     def plan(self, kind: Kind) -> "Plan":
         if (plan := self._plans.get(kind)) is None:
-            plan = self._plans[kind] = Plan([(stage, self._body(stage, kind)) for stage in self.stages], kind)
+            sections = {each: self._planned(each, kind) for each in self.stages if isinstance(each, Section)}
+            stages = [own for each in self.stages for own in (sections[each].passes if each in sections else [each])]
+            plan = self._plans[kind] = Plan([(stage, self._body(stage, kind)) for stage in stages], kind, sections)
+            if sections:  # tensors are batched if they make the same calls on the same turns
+                turns = [(sorted(map(repr, self.needs[stage])), self.gives[stage]) for stage in self.stages]
+                plan.signature = repr((turns, [own.signature for own in sections.values()]))
         return plan
+
+    def _planned(self, section: Section, kind: Kind) -> Phases:
+        assert kind.placement
+        if (key := (section, kind.placement)) not in self._phases:
+            self._phases[key] = plan_phases(*key)
+        return self._phases[key]
 
     def _body(self, stage: Stage, kind: Kind) -> Body:
         key = stage, kind.storage, kind.target
@@ -80,9 +97,12 @@ class Pipeline:
 
 
 class Plan:
-    def __init__(self, bodies: Sequence[tuple[Stage, Body]], kind: Kind) -> None:
+    def __init__(self, bodies: Sequence[tuple[Stage, Body]], kind: Kind, sections: Mapping[Section, Phases]) -> None:
         self.kind = kind
-        self.scratch = 0  # bytes
+        self.phases: dict[Stage, list[Phase]] = {section: own.phases for section, own in sections.items()}
+        self.signature: Hashable = None
+        self.batched = max((own.batched for own in sections.values()), default=0)  # bytes of scratch for calls
+        self.scratch = max((own.private for own in sections.values()), default=0)  # and for all else
         self.jobs: list[Job] = []
         self.numbers: dict[Stage, range] = {}  # of each stage's jobs
         self.sums: dict[Stage, list[Sum]] = {}  # those that go beyond the tensor: the model's, and those across shards
@@ -93,10 +113,19 @@ class Plan:
             self.numbers[stage] = range(first, len(self.jobs))
 
     def _add(self, stage: Stage, body: Body) -> None:
-        target, _, shape, shard, _ = self.kind
-        given = dict(self.kind.strides)
+        target, shape, shard, given = self.kind.target, self.kind.shape, self.kind.shard, dict(self.kind.strides)
+        if isinstance(stage, Pass) and stage.shape:  # a loop of its own over whole values, which only their home runs
+            if not shard.is_home:
+                totals = [(kind, o.name) for o, (kind, _) in body.sums.items() if is_models(o)]
+                self.sums[stage] += [Sum(kind, node, 0) for kind, node in totals if isinstance(node, Node)]
+                return
+            shape, shard = stage.shape, shard._replace(offset=(0,) * len(shape), axes=())
+            arrays = zip(self.kind.strides, self.kind.shapes, strict=True)
+            given = {key: found for (key, strides), own in arrays if (found := _along(shape, own, strides))}
         strides = {o: given[key] for o in body.operands if (key := (o.role, o.name, o.buffer)) in given}
-        layout = lay_out(body, shape, strides | {POSITION: dense_strides(shard.shape)}, target)
+        strides |= {o: o.name.strides for o in body.operands if isinstance(o.name, Access) and o.name.strides}
+        positions = dense_strides(shard.shape if shape is self.kind.shape else shape)
+        layout = lay_out(body, shape, strides | {POSITION: positions}, target)
         for node in stage.temporaries:
             self._reserve(node, math.prod(domain(node.extent, shape)))
         for operand, (kind, _) in body.sums.items():
@@ -115,15 +144,30 @@ class Plan:
             )
         if layout.tiles:
             looped = _loops(body, layout)
-            offsets = [self._offsets.get(o.name, 0) if isinstance(o.name, Node) else 0 for o in looped.streams]
+            offsets = [self._offset(operand.name) for operand in looped.streams]
             fields = [layout.fields[key] if key in layout.fields else _field(key, shard) for key in looped.fields]
             values = math.prod(domain(stage.extent, shape))
             self.jobs.append(Job(looped, layout, [0, *offsets, *fields], values, RUN, stage))
+
+    def _offset(self, name: Hashable) -> int:
+        if isinstance(name, Access):
+            return self.offset_of(name.buffer, name.offset)
+        return self._offsets.get(name, 0) if isinstance(name, Node) else 0
+
+    def offset_of(self, buffer: Buffer, element: int) -> int:
+        """In bytes, from where `Table.base_of` says."""
+        start = self._offsets[buffer.total] if buffer.total else 0 if buffer.batched else buffer.offset
+        return start + element * buffer.itemsize
 
     def _reserve(self, node: Node, values: int) -> int:
         self._offsets[node] = self.scratch
         self.scratch += aligned(values * np.dtype(self.kind.target.wide).itemsize)
         return self._offsets[node]
+
+
+def _along(loop: Shape, shape: Shape, strides: Shape) -> Shape | None:
+    """An array's strides along a loop's axes. A loop reads only those arrays that it has the size and the cuts of."""
+    return reshaped(shape, strides, loop) if math.prod(shape) == math.prod(loop) else None
 
 
 def aligned(nbytes: int) -> int:

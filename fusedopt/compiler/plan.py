@@ -4,14 +4,15 @@ A reduction that feeds the update ends a pass. Earlier passes only read and the 
 the size of a parameter. Values with one for each row or column are computed once, in a stage of their own; those with
 one for the tensor or the model are cheap enough to recompute wherever they are used. All state is written at the end,
 from the largest extent to the smallest, so that every stage reads the old state.
+
+A rule over matrices is only split where it needs a total over the model, into sections, which `phases` plans further.
 """
 
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
-from ..language.errors import rule_error
-from ..language.extents import ELEMENT, MODEL, STEP, has_axes
+from ..language.extents import ELEMENT, MODEL, STEP, Shape, has_axes
 from ..language.graph import Node, live
 from ..language.recorder import MAX_OPERATIONS
 from ..language.trace import Trace
@@ -52,6 +53,23 @@ class Stage:
         return live(self.roots, lambda node: node.extent == STEP or self.loads(node))
 
 
+@dataclass(eq=False)
+class Section(Stage):
+    """All that one tensor does between two totals over the model. It keeps nothing for the next section.
+
+    So its temporaries need exist only for one batch of tensors at a time, and a later section computes them again.
+    """
+
+    shape: Shape = ()  # of the whole parameter
+
+    def loads(self, node: Node) -> bool:
+        return is_total(node)
+
+
+def is_total(node: Node) -> bool:
+    return node.op == "reduce" and node.extent == MODEL
+
+
 def model_key(node: Node) -> Hashable:
     """What a reduction is shared by across tensors, or None if it stays within one. A report's is its name."""
     key: Hashable = node.attr[2]
@@ -67,16 +85,15 @@ def _total(node: Node, key: Hashable, kind: str, label: str, index: int) -> Node
 
 
 def plan_step(trace: Trace, skip_nonfinite: bool, clears: bool, blocks: bool) -> list[Stage]:
-    if trace.shaped:
-        raise rule_error("an optimizer cannot run rules over matrices yet.", trace.shaped)
     after = MAX_OPERATIONS  # these nodes come after all of the trace's
     totals = [_total(node, name, "sum", name, after + i) for i, (name, node) in enumerate(trace.reports)]
     check = _total(trace.grad, NONFINITE, "nonfinite", "nonfinite", after + len(totals)) if skip_nonfinite else None
     result = None if trace.result is trace.param else trace.result
-    return plan(trace.stores, result, totals + trace.shared, check, clears, blocks)
+    return plan(trace, trace.stores, result, totals + trace.shared, check, clears, blocks)
 
 
 def plan(
+    trace: Trace,
     stores: dict[str, Node],
     result: Node | None = None,
     reports: Iterable[Node] = (),
@@ -85,8 +102,10 @@ def plan(
     blocks: bool = False,
 ) -> list[Stage]:
     """The stages in order. `check` must be known before any write. With `blocks`, the last pass reduces no rows."""
-    outputs = [node for node in stores.values() if node.extent == ELEMENT] + ([] if result is None else [result])
     checks = [] if check is None else [check]
+    if trace.shaped:
+        return _sections(Section(ELEMENT, result=result, clears=clears, shape=trace.shape), stores, [*reports], checks)
+    outputs = [node for node in stores.values() if node.extent == ELEMENT] + ([] if result is None else [result])
     nodes = live([*stores.values(), *outputs, *reports, *checks], lambda node: node.extent == STEP)
     ready = _times(nodes)
     reductions = [node for node in nodes if node.op == "reduce"]
@@ -125,6 +144,29 @@ def plan(
             pending.append(stage_at(ready[node], node.extent))
             pending[-1].temporaries.append(node)
     return [stages[key] for key in sorted(stages)]
+
+
+def _sections(final: Section, stores: dict[str, Node], reports: list[Node], checks: list[Node]) -> list[Stage]:
+    final.stores = {slot: node for slot, node in stores.items() if node.extent != MODEL}
+    nodes = live([*stores.values(), *final.roots, *reports, *checks], lambda node: node.extent == STEP)
+    totals = list(filter(is_total, nodes))
+    over_tensors = [node for node in totals if node.args[0].extent not in (STEP, MODEL)]
+    needed = live([*final.roots, *checks, *(node.args[0] for node in over_tensors)])
+
+    def levels(fixed: dict[Node, int]) -> dict[Node, int]:
+        """How many rounds of totals each node waits for."""
+        for node in nodes:
+            fixed.setdefault(node, max((fixed.get(arg, 0) for arg in node.args), default=0) + is_total(node))
+        return fixed
+
+    last = max(map(levels({}).__getitem__, filter(is_total, needed)), default=0)
+    ready = levels(dict.fromkeys(set(over_tensors).difference(needed), last + 1))  # these ride in the last section
+    stages: dict[tuple[float, bool], Stage] = {(last, True): final}
+    for node in totals:
+        new = Section(ELEMENT, shape=final.shape) if node in over_tensors else Stage(MODEL)
+        stages.setdefault((ready[node] - 1, node in over_tensors), new).reductions.append(node)
+    stages[math.inf, False] = Stage(MODEL, stores={slot: node for slot, node in stores.items() if node.extent == MODEL})
+    return [stages[key] for key in sorted(stages) if stages[key].roots or stages[key].clears]
 
 
 def _times(nodes: list[Node], fixed: dict[Node, Time] | None = None) -> dict[Node, Time]:

@@ -12,6 +12,7 @@ class Shard(NamedTuple):
     offset: Shape
     axes: tuple[int, ...]  # along which it is split
     owner: bool  # whether this process counts the values that all of them hold
+    is_home: bool = True  # whether it is the one that works on the whole matrix, for a rule that needs that
 
     def reduced(self, extent: int, target: int = TENSOR) -> tuple[int, ...]:
         """The split axes that a reduction from `extent` to `target` runs along, and so across processes."""

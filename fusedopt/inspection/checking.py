@@ -33,6 +33,7 @@ SHAPES: tuple[Shape, ...] = ((), (0,), (1,), (17,), (1, 1), (3, 2, 17), (129, 13
 ROUNDINGS = 256  # the error that is allowed, in roundings of the arithmetic, beside one of the store
 TIED_SHARE = 0.01
 MOST_LATE_PATHS = 8  # that are run; all are traced
+NUDGE = 16  # roundings by which a matrix routine's operands are moved, to see how much its results depend on them
 _JUMPS = ("sign", "floor", "floordiv")
 
 Counts = tuple[int, ...]  # of each layer, before a step
@@ -65,6 +66,7 @@ class Expected(NamedTuple):
     before: np.ndarray
     after: np.ndarray
     ties: Any  # the elements that are not judged
+    doubt: float  # how far the roundings within matrix routines can move it
 
 
 class Miss(NamedTuple):
@@ -266,23 +268,32 @@ def _run(
 
 
 def _expected(exact: Reference, rounded: Reference) -> Iterator[Expected]:
-    decided = set()
+    decided, has_calls = set(), any(share.trace.shaped for share in exact.shares)
+    nudged = [Reference(exact.shares, True, nudge) for nudge in (NUDGE, -NUDGE) if has_calls]
     for share in exact.shares:
         trace, ties = share.trace, _ties(share, exact, rounded)
-        result, *stored = exact.values(share, [trace.result, *trace.stores.values()])
-        yield Expected(share, None, share.weight(), result, ties)
-        for slot, values in zip(trace.stores, stored, strict=True):
-            extent = trace.slots[slot].extent
-            key = share.runtime.state.key_of(share.tensor, slot, trace.slots[slot])
-            if key not in decided:
+        roots = [trace.result, *trace.stores.values()]
+        (result, *stored), *others = (reference.values(share, roots) for reference in (exact, *nudged))
+        doubts = [_doubt(*values) for values in zip([result, *stored], *others, strict=True)]
+        yield Expected(share, None, share.weight(), result, ties, doubts[0])
+        for slot, values, doubt in zip(trace.stores, stored, doubts[1:], strict=True):
+            if (key := share.runtime.state.key_of(share.tensor, slot, trace.slots[slot])) not in decided:
                 decided.add(key)
-                yield Expected(share, slot, np.array(share.state(slot)), values, ties if extent == ELEMENT else False)
+                own = trace.slots[slot].is_like_parameter and ties
+                yield Expected(share, slot, np.array(share.state(slot)), values, own, doubt)
+
+
+def _doubt(exact: np.ndarray, *nudged: np.ndarray) -> float:
+    """A null space has no one basis, for one, so a library may give any."""
+    differences = [abs(values - exact) for values in nudged]
+    return max((4 * float(np.max(each, initial=0.0, where=np.isfinite(each))) for each in differences), default=0.0)
 
 
 def _ties(share: Share, exact: Reference, rounded: Reference) -> Any:
     """The elements at which a sign or a comparison is too close to call. Many of them are the rule's fault."""
     nodes = live([share.trace.result, *share.trace.stores.values()])
-    jumps = [node for node in nodes if node.extent == ELEMENT and (node.dtype == "bool" or node.op in _JUMPS)]
+    nodes = [node for node in nodes if node.extent == ELEMENT and node.shape in (None, share.shape)]
+    jumps = [node for node in nodes if (node.dtype == "bool" or node.op in _JUMPS)]
     ties = np.any([a != b for a, b in zip(exact.values(share, jumps), rounded.values(share, jumps), strict=True)], 0)
     return ties if ties.sum() <= max(1, TIED_SHARE * ties.size) else False
 
@@ -301,4 +312,6 @@ def _error(got: np.ndarray, expected: Expected, stored: str) -> float:
     difference = np.where(excused | (difference < smallest), 0.0, difference)
     arrays = (wanted, expected.before.astype(np.float64), got)
     largest = max(np.max(abs(x), initial=0.0, where=np.isfinite(x)) for x in arrays)
-    return float(difference.max() / largest) if difference.any() else 0.0
+    error = float(difference.max() / largest) if difference.any() else 0.0
+    is_unsure = error > _allowed(expected.share.tensor.dtype, stored) and difference.max() <= expected.doubt
+    return 0.0 if is_unsure else error

@@ -1,5 +1,6 @@
 """A runtime with no arrays and no device, which plans and renders a step but cannot take one."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 from ..backends.host import HostBackend
 from ..backends.llvm.jit import host
 from ..backends.protocol import ITEMSIZE, Launch, Mailbox, View
+from ..backends.routines import ArrayRoutines, Routines
 from ..codegen import llvm, nvptx, opencl
 from ..compiler.kernel import Kernel, Target
 from ..compiler.layout import dense_strides
@@ -49,6 +51,10 @@ class DryBackend(HostBackend):
 
     def array(self, view: View) -> View:
         return view
+
+    @functools.cached_property
+    def routines(self) -> Routines:
+        return ArrayRoutines(np, self.array)
 
     def prepare(self, launches: Sequence[Launch], table: Mailbox) -> Callable[[], object]:
         return _refuse

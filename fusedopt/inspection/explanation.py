@@ -7,17 +7,20 @@ import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from ..compiler.buffers import Call, Move, Pass
 from ..compiler.plan import NONFINITE, Stage, model_key
 from ..language.extents import ELEMENT, MODEL, TENSOR, canonical, describe
 from ..language.formula import formula, place_of
 from ..language.graph import Node, live
 from ..rules import checks
+from ..runtime.batches import LibraryCall, Transfer
 from ..runtime.journal import branch, some_names
 from ..runtime.paths import Path
 from ..runtime.program import Commit, Exchange, Program
 from ..runtime.runtime import Runtime
 from ..runtime.tables import Entry, KernelCall
 from ..runtime.tensors import Tensor
+from .calls import call_lines, instruction_line, move_line
 from .listing import calls_by_kernel, is_pass
 from .words import MOST_ITEMS, Text, counted, paragraphs, section, size, some, table
 
@@ -65,7 +68,7 @@ def _plans(program: Program) -> list[list[str]]:
     texts: dict[object, tuple[str, ...]] = {}
     for entry in program.entries:
         assert entry.path
-        if (key := (entry.path, len(entry.tensor.shape))) not in texts:
+        if (key := (entry.path, len(entry.tensor.shape), entry.plan.kind.placement)) not in texts:
             texts[key] = (*_stages(entry), *_branches(entry.path))
         alike.setdefault((entry.tensor.group, texts[key]), []).append(entry)
     plans, scalars = [], program.scalars
@@ -85,29 +88,44 @@ def _plans(program: Program) -> list[list[str]]:
 
 def _stages(entry: Entry) -> Iterator[str]:
     ndim, stages = len(entry.tensor.shape), entry.pipeline.stages
-    loaded = {node for stage in stages for node in stage.nodes() if node.op == "reduce"}
-    for stage in stages:
-        if stage.extent == ELEMENT:
-            arrays = [node.label for node in stage.nodes() if node.extent == ELEMENT and not node.args and node.label]
-            title = f"Pass {stage.number} reads {', '.join(arrays) or 'nothing'}:"
-        else:
-            title = f"A small stage, with one value {_for_each(stage.extent, ndim)}:"
-        yield from section(title, _work(stage, loaded, ndim))
+    work = [each for stage in stages for each in _taken_apart(entry, stage)]
+    loaded = {model_key(n) or n for each in work if isinstance(each, Stage) for n in each.nodes() if n.op == "reduce"}
+    yield from some([_described(each, loaded, ndim) for each in work], 48)
     if not stages:
         yield "No pass: this step changes nothing."
 
 
-def _work(stage: Stage, loaded: set[Node], ndim: int) -> Iterator[str]:
+def _taken_apart(entry: Entry, stage: Stage) -> list[Stage | Call | Move]:
+    phases = entry.plan.phases.get(stage)
+    return [each for phase in phases for each in (*phase.before, phase.call) if each] if phases else [stage]
+
+
+def _described(work: Stage | Call | Move, loaded: set[object], ndim: int) -> list[str]:
+    if not isinstance(work, Stage):
+        return call_lines(work) if isinstance(work, Call) else [move_line(work)]
+    if work.extent == ELEMENT or (isinstance(work, Pass) and work.shape):
+        leaves = [node for node in work.nodes() if not node.args and (node.extent == ELEMENT or node.op == "load")]
+        title = f"Pass {work.number} reads {', '.join(node.label for node in leaves if node.label) or 'nothing'}:"
+    else:
+        title = f"A small stage, with one value {_for_each(work.extent, ndim)}:"
+    return section(title, _work(work, loaded, ndim))
+
+
+def _work(stage: Stage, loaded: set[object], ndim: int) -> Iterator[str]:
     for node in stage.reductions:
         if node.extent == MODEL and model_key(node) == NONFINITE:
             yield "looks for NaN and infinity, as skip_nonfinite must know of them before anything is written"
-        elif node in loaded:
-            yield f"finds {_spelled(node)} {_for_each(node.extent, ndim)}, which later work must wait for"
+        elif (model_key(node) or node) in loaded or node.extent != MODEL:
+            is_shaped = isinstance(node.attr[1], tuple)
+            each = f"in shape {node.attr[1]}" if is_shaped else _for_each(node.attr[1], ndim)
+            yield f"finds {_spelled(node)} {each}, which later work must wait for"
             yield from [f"  {place_of(node.origin)}"] if node.origin else []
         else:
             yield f'adds up the report "{node.label}"'
     if stage.temporaries:
         yield f"works out {', '.join(map(_spelled, stage.temporaries))} once, and not for each element"
+    if isinstance(stage, Pass) and stage.buffers:
+        yield f"leaves {', '.join(access.buffer.label for access in stage.buffers)} in scratch memory"
     if written := ["p"] * (stage.result is not None) + list(stage.stores):
         yield f"writes {', '.join(written)}"
     if stage.clears:
@@ -158,12 +176,25 @@ def _instructions(program: Program) -> list[list[str]]:
             lines.append(f"Kernel [{numbers[each]}]")
         elif isinstance(each, Exchange):
             lines.append(f"Exchange: {counted(len(each.totals), 'total')}")
+        elif isinstance(each, LibraryCall):
+            lines.append(instruction_line(each))
+        elif isinstance(each, Transfer):
+            lines.append(f"Transfer: {counted(len(each.moves), 'value')} between the shards and their homes")
         elif isinstance(each, Commit):
             lines.append("Commit: advances the counts")
         else:
             lines.append(f"Scalars: the hoisted values, in {counted(len(each.ranks), 'row')}")
     runs = [(line, len(list(run))) for line, run in itertools.groupby(lines)]
-    return [[line if times == 1 else f"{line}, in {times:,} launches"] for line, times in runs]
+    return [
+        [
+            line
+            if times == 1
+            else f"{line}, in {times:,} launches"
+            if line.startswith("Kernel")
+            else f"{line}, {times:,} times"
+        ]
+        for line, times in runs
+    ]
 
 
 def _tensors(calls: Sequence[KernelCall]) -> list[Tensor]:
@@ -201,9 +232,11 @@ def _oversized(program: Program) -> list[list[str]]:
     found: dict[tuple[str, str], None] = {}
     for trace, ndim in dict.fromkeys((e.path.trace, len(e.tensor.shape)) for e in program.entries if e.path):
         for name, node in trace.stores.items():
-            if trace.slots[name].extent != ELEMENT or name in trace.starts or name in trace.started:
+            if not trace.slots[name].is_like_parameter or name in trace.starts or name in trace.started:
                 continue
             sources = [n for n in live([node], lambda n: n.op == "reduce") if n.op == "reduce" or not n.args]
+            if any(n.shape is not None for n in live([node])):
+                continue
             others = [n.extent for n in sources if (n.op, n.attr) != ("state", name)]
             is_reset = len(others) == len(sources) and not any(others)
             extent = canonical(functools.reduce(operator.or_, others, TENSOR), ndim)

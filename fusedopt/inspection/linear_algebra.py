@@ -25,6 +25,15 @@ def routine(node: Node, *operands: np.ndarray) -> Any:
     return operands[0] @ operands[1]
 
 
+def nudged(node: Node, operands: list[np.ndarray], error: float) -> list[np.ndarray]:
+    """The operands for which a library's result would be exact: each is off by `error`, in a fixed random direction."""
+    if node.op == "take":
+        return operands
+    random = np.random.default_rng([arg.index for arg in node.args])  # alike for all results of a decomposition
+    sizes = [abs(x).max((-2, -1), initial=0, keepdims=True) if node.op in DECOMPOSITIONS else abs(x) for x in operands]
+    return [x + error * size * random.normal(size=x.shape) for x, size in zip(operands, sizes, strict=True)]
+
+
 def _qr(matrix: np.ndarray) -> tuple[np.ndarray, ...]:
     q, r = np.linalg.qr(matrix)
     signs = np.where(r.diagonal() < 0, -1, 1)

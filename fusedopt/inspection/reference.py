@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from ..compiler.plan import model_key
+from ..compiler.plan import is_total, model_key
 from ..language.errors import rule_error
 from ..language.extents import ELEMENT, MODEL, STEP, Shape, domain, varies
 from ..language.graph import Node, live
 from ..language.ops import OPS
 from ..language.recorder import MAX_OPERATIONS
 from ..language.shapes import ROUTINES, VIEWS, is_array
-from .linear_algebra import routine
+from ..runtime.tensors import FLOATS
+from .linear_algebra import nudged, routine
 from .shares import Share
 
 
@@ -27,8 +28,9 @@ class Reference:
     Only one tensor's values are held at a time: what a total over the model needs is worked out again after it.
     """
 
-    def __init__(self, shares: Sequence[Share], exact: bool) -> None:
-        self.shares, self._exact = shares, exact
+    def __init__(self, shares: Sequence[Share], exact: bool, nudge: float = 0.0) -> None:
+        """With a `nudge`, each matrix routine errs by that many of the roundings that its library may make."""
+        self.shares, self._exact, self._nudge = shares, exact, nudge
         self.totals: dict[Hashable, Any] = {}  # over the model; a report's key is its name
         self.terms: dict[Hashable, list[tuple[Share, Node]]] = {}  # the reductions that each of those joins
         self._add_up_model()
@@ -72,7 +74,11 @@ class Reference:
         if node.op in VIEWS:
             return VIEWS[node.op](operands[0], node.attr)
         if node.op in ROUTINES:
-            return routine(node, *operands)
+            is_rounded = (
+                node.attr == "bfloat16" and share.compute == "float32" and share.tensor.backend.routines.bfloat16
+            )
+            error = self._nudge * (FLOATS["bfloat16"] / 16 if is_rounded else FLOATS[share.compute])
+            return routine(node, *(nudged(node, operands, error) if error else operands))
         if node.op == "arange":
             return np.arange(node.attr)
         return OPS[node.op].numpy(*operands) if node.args else share.leaf(node, dtype)
@@ -133,10 +139,6 @@ def axes_of(reduction: Node, parameter: Shape) -> tuple[int, ...]:
         return tuple(axis for axis, length in enumerate(reduction.shape) if length == 1)
     axes = range(len(axes_in(reduction.args[0], parameter)))
     return tuple(axis for axis in axes if not varies(reduction.extent, axis))
-
-
-def is_total(node: Node) -> bool:
-    return node.op == "reduce" and node.extent == MODEL
 
 
 def _reduced(kind: str, terms: np.ndarray, axes: tuple[int, ...] | None) -> Any:

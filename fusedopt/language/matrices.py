@@ -137,7 +137,7 @@ def _numpy_dot(a: Expr, b: Expr) -> Expr:
 
 
 def _numpy_argsort(x: Expr, axis: int = -1, kind: str | None = None, *, stable: bool | None = None) -> Expr:
-    return np.moveaxis(argsort(np.moveaxis(x, axis, -1)), -1, axis)  # type: ignore[arg-type, return-value]
+    return record(shaping.move_axis, [argsort(record(shaping.move_axis, [x], axis, -1))], -1, axis)
 
 
 def _numpy_take(x: Expr, indices: Expr, axis: int | None = None) -> Expr:

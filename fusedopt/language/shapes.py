@@ -68,7 +68,7 @@ def is_integer(value: object) -> bool:
     return hasattr(type(value), "__index__") and not isinstance(value, bool | np.bool_) and not is_plain_array
 
 
-def integers(values: object) -> tuple[int, ...] | None:
+def integers(values: Any) -> tuple[int, ...] | None:
     """A shape or axes as the user gave them, or None if they are something else."""
-    items: Any = values if isinstance(values, tuple | list) else [values]
-    return tuple(map(operator.index, items)) if all(map(is_integer, items)) else None
+    items = values if isinstance(values, tuple | list) else [values]
+    return tuple(operator.index(item) for item in items) if all(map(is_integer, items)) else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .errors import Origin
-from .extents import Shape
+from .extents import ELEMENT, Shape, stored_shape
 from .graph import Node
 from .recorder import Reads
 
@@ -37,6 +37,14 @@ class Slot:
     extent: int
     narrowable: bool
     shape: Shape | None = None  # from `s.init(shape=...)`. The extent is then `ELEMENT`, of this shape
+
+    @property
+    def is_like_parameter(self) -> bool:
+        """Whether it has a value for each of the parameter's elements."""
+        return self.extent == ELEMENT and self.shape is None
+
+    def shape_for(self, parameter: Shape) -> Shape:
+        return stored_shape(self.extent, parameter) if self.shape is None else self.shape
 
 
 @dataclass(frozen=True, eq=False)

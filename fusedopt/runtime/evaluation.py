@@ -52,7 +52,7 @@ def _lend(runtime: Runtime, tensors: Sequence[Tensor] | None) -> None:
     runtime.run_once(step, [(tensor, None, _BACKUP) for tensor in paths], backups)
     runtime.backups = backups
     work = [
-        (tensor, path, path.pipeline("evaluate", "evaluate", lambda path=path: plan({}, path.trace.result)))  # type: ignore[misc]
+        (tensor, path, path.pipeline("evaluate", "evaluate", lambda path=path: plan(path.trace, {}, path.trace.result)))  # type: ignore[misc]
         for tensor, path in paths.items()
     ]
     runtime.run_once(step, work)

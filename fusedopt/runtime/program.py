@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends.protocol import ITEMSIZE, Backend, Launch, View
+from ..compiler.buffers import Pass
 from ..compiler.order import turns
 from ..compiler.pipeline import Job, Pipeline, Plan, Sum, totalling, utility_job
-from ..compiler.plan import NONFINITE, Stage, model_key
-from ..language.extents import MODEL
+from ..compiler.plan import NONFINITE, Section, Stage, model_key
+from ..language.extents import ELEMENT, MODEL
 from .arrays import Arrays
+from .batches import Batches, Jobs, LibraryCall, Part, Transfer
 from .scalars import Scalars
 from .step import Counts
 from .tables import Entry, KernelCall, Memory, Table
@@ -49,7 +51,7 @@ class Commit(NamedTuple):
     moves: Counts
 
 
-Instruction = Scalars | KernelCall | Exchange | Commit
+Instruction = Scalars | KernelCall | LibraryCall | Transfer | Exchange | Commit
 
 
 class Program:
@@ -62,8 +64,9 @@ class Program:
         memories: dict[Backend, Memory],
         counts: Counts | None = None,
         combine: Callable[[list[Total]], None] | None = None,
+        transfer: Callable[[list[Part]], None] | None = None,
     ) -> None:
-        """With `counts` it ends by advancing them. `combine` carries out an `Exchange`."""
+        """With `counts` it ends by advancing them. `combine` carries out an `Exchange`, and `transfer` a `Transfer`."""
         self.entries, self.scalars = entries, scalars
         self.unstarted = [entry for entry in entries if not entry.is_started]
         self.instructions: list[Instruction] = [scalars]
@@ -76,10 +79,9 @@ class Program:
         self.instructions += [self.commit] if self.commit else []
         self.tables = list(self._tables.values())
         self.calls = [each for each in self.instructions if isinstance(each, KernelCall)]
-        self.reading, self.writing = self._link(memories, combine)
-        self.is_native = all(backend.native for backend in self._tables) and Exchange not in map(
-            type, self.instructions
-        )
+        self.reading, self.writing = self._link(memories, combine, transfer)
+        in_python = {LibraryCall, Transfer, Exchange}.intersection(map(type, self.instructions))
+        self.is_native = all(backend.native for backend in self._tables) and not in_python
         totals = {key: (table.backend, table.view(at)) for table in self.tables for key, at in table.totals.items()}
         self.reports: dict[Any, tuple[Backend, View]] = {key: totals[key] for key in totals if isinstance(key, str)}
         self.predicate = totals.get(NONFINITE)
@@ -92,11 +94,16 @@ class Program:
         by_plan: dict[tuple[Plan, Backend], list[Entry]] = {}
         for entry in entries:
             by_plan.setdefault((entry.plan, entry.tensor.backend), []).append(entry)
+        batched = []
         for (plan, backend), own in by_plan.items():
             table = self._tables.get(backend) or self._tables.setdefault(backend, Table(backend, self.scalars))
             self._members.setdefault(own[0].pipeline, {})[plan, table] = own
-            if plan.scratch:
+            if plan.phases:
+                batched += [(table, entry) for entry in own]
+            elif plan.scratch:
                 table.own.update(zip(own, itertools.count(table.reserve(plan.scratch * len(own)), plan.scratch)))
+        if batched:
+            self._batches = Batches(batched)
 
     def _oldest(self, pipeline: Pipeline) -> tuple[int, int, Entry]:
         ranks, row_of = self.scalars.ranks, self.scalars.row_of
@@ -109,9 +116,11 @@ class Program:
         parts: dict[Hashable, list[tuple[Stage, Table, Entry, Sum]]] = {}
         nexts: dict[Store, tuple[Table, int]] = {}
         for ready, finished in turns(pipelines):
-            calls: dict[tuple[int, Table, object], KernelCall] = {}
-            totals: list[Total] = []
-            for pipeline, stage in ready:
+            sections, jobs = {stage for _, stage in ready if isinstance(stage, Section)}, Jobs()
+            for passes, after in self._batches.turns(sections) if sections else ():
+                self._turn(passes, [], parts, exchanges)
+                self.instructions += after
+            for pipeline, stage in (pair for pair in ready if pair[1] not in sections):
                 members = self._members[pipeline]
                 if stage.extent == MODEL:  # it is the same for all tensors
                     entry = self._oldest(pipeline)[2]
@@ -120,27 +129,34 @@ class Program:
                     for name in stage.stores:  # all tensors read the old value, so the next waits aside
                         table.nexts[entry, name] = table.reserve(8)
                         nexts.setdefault(entry.tensor.slots[name], (table, table.nexts[entry, name]))
-                for (plan, table), own in members.items():
-                    for number in plan.numbers[stage]:
-                        _add(calls, table, plan.jobs[number], number, own)
-                    for each, entry in itertools.product(plan.sums[stage], own):
-                        if each.node.extent == MODEL:
-                            parts.setdefault(model_key(each.node), []).append((stage, table, entry, each))
-                        else:
-                            axes = entry.tensor.shard.reduced(stage.extent, each.node.extent)
-                            place = table, table.own[entry] + each.offset
-                            totals.append(Total(each.kind, each.size, [place], entry.tensor, axes))
-            totals.sort(key=lambda total: total.tensor.index if total.tensor else 0)
-            totals += [self._total(calls, key, parts[key]) for key in finished]
-            self.instructions += [calls[key] for key in sorted(calls, key=lambda key: key[0])]
-            if totals := exchanges and [total for total in totals if total.is_split or len(total.places) > 1]:  # type: ignore[assignment]
-                self.instructions.append(Exchange(totals))
+                jobs += [(stage, plan, table, own) for (plan, table), own in members.items()]
+            self._turn(jobs, finished, parts, exchanges)
             if NONFINITE in finished:
                 self.writes_from = len(self.instructions)
-        calls = {}
+        calls: dict[Any, KernelCall] = {}
         for store, (table, offset) in nexts.items():
             _add(calls, table, utility_job(table.backend.target, 0, ("copy",), (1,), store.views[0].position, offset))
         self.instructions += calls.values()
+
+    def _turn(self, jobs: Jobs, finished: list[Hashable], parts: dict[Hashable, list[Any]], exchanges: bool) -> None:
+        """Run independent stages, and complete their sums and those totals of the model that are `finished`."""
+        calls: dict[tuple[int, Table, object], KernelCall] = {}
+        totals: list[Total] = []
+        for stage, plan, table, own in jobs:
+            for number in plan.numbers[stage]:
+                _add(calls, table, plan.jobs[number], number, own)
+            for each, entry in itertools.product(plan.sums[stage], own):
+                if each.node.extent == MODEL:
+                    parts.setdefault(model_key(each.node), []).append((stage, table, entry, each))
+                else:
+                    axes = entry.tensor.shard.reduced(stage.extent, each.node.extent)
+                    place = table, table.own[entry] + each.offset
+                    totals.append(Total(each.kind, each.size, [place], entry.tensor, axes))
+        totals.sort(key=lambda total: total.tensor.index if total.tensor else 0)
+        totals += [self._total(calls, key, parts[key]) for key in finished]
+        self.instructions += [calls[key] for key in sorted(calls, key=lambda key: key[0])]
+        if shared := [total for total in totals if exchanges and (total.is_split or len(total.places) > 1)]:
+            self.instructions.append(Exchange(shared))
 
     def _total(
         self, calls: dict[Any, KernelCall], key: Hashable, parts: list[tuple[Stage, Table, Entry, Sum]]
@@ -154,7 +170,8 @@ class Program:
             word, counted, size = ITEMSIZE[table.backend.target.wide], [], 0
             for stage, _, entry, each in (part for part in parts if part[1] is table):
                 # A value that many tensors or processes hold alike is counted once.
-                if entry is first if stage.extent == MODEL else entry.tensor.shard.counts(stage.extent):
+                extent = ELEMENT if isinstance(stage, Pass) and stage.shape else stage.extent
+                if entry is first if extent == MODEL else entry.tensor.shard.counts(extent):
                     counted.append(((entry, each.node), size * word))
                     size += each.size
                 else:
@@ -175,7 +192,7 @@ class Program:
             moves.by_tensor[[entry.index for entry in entries], : len(ran)] = ran
         return moves
 
-    def _link(self, memories: dict[Backend, Memory], combine: Any) -> tuple[list[Action], list[Action]]:
+    def _link(self, memories: dict[Backend, Memory], combine: Any, transfer: Any) -> tuple[list[Action], list[Action]]:
         """What carries out the instructions. Neighbouring calls on one back end become one, native on a CPU."""
         launches: dict[Instruction, Launch] = {}
         for table in self.tables:
@@ -193,6 +210,10 @@ class Program:
                         actions.append(functools.partial(np.add, each.counts.all, each.moves.all, each.counts.all))
                     elif isinstance(each, Exchange):
                         actions.append(functools.partial(combine, each.totals))
+                    elif isinstance(each, LibraryCall):
+                        actions.append(each.prepare(self.scalars))
+                    elif isinstance(each, Transfer):
+                        actions.append(functools.partial(transfer, each.parts()))
         return halves
 
 

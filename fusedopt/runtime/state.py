@@ -153,10 +153,8 @@ class State:
 
     def _starting(self, path: Path, names: list[str], starts: dict[str, Node]) -> Pipeline:
         def stages() -> list:
-            fills = {
-                name: _spread(path.trace.fills[name], path.trace.slots[name].extent, i) for i, name in enumerate(names)
-            }
-            return plan(fills | starts, blocks=self._options.blockwise)
+            fills = {name: _spread(path.trace.fills[name], path.trace.slots[name], i) for i, name in enumerate(names)}
+            return plan(path.trace, fills | starts, blocks=self._options.blockwise)
 
         return path.pipeline((*names, bool(starts)), "start", stages)
 
@@ -168,11 +166,18 @@ def _starts_without_gradient(path: Path) -> dict[str, Node]:
     return {name: node for name, node in path.trace.starts.items() if path.trace.grad not in live([node])}
 
 
-def _spread(node: Node, extent: int, number: int) -> Node:
-    return replace(node, op="spread", args=(node,), attr=extent, extent=extent, index=MAX_OPERATIONS + number)
+def _spread(node: Node, slot: Slot, number: int) -> Node:
+    index = MAX_OPERATIONS + number
+    return replace(node, op="spread", args=(node,), attr=slot.extent, extent=slot.extent, index=index, shape=slot.shape)
 
 
 def _check_extent(tensor: Tensor, name: str, held: Slot, wanted: Slot) -> None:
+    if held.shape != wanted.shape:
+        was, now = ("that of the parameter" if slot.shape is None else slot.shape for slot in (held, wanted))
+        raise ValueError(
+            f'the shape of the state {name!r} of "{tensor.name}" is {was}, but the rule now wants {now}. Make a new '
+            "optimizer for the new shape, or give the two different names. Nothing was updated."
+        )
     if held.extent != wanted.extent:
         was, now = (describe(slot.extent, len(tensor.shape)) for slot in (held, wanted))
         raise ValueError(

@@ -2,17 +2,20 @@
 
 import math
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ..backends.protocol import ITEMSIZE, Backend, Launch, View
 from ..compiler.body import Operand
+from ..compiler.buffers import Access, Buffer, Placement
 from ..compiler.kernel import Kernel
 from ..compiler.lower import Storage
 from ..compiler.pipeline import NOISE_KEY, Job, Kind, Pipeline, aligned, is_models
 from ..compiler.plan import model_key
+from ..compiler.strides import is_dense
+from ..language.extents import ELEMENT
 from ..language.graph import Node
 from .arrays import Arrays
 from .options import Options
@@ -45,10 +48,15 @@ class Entry:
             sparse=index is not None,
             huge=math.prod(tensor.shard.shape) > 2**32,
         )
-        strides = [((*key, 0), view.strides) for key, view in views.items()]
-        strides += [(("state", name, i), view.strides) for name, store in stores for i, view in enumerate(store.views)]
+        held = {(*key, 0): view for key, view in views.items()}
+        held |= {("state", name, i): view for name, store in stores for i, view in enumerate(store.views)}
         shape = (index.capacity, *tensor.shape[1:]) if index else tensor.shape
-        self.plan = pipeline.plan(Kind(tensor.backend.target, storage, shape, tensor.shard, tuple(strides)))
+        strides = tuple([(key, view.strides) for key, view in held.items()])
+        kind = Kind(tensor.backend.target, storage, shape, tensor.shard, strides)
+        if path and path.trace.shaped:
+            shapes = tuple([view.shape for view in held.values()])
+            kind = kind._replace(placement=_placement(tensor, held.values()), shapes=shapes)
+        self.plan = pipeline.plan(kind)
         self.words: list[bytes] = []
         for job in self.plan.jobs:
             words, (streams, fields) = job.words.copy(), (job.looped.streams, job.looped.fields)
@@ -62,6 +70,17 @@ class Entry:
             if NOISE_KEY in fields:
                 words[1 + len(streams) + fields.index(NOISE_KEY)] = tensor.noise_key(seed)
             self.words.append(array("q", words).tobytes())
+
+
+def _placement(tensor: Tensor, views: Iterable[View]) -> Placement:
+    formats = [store.format.name for store in tensor.slots.values() if store.slot.extent == ELEMENT]
+    return Placement(
+        compute="float64" if "float64" in formats else tensor.compute,
+        wide=tensor.backend.target.wide,
+        bfloat16=tensor.backend.routines.bfloat16,
+        strided=not all(is_dense(view.shape, view.strides) for view in views),
+        local=tensor.shape if tensor.shard.axes else None,
+    )
 
 
 @dataclass(eq=False)
@@ -95,6 +114,7 @@ class Table:
         self.backend, self._scalars = backend, scalars
         self.scratch_bytes = 0
         self.own: dict[Entry, int] = {}  # the scratch of each tensor's plan
+        self.batched: dict[Entry, tuple[int, int, int]] = {}  # its batch's scratch and size, and its place in it
         self.parts: dict[tuple[Entry, Node], int] = {}  # a tensor's partial results for a total of the model
         self.totals: dict[Hashable, int] = {}  # of the model
         self.nexts: dict[tuple[Entry, Hashable], int] = {}  # the next value of the model's state
@@ -104,6 +124,12 @@ class Table:
         offset = self.scratch_bytes
         self.scratch_bytes += aligned(nbytes)
         return offset
+
+    def base_of(self, entry: Entry, buffer: Buffer) -> int:
+        if not buffer.batched:
+            return self.own[entry]
+        start, count, place = self.batched[entry]
+        return start + count * buffer.offset + place * buffer.nbytes
 
     def view(self, offset: int, size: int = 1) -> View:
         return self.memory.scratch.part(offset, self.backend.target.wide, (size,), (1,))
@@ -158,6 +184,8 @@ class Table:
         if role == "count":
             self._counted = list(scalars.ranks)
             return [first + 8 * scalars.ranks[row_of[entry.index]] for entry in entries]
+        if isinstance(operand.name, Access):
+            return [scratch + self.base_of(entry, operand.name.buffer) for entry in entries]
         if role == "next":
             return [scratch + self.nexts[entry, operand.name] for entry in entries]
         if role == "partial" and is_models(operand):

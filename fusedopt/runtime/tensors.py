@@ -12,7 +12,7 @@ from ..backends.protocol import ITEMSIZE, Backend, Unusable, View
 from ..compiler.layout import dense_strides
 from ..compiler.shard import Shard
 from ..formats import Format
-from ..language.extents import ELEMENT, Shape, stored_shape
+from ..language.extents import Shape
 from ..language.trace import Slot
 
 FLOATS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}  # and their epsilons
@@ -40,6 +40,7 @@ class Tensor:
     shard: Shard
     backend: Backend
     group: int = 0
+    home: int = 0  # if it is sharded, the process for which `shard.is_home` is true
     slots: dict[str, Store] = field(default_factory=dict)  # state of the model's extent is shared with other tensors
 
     @property
@@ -80,7 +81,7 @@ def new_stores(requests: Sequence[Request]) -> list[Store]:
     """Zeroed state, not yet attached to its tensors. It takes its parameter's memory order, so both are one run."""
     arrays: dict[Backend, list[tuple[str, Shape, Shape | None]]] = {}
     for tensor, slot, format, _ in requests:
-        shape, like = stored_shape(slot.extent, tensor.shape), tensor.strides if slot.extent == ELEMENT else None
+        shape, like = slot.shape_for(tensor.shape), tensor.strides if slot.is_like_parameter else None
         own = arrays.setdefault(tensor.backend, [])
         own += [(buffer.dtype, buffer.shape(shape), like if buffer.follows else None) for buffer in format.buffers]
     views = {backend: iter(new_arrays(backend, own)) for backend, own in arrays.items()}

@@ -8,6 +8,7 @@ import torch
 
 from ..backends.protocol import Backend, Unusable
 from ..language.extents import ELEMENT, stored_shape, varies
+from ..language.trace import Slot
 from ..runtime.sparse import Rows
 from ..runtime.tensors import FLOATS, Tensor
 from .backend import unsupported, view_of
@@ -65,8 +66,11 @@ class Member:
         grad = _real((grad.to_dense() if grad.is_sparse else grad).resolve_conj())
         return grad.flatten(0, self.merged - 1) if self.merged > 1 else grad
 
-    def outward(self, state: torch.Tensor, extent: int) -> torch.Tensor:
+    def outward(self, state: torch.Tensor, slot: Slot) -> torch.Tensor:
         """Local state, in the form in which torch's optimizers keep it."""
+        if slot.shape is not None:
+            return state
+        extent = slot.extent
         if extent == ELEMENT and self.merged > 1:
             state = state.unflatten(0, self._shape[: self.merged])
         if extent == ELEMENT and self._is_complex and state.dtype in (torch.float32, torch.float64):
@@ -80,8 +84,13 @@ class Member:
         strides = tuple(math.prod(whole[axis + 1 :]) for axis in range(len(whole)))
         return DTensor.from_local(state, self.param.device_mesh, placements, shape=torch.Size(whole), stride=strides)
 
-    def inward(self, state: Any, extent: int, who: str) -> torch.Tensor:
+    def inward(self, state: Any, slot: Slot, who: str) -> torch.Tensor:
         """This rank's part of state that is sharded as the parameter is, or whole."""
+        if slot.shape is not None:
+            if state.shape != slot.shape:
+                raise ValueError(f"{who} has shape {tuple(state.shape)}, but the rule gives it {slot.shape}.")
+            return torch.as_tensor(state)
+        extent = slot.extent
         shard, local = self.tensor.shard, stored_shape(extent, self.tensor.shape)
         given, expected = tuple(state.shape), stored_shape(extent, shard.shape)
         if is_dtensor(state):

@@ -18,7 +18,7 @@ import torch
 from ..checkpoint.restore import Saved, stores_from
 from ..checkpoint.view import count_names, counts_of, stores_of
 from ..formats import CODED, Format, coded_format
-from ..language.extents import ELEMENT, MODEL, stored_shape
+from ..language.extents import ELEMENT, MODEL
 from ..language.trace import Slot
 from ..runtime.paths import Path
 from ..runtime.runtime import Runtime
@@ -100,7 +100,7 @@ class Mirror:
         for tensor, path in (pair for pair in paths.items() if pair[0].index >= len(self._members)):
             for name, slot in path.trace.slots.items():
                 if name in path.trace.started and not self._runtime.state.held(tensor, name, slot):
-                    zeros = np.zeros(stored_shape(slot.extent, tensor.shape), np.float32)
+                    zeros = np.zeros(slot.shape_for(tensor.shape), np.float32)
                     found.setdefault(tensor, {})[name] = Saved(slot, (zeros,))
         self._add(found)
 
@@ -163,7 +163,7 @@ class Mirror:
                 ):
                     if key not in shown:
                         values = as_tensor(tensor.backend.array(view))
-                        new[key] = member.outward(values, store.slot.extent) if buffer.per == 1 else values
+                        new[key] = member.outward(values, store.slot) if buffer.per == 1 else values
             if new:
                 own = self.entries.setdefault(member.param, {})
                 for key in [key for key in own if key not in new and slot_of(str(key)) in map(slot_of, new)]:
@@ -246,7 +246,7 @@ def _saved(member: Member, name: str, slot: Slot, own: Mapping[str, Any]) -> Sav
         values = torch.tensor(values, dtype=torch.float64)
     if not isinstance(values, torch.Tensor) or values.is_meta:
         raise TypeError(f"{who} is {type(values).__name__}, but must be a tensor that holds values.")
-    values = member.inward(values, slot.extent, who)
+    values = member.inward(values, slot, who)
     if values.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
         raise TypeError(f"{who} is {values.dtype}, but must be floating point.")
     return Saved(slot, (as_array(values),))
@@ -257,10 +257,10 @@ def _coded(member: Member, name: str, slot: Slot, own: Mapping[str, Any], format
         raise ValueError(f"{who} is {format}, which it cannot be here. Load it whole, with another state_dtype, first.")
     arrays = []
     for key, buffer in zip(keys_of(name, format), format.buffers, strict=True):
-        values, shape = own.get(key), buffer.shape(member.tensor.shard.shape)
+        values, shape = own.get(key), buffer.shape(slot.shape_for(member.tensor.shard.shape))
         if not isinstance(values, torch.Tensor) or values.is_meta or values.dtype != getattr(torch, buffer.dtype):
             raise TypeError(f"{who} is {format}, so {key!r} must be a {buffer.dtype} tensor that holds values.")
         if buffer.per > 1 and values.shape != shape:
             raise ValueError(f"{who} has {key!r} of shape {tuple(values.shape)}, but needs {shape}.")
-        arrays.append(as_array(member.inward(values, slot.extent, who) if buffer.per == 1 else values))
+        arrays.append(as_array(member.inward(values, slot, who) if buffer.per == 1 else values))
     return Saved(slot, tuple(arrays), format)
