@@ -1,4 +1,4 @@
-"""Moves trees of arrays to an OpenCL device, and back."""
+"""Moves trees of arrays to an OpenCL device, and back from any device."""
 
 import sys
 from collections.abc import Callable
@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .backends import backend_for
+from .backends.dlpack import is_on_cuda
 from .backends.host import is_masked
 from .backends.protocol import ITEMSIZE
 from .runtime.sparse import Rows
@@ -61,6 +63,8 @@ def _map_arrays(function: Callable[[Any], Any], tree: Any, indices: Callable[[An
 
 
 def _download(leaf: Any) -> Any:
+    if is_on_cuda(leaf):
+        return backend_for(leaf).fetch(leaf)
     arrays = sys.modules.get("pyopencl.array")  # no device array can exist before this is imported
     if arrays is None or not isinstance(leaf, arrays.Array):
         return leaf

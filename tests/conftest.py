@@ -5,6 +5,7 @@ import tempfile
 
 import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
 import pytest
+import simulator
 from hypothesis import HealthCheck, settings
 from support import BACKENDS, Backend
 
@@ -22,3 +23,9 @@ settings.load_profile("quick")
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     return Backend(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _simulated_work_is_finished():
+    yield
+    simulator.uninstall()

@@ -1,10 +1,11 @@
 """What tests of any part share."""
 
 import numpy as np
+import simulator
 
 import fusedopt as fo
 
-BACKENDS = ("numpy", "llvm", "opencl")
+BACKENDS = ("numpy", "llvm", "opencl", "cuda")
 
 
 def tree_map(function, tree):
@@ -16,12 +17,17 @@ def tree_map(function, tree):
 
 
 class Backend:
-    """Moves trees to where a back end steps them, and back. Both ways copy."""
+    """Moves trees to where a back end steps them, and back. Both ways copy. "cuda" is the simulated driver."""
 
     def __init__(self, name):
         self.name = name
+        self.is_device = name in ("opencl", "cuda")
+        if name == "cuda":
+            simulator.install()
 
     def put(self, tree):
+        if self.name == "cuda":
+            return tree_map(simulator.cupy.asarray, tree)
         return fo.to_device(tree) if self.name == "opencl" else tree_map(np.array, tree)
 
     def get(self, tree):

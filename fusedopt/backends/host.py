@@ -1,4 +1,4 @@
-"""NumPy arrays and host memory, for the back ends that run on the CPU."""
+"""Arrays in the host's memory, for the back ends that run on the CPU."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from . import dlpack
 from .blas import BlasRoutines
 from .protocol import ITEMSIZE, Backend, Mailbox, Unusable, View
 from .routines import Routines
@@ -29,6 +30,10 @@ def is_masked(array: object) -> bool:
 
 def view_of(array: object) -> View:
     if not isinstance(array, np.ndarray):
+        if place := dlpack.place_of(array):
+            if place[0] != dlpack.CPU:
+                raise dlpack.misplaced(place, "the CPU")
+            return dlpack.view_of(array)
         if not isinstance(array, np.generic):
             raise Unusable(_not_an_array(array), TypeError)
         raise Unusable("is a NumPy scalar, which cannot change in place. Make it a 0-d array: np.array(x).", TypeError)
@@ -53,8 +58,7 @@ def _not_an_array(value: object) -> str:
             f"is on the OpenCL device {getattr(getattr(getattr(value, 'queue', None), 'device', None), 'name', '')}, "
             "but this optimizer steps arrays on the host. Keep all in one place, with fo.to_device or fo.to_host."
         )
-    advice = "For torch tensors, use fusedopt.torch." if library == "torch" else "Convert it with np.array."
-    return f"is of type {type(value).__name__}, not a NumPy array. {advice}"
+    return f"is of type {type(value).__name__}, not a NumPy array or one with __dlpack__. Convert it with np.array."
 
 
 class HostBackend(Backend):
@@ -90,7 +94,10 @@ class HostBackend(Backend):
         return _numpy(view)
 
     def fetch(self, array: Any) -> np.ndarray:
-        return np.asarray(array)
+        if isinstance(array, np.ndarray | np.generic):
+            return np.asarray(array)
+        view = self.view(array)
+        return dlpack.as_numpy(view, array, dtype_named(view.dtype))
 
     def write(self, view: View, values: np.ndarray) -> None:
         _numpy(view)[...] = values

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..backends.dlpack import is_on_cuda
 from ..backends.host import is_masked, view_of
 from ..backends.overlap import unwritable
 from ..backends.protocol import Backend, Unusable, View
@@ -77,7 +78,7 @@ def list_rows(rows: Rows, tensor: Tensor, zero_grads: bool, arrays: list[Any]) -
     """Check a gradient among the step's `arrays`. Gives the values that kernels will read: the user's, or a copy."""
     if not tensor.shape:
         raise ValueError(f'"{tensor.name}" is 0-d, so it has no rows. Give it a dense gradient.')
-    backend, on_device = tensor.backend, hasattr(rows.indices, "queue")
+    backend, on_device = tensor.backend, hasattr(rows.indices, "queue") or is_on_cuda(rows.indices)
     if on_device and not backend.queued:
         raise TypeError(f'the indices for "{tensor.name}" are on a device. Use fo.to_host. Nothing was updated.')
     given = backend.fetch(rows.indices) if on_device else _as_array(rows.indices, "indices", tensor)
@@ -104,6 +105,8 @@ def list_rows(rows: Rows, tensor: Tensor, zero_grads: bool, arrays: list[Any]) -
     if zero_grads and (fault := unwritable(view, True)):
         raise ValueError(f'the gradient of "{tensor.name}" {fault} Nothing was updated.')
     merged = None if must_upload else _as_one_axis(view, given.ndim)
+    if merged and not len(indices):  # with a stride of 0, a kernel would read a value before it looks for rows
+        merged = merged._replace(strides=dense_strides(merged.shape))
     if merged:
         return values, Listed(indices, merged, None)
     # Kernels get a copy, so the check for overlaps will not see these values.

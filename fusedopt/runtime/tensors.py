@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..backends.dlpack import is_immutable
 from ..backends.protocol import ITEMSIZE, Backend, Unusable, View
 from ..compiler.layout import dense_strides
 from ..compiler.shard import Shard
@@ -67,6 +68,11 @@ class Request(NamedTuple):
 
 def describe(backend: Backend, index: int, name: str, array: object) -> Tensor:
     """A parameter that is not sharded."""
+    if is_immutable(array):
+        raise TypeError(
+            f'the parameter "{name}" is a JAX array, which is immutable and so cannot be stepped in place. '
+            "Keep the parameters in NumPy, torch or CuPy arrays. JAX arrays serve as gradients."
+        )
     try:
         view = backend.view(array)
     except Unusable as error:

@@ -50,6 +50,8 @@ def assert_same(actual, expected):
 
 def view(backend, buffer, cut):
     """`cut(buffer)` for a flat buffer on any back end. pyopencl cannot make all of NumPy's views by itself."""
+    if backend.name == "cuda":
+        return buffer.cut(cut)
     if backend.name != "opencl":
         return cut(buffer)
     model = np.empty(buffer.shape, buffer.dtype)

@@ -204,7 +204,7 @@ def test_a_gradient_that_overlaps_what_is_written_is_refused_even_after_good_ste
         ({"seed": -1}, ValueError, "seed"),
         ({"threads": 0}, ValueError, "threads"),
         ({"threads": True}, TypeError, "threads"),
-        ({"backend": "cuda"}, ValueError, "backend='cuda'"),
+        ({"backend": "metal"}, ValueError, "backend='metal'"),
         ({"hogwild": True, "state_dtype": "int8"}, ValueError, "int8.*hogwild"),
     ],
 )
