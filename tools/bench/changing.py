@@ -1,0 +1,119 @@
+"""Steps whose tensors change, and optimizers with many groups, through the PyTorch adapter."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .entrants import FUSED, GRADS, PARAMS
+from .models import Shapes, filled
+from .race import OURS, Entrant, Figure, race
+
+ROUNDS = 7
+
+
+def changing() -> Iterator[Figure]:
+    import torch
+
+    import fusedopt.torch as ft
+
+    adamw = {OURS: ft.AdamW, FUSED: partial(torch.optim.AdamW, fused=True)}
+    work = "128 experts of three 64 x 128 tensors, a random half without gradients"
+    yield race(work, {name: partial(_experts, make) for name, make in adamw.items()}).figure(FUSED, 2)
+
+    makers = {OURS: partial(_tables, ft.SparseAdam), "torch SparseAdam": partial(_tables, torch.optim.SparseAdam)}
+    yield race("Eight sparse tables, 32 to 2,048 rows of each", makers).figure("torch SparseAdam", 5)
+
+    times = _medians({name: partial(_one_at_a_time, make) for name, make in adamw.items()})
+    yield Figure("400 steps, each with a gradient for one of 400 tensors", FUSED, times[OURS], times[FUSED], 1)
+
+    cases = {"one": (300, 1, False), "groups": (300, 300, False), "added": (300, 100, True)}
+    cases |= {
+        f"{name} x 10": (3000, 10 * groups if groups > 1 else 1, adds) for name, (_, groups, adds) in cases.items()
+    }
+    times = _medians({name: partial(_to_first_step, ft.AdamW, *case) for name, case in cases.items()})
+    for name, work in [
+        ("groups", "300 groups of one tensor"),
+        ("added", "300 tensors by 100 calls of add_param_group"),
+    ]:
+        yield Figure(f"To the first step: {work}", "One group of 300", times[name], times["one"], 1 / 3)
+    for name, work in [("one", "tensors"), ("groups", "groups"), ("added", "calls")]:
+        yield Figure(
+            f"The same with ten times the {work}", "Ten times the time", times[f"{name} x 10"], 10 * times[name], 0.9
+        )
+
+
+def _params(shapes: Shapes) -> tuple[list[Any], list[Any]]:
+    import torch
+
+    params = [torch.nn.Parameter(torch.from_numpy(array)) for array in filled(shapes, PARAMS)]
+    return params, list(map(torch.from_numpy, filled(shapes, GRADS)))
+
+
+def _stepping(optimizer: Any, params: list[Any], turns: list[list[Any]], warm_up: int) -> Entrant:
+    """The time includes setting the gradients."""
+    gradients = itertools.cycle(turns)
+
+    def step() -> None:
+        for param, grad in zip(params, next(gradients), strict=True):
+            param.grad = grad
+        optimizer.step()
+
+    for _ in range(warm_up):
+        step()
+    return Entrant(step, lambda: [param.detach() for param in params])
+
+
+def _experts(make: Callable[..., Any]) -> Entrant:
+    params, grads = _params([(64, 128)] * 384)
+    random = np.random.default_rng(0)
+    chosen = [np.repeat(random.permutation(128) < 64, 3) for _ in range(997)]
+    return _stepping(
+        make(params), params, [[g if on else None for g, on in zip(grads, own, strict=True)] for own in chosen], 20
+    )
+
+
+def _tables(make: Callable[..., Any], rows: int = 100_000, width: int = 64) -> Entrant:
+    import torch
+
+    params, grads = _params([(rows, width)] * 8)
+    random = np.random.default_rng(0)
+
+    def drawn(values: Any) -> Any:
+        indices = torch.from_numpy(random.integers(rows, size=(1, random.integers(32, 2049))))
+        return torch.sparse_coo_tensor(indices, values[: indices.shape[1]], values.shape, check_invariants=False)
+
+    return _stepping(make(params), params, [list(map(drawn, grads)) for _ in range(499)], 100)
+
+
+def _one_at_a_time(make: Callable[..., Any]) -> float:
+    params, grads = _params([(256,)] * 400)
+    optimizer, start = make(params), time.perf_counter()
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad
+        optimizer.step()
+        param.grad = None
+    return time.perf_counter() - start
+
+
+def _to_first_step(make: Callable[..., Any], tensors: int, groups: int, adds: bool) -> float:
+    params, grads = _params([(256,)] * tensors)
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad
+    listed = [{"params": params[i::groups], "lr": 1e-3 * (1 + i / groups)} for i in range(groups)]
+    start = time.perf_counter()
+    optimizer = make(listed[:1] if adds else listed)
+    for group in listed[1:] if adds else ():
+        optimizer.add_param_group(group)
+    optimizer.step()
+    return time.perf_counter() - start
+
+
+def _medians(runs: dict[str, Callable[[], float]]) -> dict[str, float]:
+    """In milliseconds, of runs taken in turns. The first round, which compiles, is left out."""
+    rounds = [[run() for run in runs.values()] for _ in range(1 + ROUNDS)][1:]
+    return {name: 1e3 * statistics.median(times) for name, times in zip(runs, zip(*rounds, strict=True), strict=True)}
