@@ -1,4 +1,4 @@
-"""A trace's step-wide math, which the host does once a step in float64, as one generated Python function."""
+"""A trace's step-wide math, which the host does once a step in float64, in generated Python functions."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,11 +15,13 @@ _WORDS = {"add": "{}_plus_{}", "sub": "{}_minus_{}", "mul": "{}_times_{}", "div"
 # NumPy gives Python's bits for these. Its other functions are its own, and differ from one CPU to the next.
 _EXACT = {"add", "sub", "mul", "div", "neg", "abs", "sqrt", "where", "lt", "le", "eq", "ne", "and", "or", "xor", "not"}
 
-Evaluate = Callable[[Sequence[float], Sequence[int], int, float], tuple[float, ...] | None]
-
 
 class Hoisted:
-    """`evaluate(hyper, counts, first_count, grad_scale)` gives the `scalars`, or None on another path."""
+    """Each of its two functions gives None on another path.
+
+    `prepare(hyper, grad_scale)` does all that needs no count, such as range checks, and so holds for many steps.
+    `evaluate(prepared, counts, first_count)` does the rest, and gives the `scalars`.
+    """
 
     def __init__(self, trace: Trace) -> None:
         roots = [trace.result, trace.grad, *trace.stores.values(), *trace.starts.values()]
@@ -31,7 +33,7 @@ class Hoisted:
         wanted = [node for node in nodes if node.extent == STEP and not self.is_literal(node)]
         self.scalars = {node: i for i, node in enumerate(dict.fromkeys([*wanted, *trace.fills.values()]))}
         self._guards, self._nodes = trace.guards, live([*trace.guards, *self.scalars])
-        self.evaluate = _compile(trace.guards, list(self.scalars))
+        self.prepare, self.evaluate = _compile(self._nodes, trace.guards, list(self.scalars))
 
     def is_literal(self, node: Node) -> bool:
         return node.op == "const" and node in self._inline
@@ -76,11 +78,13 @@ def label_of(node: Node, depth: int = 3) -> str:
     return spelled if len(spelled) <= 40 and "hoisted" not in spelled else "hoisted"
 
 
-def _compile(guards: dict[Node, bool], outputs: list[Node]) -> Evaluate:
+def _compile(nodes: list[Node], guards: dict[Node, bool], outputs: list[Node]) -> list[Callable[..., Any]]:
     """The text holds only numbered names, so nothing of the user's is ever run as code."""
-    lines, constants = [], {}
-    for node in live([*guards, *outputs]):
+    early, late, counted, constants = list[str](), list[str](), set[Node](), {}
+    for node in nodes:
         name, operands = f"v{node.index}", [f"v{arg.index}" for arg in node.args]
+        counted |= {node} if node.op == "count" or not counted.isdisjoint(node.args) else set()
+        lines = late if node in counted else early
         if node.op == "const":
             constants[name] = node.attr
         elif node.op in OPS:
@@ -92,17 +96,27 @@ def _compile(guards: dict[Node, bool], outputs: list[Node]) -> Evaluate:
             lines.append(f"{name} = {leaves[node.op].format(node.attr)}")
         if node in guards:
             lines.append(f"if {'not ' * guards[node]}{name}: return None")
-    lines.append(f"return ({''.join(f'v{node.index}, ' for node in outputs)})")
-    head, body = "(hyper, counts, first, grad_scale)", "".join(f"\n        {line}" for line in lines)
-    text = (
-        f"def evaluate{head}:\n    try:{body}\n    except (ArithmeticError, ValueError):\n        return careful{head}"
-    )
+    used = {*outputs, *(arg for node in counted for arg in node.args)}
+    passed = _tuple([node for node in nodes if node in used and node not in counted and node.op != "const"])
+    functions = {
+        "prepare(hyper, grad_scale)": [*early, f"return {passed}"],
+        "evaluate(prepared, counts, first)": [f"{passed} = prepared", *late, f"return {_tuple(outputs)}"],
+    }
+    text = ""
+    for head, lines in functions.items():
+        body = "".join(f"\n        {line}" for line in lines)
+        text += (
+            f"def {head}:\n    try:{body}\n    except (ArithmeticError, ValueError):\n        return careful_{head}\n"
+        )
     code = compile(text, "<fusedopt step-wide math>", "exec")
     # Python's own functions are quick, but raise where NumPy gives infinity or NaN.
     careful: dict[str, Any] = constants | {f"op_{name}": op.on_host for name, op in OPS.items()}
     exec(code, careful)
     quick = careful | {f"op_{name}": op.python for name, op in OPS.items() if op.python}
-    quick["careful"] = careful["evaluate"]
+    quick |= {f"careful_{name}": careful[name] for name in ("prepare", "evaluate")}
     exec(code, quick)
-    evaluate: Evaluate = quick["evaluate"]
-    return evaluate
+    return [quick["prepare"], quick["evaluate"]]
+
+
+def _tuple(nodes: Sequence[Node]) -> str:
+    return f"({''.join(f'v{node.index}, ' for node in nodes)})"

@@ -71,12 +71,13 @@ class Values(NamedTuple):
     floats: list[float]  # those that a kernel gets at run time, in the tracer's order
     form: tuple[Any, ...]  # the rest, which a trace depends on
     schedules: list[str]  # the names of those that have one, and so are not in `floats` until a step resolves them
+    prepared: dict[Any, tuple[float, Any]]  # by path: a gradient scale, and what `Path.prepare` made with it
 
 
 def values_of(named: dict[str, Any]) -> Values:
     floats: list[float] = []
     form = _take_apart(named.values(), floats)
-    return Values(named, floats, form, [n for n, v in named.items() if type(v) is not float and _is_scheduled(v)])
+    return Values(named, floats, form, [n for n, v in named.items() if type(v) is not float and _is_scheduled(v)], {})
 
 
 class Settings(NamedTuple):

@@ -11,6 +11,7 @@ from ..language.recorder import Reads
 from ..language.rule import Layer, title_of
 from ..language.trace import Situation, Trace
 from ..language.tracer import trace
+from .hyper import Values
 from .step import Step
 from .tensors import FLOATS, Tensor
 
@@ -31,11 +32,18 @@ class Path:
             self._pipelines[key] = Pipeline(self.title, mode, stages(), self.hoisted)
         return self._pipelines[key]
 
+    def prepare(self, values: Values, grad_scale: float) -> Any:
+        """The step-wide math that needs no count, or None if the hyperparameters lead to another path."""
+        scale, prepared = values.prepared.get(self, (None, None))
+        if scale != grad_scale:
+            prepared = self.hoisted.prepare(values.floats, grad_scale) if values.form == self.form else None
+            values.prepared[self] = grad_scale, prepared
+        return prepared
+
     def scalars(self, tensor: Tensor, step: Step) -> Any:
         """The tensor's step-wide values, or None if its step takes another path."""
-        counts = step.counts
-        floats = step.values_for(tensor).floats
-        return self.hoisted.evaluate(floats, counts.words, tensor.index * counts.depth, step.grad_scale)
+        prepared, counts = self.prepare(step.values_for(tensor), step.grad_scale), step.counts
+        return None if prepared is None else self.hoisted.evaluate(prepared, counts.words, tensor.index * counts.depth)
 
 
 class Paths:
