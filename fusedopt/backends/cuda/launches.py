@@ -5,13 +5,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import llvmlite
 import numpy as np
 
 from ... import cache
 from ...codegen.nvptx import ENTRY
 from ...codegen.render import template
-from ..llvm.nvptx import machine_for, ptx
+from ..llvm.nvptx import cache_key, ptx
 from ..protocol import Mailbox, View
 from .driver import Device
 from .queue import Queue
@@ -23,7 +22,7 @@ MOST_PUTS = 256  # a driver queues about a thousand launches before it blocks
 
 def function_for(device: Device, source: str, counted: bool = True) -> int:
     """The kernel that some IR defines. We keep its PTX, and the driver keeps its own cache of what it makes of that."""
-    key = ("cuda", llvmlite.__version__, repr(machine_for(device.capability)), source)
+    key = cache_key(source, device.capability)
 
     def load(code: bytes) -> int:
         with device.current():

@@ -4,6 +4,7 @@ import functools
 import itertools
 import re
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from .jit import Machine
@@ -23,6 +24,10 @@ def machine_for(capability: int) -> Machine:
     architecture = max(known for known in ARCHITECTURES if known <= capability)
     # Each architecture implies the oldest PTX that has it, and `shfl.sync` is newer than the oldest two.
     return Machine("nvptx64-nvidia-cuda", "+ptx63" * (architecture < 75), effort=3, cpu=f"sm_{architecture}")
+
+
+def cache_key(source: str, capability: int) -> tuple[str, ...]:
+    return "ptx", llvmlite.__version__, str(llvm.llvm_version_info), repr(machine_for(capability)), source
 
 
 def ptx(source: str, capability: int) -> str:
