@@ -121,6 +121,10 @@ class Backend(ABC):
     def allocate(self, sizes: Sequence[int]) -> list[View]:
         """Zeroed bytes, aligned to 64 and packed into few buffers. Raises `MemoryError`."""
 
+    def allocate_state(self, sizes: Sequence[int]) -> list[View]:
+        """As `allocate`, for state with a value for each element, which a back end may keep further away."""
+        return self.allocate(sizes)
+
     @abstractmethod
     def mailbox(self, words: int) -> Mailbox:
         """Zeroed."""
@@ -136,6 +140,14 @@ class Backend(ABC):
     @abstractmethod
     def write(self, view: View, values: np.ndarray) -> None:
         """Copy values of the view's shape and dtype into memory from `allocate`, which is dense in some axis order."""
+
+    def take(self, views: Sequence[View], arrays: Sequence[Any]) -> bool:
+        """Copy arrays into memory from `allocate` if it has a shorter way than through the host, and say so."""
+        return False
+
+    def copy(self, view: View, other: "Backend", source: View) -> None:
+        """Copy a small array from another back end's memory, after the work so far on both."""
+        self.write(view, other.fetch(other.array(source)))
 
     @abstractmethod
     def fetch_later(self, view: View) -> Callable[[], np.ndarray]:

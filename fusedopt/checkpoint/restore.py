@@ -107,6 +107,9 @@ def stores_from(runtime: Runtime, slots: Mapping[Tensor, Mapping[str, Saved]]) -
 
 
 def _write(tensor: Tensor, store: Store, saved: Saved, shape: Shape) -> None:
+    needs_coding = saved.coded is not (store.format if store.format.blockwise else None)
+    if not needs_coding and tensor.backend.take(store.views, saved.arrays):
+        return
     arrays = [np.asarray(array) for array in saved.arrays]
     if saved.coded is not store.format:
         values = saved.coded.to_values(arrays, shape) if saved.coded else arrays[0].reshape(shape)

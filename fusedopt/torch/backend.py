@@ -15,11 +15,12 @@ _DTYPES = {getattr(torch, name): name for name in ITEMSIZE}
 
 
 def unsupported(tensor: torch.Tensor) -> str | None:
-    """Why there is no plain CPU memory behind it, if there is none."""
-    if not tensor.is_cpu:
+    """Why there is no plain memory behind it that kernels can reach, if there is none."""
+    if not (tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)):
+        device = f"{tensor.device}, an AMD GPU" if tensor.is_cuda else tensor.device
         return (
-            f"is on the device {tensor.device}, but fusedopt.torch supports only CPU tensors. "
-            "Move the model to the CPU first, or use torch.optim."
+            f"is on the device {device}, but fusedopt.torch supports only the CPU and NVIDIA's GPUs. "
+            "Move the model to one of those, or use torch.optim."
         )
     if torch.nn.parameter.is_lazy(tensor):
         return "is not initialized yet. Run the lazy module once first."
@@ -60,7 +61,11 @@ class TorchBackend(LlvmBackend):
         return TorchRoutines(lambda view: as_tensor(self.array(view)), is_cpu_fast_in_bfloat16())
 
     def view(self, array: object) -> View:
-        return view_of(array) if isinstance(array, torch.Tensor) else super().view(array)
+        if not isinstance(array, torch.Tensor):
+            return super().view(array)
+        if array.is_cuda:
+            raise Unusable(f"is on {array.device}, but the parameter is on the CPU. Move it there.")
+        return view_of(array)
 
     def fetch(self, array: object) -> np.ndarray:
         return as_array(array) if isinstance(array, torch.Tensor) else super().fetch(array)
@@ -69,8 +74,20 @@ class TorchBackend(LlvmBackend):
         return TensorMatcher(count, pairs)
 
 
-def as_tensor(array: np.ndarray) -> torch.Tensor:
+class Unfetched:
+    """A tensor to load, which comes to the host only if NumPy asks for its values."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
+        return as_array(self.tensor)
+
+
+def as_tensor(array: np.ndarray | torch.Tensor) -> torch.Tensor:
     """The same memory."""
+    if isinstance(array, torch.Tensor):
+        return array
     if not array.size:  # torch.save takes two storages at one address for the same
         return torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu")
     if array.dtype.name == "bfloat16":

@@ -11,7 +11,7 @@ from ..backends.llvm.matcher import HEADER, NativeMatcher, Record, compile_match
 from ..backends.overlap import reach
 from ..backends.protocol import ITEMSIZE, View
 
-_FIELDS = ("dtype", "dim", "sizes", "strides", "storage_offset", "storage_size", "data_ptr")
+_FIELDS = ("dtype", "dim", "sizes", "strides", "storage_offset", "storage_size", "device_index", "data_ptr")
 _GETTERS = [f"aoti_torch_get_{field}" for field in _FIELDS]
 _IMPL_WORDS = 24  # at least so many are in the C++ object behind a tensor
 
@@ -29,7 +29,7 @@ class TensorMatcher(NativeMatcher):
             return None
         span, keys = reach(view)[1], word_at(array._cdata + layout.keys_at)
         words = id(type(array)), keys, layout.dtypes[view.dtype], len(view.shape), span and ITEMSIZE[view.dtype], span
-        return record_of(words + interleaved(view.shape, view.strides), type(array))
+        return record_of((*words, array.get_device(), *interleaved(view.shape, view.strides)), type(array))
 
     def _function(self) -> Function | None:
         return _function()

@@ -129,7 +129,7 @@ def to_meta(param):
         (lambda p: setattr(p, "data", p.data.double()), "is float32 but the parameter is float64"),
         (lambda p: setattr(p.grad, "data", p.grad.data[:5]), "has shape"),
         (lambda p: setattr(p, "grad", torch._neg_view(p.grad)), "lazily negated"),
-        (to_meta, "supports only CPU"),
+        (to_meta, "supports only the CPU and NVIDIA"),
     ],
 )
 def test_a_tensor_gone_bad_is_refused_before_any_write(spoil, message):
@@ -145,10 +145,10 @@ def test_a_tensor_gone_bad_is_refused_before_any_write(spoil, message):
 
 def test_other_devices_and_tensors_without_memory_are_refused():
     with torch._subclasses.FakeTensorMode():
-        elsewhere, fake = torch.empty(2, device="cuda"), torch.empty(2)
+        elsewhere, fake = torch.empty(2, device="mps"), torch.empty(2)
     for param, message in [
-        (elsewhere, "is on the device cuda.*only CPU"),
-        (torch.empty(2, device="meta"), "is on the device meta.*only CPU"),
+        (elsewhere, "is on the device mps.*only the CPU and NVIDIA"),
+        (torch.empty(2, device="meta"), "is on the device meta.*only the CPU and NVIDIA"),
         (fake, "no memory of its own"),
         (torch.eye(2).to_sparse(), "must be dense"),
         (torch.nn.UninitializedParameter(), "not initialized"),

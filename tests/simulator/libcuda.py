@@ -128,6 +128,24 @@ class Library:
         self._device()
         del self._memory[address]
 
+    def _cuMemHostAlloc(self, address, size, flags):
+        if not 0 < size <= machine.Memory.room or flags > 7:
+            return 2 if size else 1
+        self._device()
+        memory = ctypes.create_string_buffer(b"\xa5" * (size + 256))
+        address.value = ctypes.addressof(memory) + -ctypes.addressof(memory) % 256
+        self._memory[address.value] = memory
+        machine.admit(address.value, size, machine.PINNED)
+
+    def _cuMemFreeHost(self, address):
+        self._device()
+        machine.expel(address)
+        del self._memory[address]
+
+    def _cuCtxSynchronize(self):
+        for stream in [stream for stream in list(machine.streams.values()) if stream.ordinal == self._device()]:
+            stream.synchronize()
+
     def _cuMemsetD8Async(self, address, byte, size, stream):
         if machine.owner_of(address, size) != self._device():
             raise Fault("the memory is not this device's")

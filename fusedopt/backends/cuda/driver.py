@@ -27,6 +27,9 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p)),
     "cuMemAlloc_v2": (POINTER(c_uint64), c_size_t),
     "cuMemFree_v2": (c_uint64,),
+    "cuMemHostAlloc": (POINTER(c_void_p), c_size_t, c_uint),
+    "cuMemFreeHost": (c_void_p,),
+    "cuCtxSynchronize": (),
     "cuMemsetD8Async": (c_uint64, c_ubyte, c_size_t, c_void_p),
     "cuMemcpyAsync": (c_uint64, c_uint64, c_size_t, c_void_p),
     "cuStreamSynchronize": (c_void_p,),
@@ -45,6 +48,7 @@ CUDA_ERROR_NOT_READY = 600
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
 CU_EVENT_DISABLE_TIMING = 2
+CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTALLOC_DEVICEMAP = 1, 2
 
 _UPDATE = "Install a newer NVIDIA driver."
 _FORKED = (
@@ -141,6 +145,19 @@ class Device:
         self.driver.call("cuMemsetD8Async", address, 0, size, 0)
         return address
 
+    def allocate_pinned(self, size: int) -> "ctypes.Array[c_ubyte]":
+        """Zeros in the host's memory, which kernels reach at the same address. Freeing waits for the device."""
+        flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP
+        address = self.driver.get(c_void_p, "cuMemHostAlloc", size, flags)
+        memory = (c_ubyte * size).from_address(address)
+        weakref.finalize(memory, self._free_pinned, address).atexit = False
+        ctypes.memset(address, 0, size)
+        return memory
+
+    def _free_pinned(self, address: int) -> None:
+        self._release("cuCtxSynchronize")
+        self._release("cuMemFreeHost", address)
+
     def copy(self, result: int, source: int, size: int, stream: int) -> None:
         """Either address may be the host's. Memory of the host that is not pinned has been read when this returns."""
         self.driver.call("cuMemcpyAsync", result, source, size, stream)
@@ -156,10 +173,10 @@ class Device:
     def release_with(self, owner: object, name: str, handle: int) -> None:
         weakref.finalize(owner, self._release, name, handle).atexit = False
 
-    def _release(self, name: str, handle: int) -> None:
+    def _release(self, name: str, *handles: int) -> None:
         if self.driver.process == os.getpid():
             with self.current():
-                self.driver.status(name, handle)
+                self.driver.status(name, *handles)
 
 
 class _Current:

@@ -12,7 +12,7 @@ from ..routines import ArrayRoutines, Routines
 from . import driver
 
 # By the package that an array's class comes from. The arrays of any other get the driver's own memory.
-LIBRARIES = {"torch": ("fusedopt.torch.backend", "TorchLibrary"), "cupy": (__name__, "CupyLibrary")}
+LIBRARIES = {"torch": ("fusedopt.torch.devices", "TorchLibrary"), "cupy": (__name__, "CupyLibrary")}
 
 
 class Library(ABC):
