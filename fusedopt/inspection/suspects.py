@@ -98,6 +98,7 @@ def in_motion(stepper: Stepper, shapes: list[Shape], jumps: list[Any], maximizes
     random = np.random.default_rng(0)
     weights = [random.normal(size=shape) * 10 ** random.uniform(-2, 1, shape) for shape in shapes]
     grads = [random.normal(size=shape) for shape in shapes]
+    stepper(weights)(grads, None)  # a rule that keeps its weights on a sphere may first have far to move them
     nudged, turned = [w + _NUDGE for w in weights], [w.copy() for w in weights]
     runs = [(stepper(weights), grads), (stepper(nudged), grads), (stepper(turned), [-g for g in grads])]
     gaps, heights = [np.full(shape, _NUDGE) for shape in shapes], np.zeros(len(shapes))

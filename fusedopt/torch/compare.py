@@ -196,7 +196,8 @@ def _cause(trial: _Trial, outcome: _Outcome, tolerance: float) -> str:
     if outcome.worst < 1e-5:
         return f"That is as small as float32's rounding. If the peer works in float32, give tolerance=1e-5.{values}"
     where = ("the formula, and how the state starts", "how the state is carried on", "what changes at that time")
-    return f"It is none of the usual causes. Look at {where[min(step, 2)]}.{values}"
+    rounding = " Or the peer rounds to 16 bits, and needs a larger tolerance." * (not step and outcome.worst < 0.05)
+    return f"It is none of the usual causes. Look at {where[min(step, 2)]}.{rounding}{values}"
 
 
 def _tried(trial: _Trial) -> _Outcome | None:

@@ -85,6 +85,10 @@ def test_a_rule_may_refuse_shapes_values_and_late_steps():
     assert report.ok and not warnings_in(report)
 
 
+def test_a_rule_may_keep_its_weights_on_a_sphere():
+    assert not warnings_in(checked(lambda p, g, s: (p - 1e-3 * g) / fo.norm(p - 1e-3 * g)))
+
+
 def only_checked(p, g, s, *, lr=0.1, eps=1e-8):
     if eps < 0:
         raise ValueError("eps")
