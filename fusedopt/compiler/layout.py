@@ -108,7 +108,9 @@ def _dimensions(body: Body, shape: Shape, given: Mapping[Operand, Shape]) -> lis
         elif inner.size != 1:
             merged.append(inner)
     # A lone element is a run of one, and so shares the code of long runs.
-    merged = merged or [_Dimension(1, tuple(int(operand in full) for operand in body.operands))]
+    merged = merged or [
+        _Dimension(1, tuple(int(operand in full or operand in body.writes) for operand in body.operands))
+    ]
     if body.sparse:
         merged.insert(-1, _Dimension(sizes[0], tuple(steps[0] for steps in strides), listed=True))
     return merged

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ..compiler.buffers import Call, Move, Pass
 from ..compiler.plan import NONFINITE, Stage, model_key
-from ..language.extents import ELEMENT, MODEL, TENSOR, canonical, describe
+from ..language.extents import ELEMENT, MODEL, STEP, TENSOR, canonical, describe
 from ..language.formula import formula, place_of
 from ..language.graph import Node, live
 from ..rules import checks
@@ -104,7 +104,8 @@ def _described(work: Stage | Call | Move, loaded: set[object], ndim: int) -> lis
     if not isinstance(work, Stage):
         return call_lines(work) if isinstance(work, Call) else [move_line(work)]
     if work.extent == ELEMENT or (isinstance(work, Pass) and work.shape):
-        leaves = [node for node in work.nodes() if not node.args and (node.extent == ELEMENT or node.op == "load")]
+        leaves = [node for node in work.nodes() if not node.args and (node.extent == ELEMENT or isinstance(work, Pass))]
+        leaves = [node for node in leaves if node.extent != STEP]
         title = f"Pass {work.number} reads {', '.join(node.label for node in leaves if node.label) or 'nothing'}:"
     else:
         title = f"A small stage, with one value {_for_each(work.extent, ndim)}:"

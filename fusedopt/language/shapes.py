@@ -16,7 +16,7 @@ its precision: `ELEMENT` for that of the elements, or `SUMMED` for the wider one
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,5 +70,5 @@ def is_integer(value: object) -> bool:
 
 def integers(values: Any) -> tuple[int, ...] | None:
     """A shape or axes as the user gave them, or None if they are something else."""
-    items = values if isinstance(values, tuple | list) else [values]
+    items: Sequence[Any] = values if isinstance(values, tuple | list) else [values]
     return tuple(operator.index(item) for item in items) if all(map(is_integer, items)) else None
