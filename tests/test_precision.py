@@ -97,7 +97,9 @@ def test_conversions_match_numpy_at_ties_limits_and_special_values(backend, dtyp
 
 
 @pytest.mark.parametrize(("name", "dtype"), [*((name, "bfloat16") for name in BACKENDS), ("llvm", "float16")])
-@pytest.mark.parametrize(("rounding", "spread"), [("stochastic", 0.025), ("kahan", 0.003), ("master", 0)])
+@pytest.mark.parametrize(
+    ("rounding", "spread"), [("stochastic", 0.025), ("kahan", 0.003), ("master", 0), ("residual", 0.003)]
+)
 def test_small_updates_add_up(name, dtype, rounding, spread):
     gradients = [np.ones(2000, dtype)] * 1000
     p, _ = run(Backend(name), np.ones(2000, dtype), descend(lr=1e-4), gradients, rounding=rounding)
@@ -110,7 +112,7 @@ def test_nearest_rounding_loses_small_updates(backend):
     assert (p == 1).all()
 
 
-@pytest.mark.parametrize("rounding", ["stochastic", "kahan", "master"])
+@pytest.mark.parametrize("rounding", ["stochastic", "kahan", "master", "residual"])
 def test_a_rounding_keeps_special_values_and_leaves_float32_alone(backend, rounding):
     special = np.array([np.inf, -np.inf, np.nan, 0, 1.5, finfo(bfloat16).max] * 20, bfloat16)
     params = [special, normal(120)]
@@ -120,7 +122,7 @@ def test_a_rounding_keeps_special_values_and_leaves_float32_alone(backend, round
     assert_same_bits(wide, params[1] - grads[1] - grads[1])
 
 
-@pytest.mark.parametrize("rounding", ["kahan", "master"])
+@pytest.mark.parametrize("rounding", ["kahan", "master", "residual"])
 def test_a_write_to_the_weights_between_steps_is_honoured(backend, rounding):
     p = backend.put(np.full(40, 100, bfloat16))
     opt = backend.optimizer(p, descend(), rounding=rounding)
@@ -186,7 +188,7 @@ def test_narrow_state_keeps_wild_magnitudes_and_special_values(backend, state_dt
     assert (p[finite] / g[finite]).mean() == pytest.approx(1, abs=0.004)
 
 
-@each_narrow_state
+@pytest.mark.parametrize("state_dtype", ["bfloat16", "int8", "int4"])
 def test_state_shows_decoded_values(backend, state_dtype):
     g = normal((65, 67))
     p = backend.put(np.zeros_like(g))
@@ -197,7 +199,7 @@ def test_state_shows_decoded_values(backend, state_dtype):
     assert_same_bits(shown, backend.get(p))
 
 
-@each_narrow_state
+@pytest.mark.parametrize("state_dtype", ["bfloat16", "int8", "int4"])
 def test_a_slow_decay_does_not_stall(backend, state_dtype):
     @fo.rule
     def decay(p, g, s):
@@ -208,7 +210,7 @@ def test_a_slow_decay_does_not_stall(backend, state_dtype):
     zeros = np.zeros(WIDE_ENOUGH, np.float32)
     _, opt = run(backend, zeros, decay(), [zeros] * 500, state_dtype=state_dtype)
     v = slot(backend, opt, "v")
-    assert v.mean() == pytest.approx(0.999**500, rel=0.01)
+    assert v.mean() == pytest.approx(0.999**500, rel=0.02 if state_dtype == "int4" else 0.01)
     assert v.std() > 0, "the state was not narrowed"
 
 
@@ -219,6 +221,33 @@ def test_a_small_second_moment_beside_a_huge_one_does_not_blow_up_the_step(backe
     exact, _ = run(Backend("numpy"), np.zeros_like(g), rule, gradients)
     p, _ = run(backend, np.zeros_like(g), rule, gradients, state_dtype="int8")
     assert (abs(p) < 2 * abs(exact)).all()
+    p, opt = run(backend, np.zeros_like(g), rule, gradients, state_dtype="int4")
+    assert (abs(p) < 4 * abs(exact)).all()
+    assert (slot(backend, opt, "exp_avg_sq") > 0).all()
+
+
+@pytest.mark.parametrize("state_dtype", ["int8", "int4"])
+@pytest.mark.parametrize("outlier", [1e20, -1e20, 1e30])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        fo.rules.sgd(momentum=0.9),
+        fo.rules.adamw(),
+        fo.rules.rmsprop(momentum=0.9),
+        fo.rules.adamax(),
+        fo.rules.adagrad(),
+    ],
+    ids=lambda rule: repr(rule).partition("(")[0],
+)
+def test_an_outlier_makes_no_neighbours_step_grow(rule, outlier, state_dtype):
+    ordinary = np.ones(WIDE_ENOUGH, np.float32)
+    first = np.where(np.arange(WIDE_ENOUGH) % 16 == 3, np.float32(outlier), ordinary)
+    exact, narrow = (
+        run(Backend("numpy"), 0 * ordinary, rule, [first] + [ordinary] * 3, state_dtype=each)[0][first == 1]
+        for each in (None, state_dtype)
+    )
+    # Rounding alone moves a state by up to half, and an infinite neighbour is no outlier.
+    assert (abs(narrow) <= 1.5 * abs(exact)).all() and abs(narrow).mean() <= 1.02 * abs(exact).mean()
 
 
 def test_small_tensors_and_copies_of_the_weights_stay_wide(backend):
@@ -230,6 +259,20 @@ def test_small_tensors_and_copies_of_the_weights_stay_wide(backend):
     small, large = normal(WIDE_ENOUGH - 1), normal(WIDE_ENOUGH)
     assert_same_bits(run(backend, small * 0, delay(), [small] * 2, state_dtype="int8")[0], small)
     assert_same_bits(run(backend, large, anchored(), [large] * 2, state_dtype="int8")[0], large)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"state_dtype": "int4", "rounding": "stochastic"}, 1.125),
+        ({"state_dtype": "int8", "rounding": "residual"}, 3.125),
+    ],
+)
+def test_adamws_state_for_each_weight(options, expected):
+    _, opt = run(Backend("numpy"), normal(1 << 14, bfloat16), fo.rules.adamw(), [normal(1 << 14, bfloat16)], **options)
+    assert (
+        sum(np.size(a) * a.itemsize for a in opt.state_dict()["state"]["0"].values() if np.ndim(a)) == expected * 2**14
+    )
 
 
 def test_two_int8_slots_move_under_2_2_bytes_each_way(backend):
@@ -256,7 +299,9 @@ def test_int8_state_solves_a_noisy_quadratic_nearly_as_well_as_float32(rule):
 
 
 @pytest.mark.parametrize(
-    ("shape", "state_dtype"), [((67, 63), "int8"), ((5, 283, 3), "int8"), ((3, 1500), "bfloat16")], ids=str
+    ("shape", "state_dtype"),
+    [((67, 63), "int8"), ((5, 283, 3), "int8"), ((3, 1500), "bfloat16"), ((67, 63), "int4")],
+    ids=str,
 )
 def test_narrow_state_meets_row_and_column_reductions(backend, shape, state_dtype):
     gradients = [normal(shape, seed=seed) for seed in range(3)]
@@ -266,7 +311,7 @@ def test_narrow_state_meets_row_and_column_reductions(backend, shape, state_dtyp
         m = 0.5 * m + g.astype(np.float64)
         rows = rows + abs(m).max(axis=-1, keepdims=True)
         expected = expected - m / (rows + abs(m).max(axis=-2, keepdims=True))
-    assert np.linalg.norm(p - expected) < 0.04 * np.linalg.norm(expected)
+    assert np.linalg.norm(p - expected) < (0.2 if state_dtype == "int4" else 0.04) * np.linalg.norm(expected)
     oracle, _ = run(Backend("numpy"), np.zeros(shape, np.float32), balanced(), gradients, state_dtype=state_dtype)
     assert_same_bits(p, oracle)
 
@@ -274,7 +319,9 @@ def test_narrow_state_meets_row_and_column_reductions(backend, shape, state_dtyp
 EVERYTHING_NARROW = [
     (bfloat16, {"rounding": "stochastic", "state_dtype": "bfloat16"}),
     (bfloat16, {"rounding": "kahan", "state_dtype": "int8"}),
+    (bfloat16, {"rounding": "residual", "state_dtype": "int4"}),
     (np.float16, {"rounding": "stochastic", "state_dtype": "int8"}),
+    (np.float16, {"rounding": "residual", "state_dtype": "int4"}),
     (np.float64, {"state_dtype": "int8"}),
 ]
 
@@ -288,13 +335,13 @@ def test_the_seed_alone_decides_the_bits(dtype, options):
         return np.concatenate(run(Backend(backend), gradients[0], belief(), gradients, **options, **more)[0])
 
     expected = result("numpy")
-    for actual in (result("llvm", threads=1), result("llvm", threads=3), result("opencl")):
+    for actual in (result("llvm", threads=1), result("llvm", threads=3), result("opencl"), result("cuda")):
         assert_same_bits(actual, expected)
     assert (result("llvm", seed=1) != expected).any()
 
 
 @pytest.mark.parametrize("name", ["numpy", "llvm"])
-@pytest.mark.parametrize(("dtype", "options"), EVERYTHING_NARROW[:2], ids=str)
+@pytest.mark.parametrize(("dtype", "options"), EVERYTHING_NARROW[:3], ids=str)
 @pytest.mark.parametrize("rule", [belief, balanced], ids=["elementwise", "reducing"])
 def test_layout_changes_no_bit_and_no_gap_is_written(name, rule, dtype, options):
     shape = (71, 61)

@@ -162,13 +162,13 @@ def _cases():
     yield "sparse/clipped", Case(clipped, sparse=True)
 
     for dtype in ("bfloat16", "float16"):
-        for rounding in ("nearest", "kahan", "master", "stochastic"):
+        for rounding in ("nearest", "kahan", "master", "stochastic", "residual"):
             yield f"rounding/{rounding}/{dtype}", Case(adamw, dtype, {"rounding": rounding, "seed": 7})
     yield "rounding/kahan/float32", Case(adamw, options={"rounding": "kahan"})
     yield "rounding/stochastic/sparse", Case(rules.adagrad(), "bfloat16", {"rounding": "stochastic"}, sparse=True)
     yield "state/float64/adamw", Case(adamw, options={"state_dtype": "float64"})
     yield "state/float32/adamw", Case(adamw, "float64", {"state_dtype": "float32"})
-    for state in ("bfloat16", "int8"):
+    for state in ("bfloat16", "int8", "int4"):
         for name, rule in {"adamw": adamw, "lion": rules.lion(), "ema": rules.ema(rules.sgd(momentum=0.9))}.items():
             yield f"state/{state}/{name}", Case(rule, options={"state_dtype": state}, shapes=LONG_SHAPES)
         both = {"state_dtype": state, "rounding": "stochastic"}

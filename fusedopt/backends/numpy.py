@@ -12,6 +12,7 @@ import numpy as np
 
 from ..codegen.render import with_source_lines
 from ..compiler.kernel import COLUMN, IDENTITY, REPEAT, ROW, TILE, Kernel, Target, loop_of
+from ..formats.base import packed, unpacked
 from ..language.graph import Node
 from ..language.primitives import PRIMITIVES, interpret
 from .host import HostBackend
@@ -90,6 +91,11 @@ class _Tile:
             return operands[0]
         if op == "fold":
             return self._fold(node)
+        if op.endswith("_packed"):
+            pairs = operands[0] + lanes[: len(lanes) // 2], self._counters["active"][..., ::2]
+            if op == "load_packed":
+                return unpacked(self._access(node.attr, *pairs))
+            return self._access(node.attr, *pairs, packed(operands[1] | np.zeros_like(lanes, np.uint8)))
         offsets = operands[0] + lanes if op.endswith("_run") else operands[0]
         mask = True if op in ("load", "store") else self._counters["active"]
         if len(operands) > 1 and _adds_to_itself(node) and not node.args[0].extent & ROW:

@@ -17,7 +17,7 @@ from . import disk
 from .record import record
 from .restore import Misfit, check_format, refusing, restore
 
-_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8"}
+_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8", "I8": "int8"}
 _PARTS = {part: f"fusedopt.{part}" for part in ("format", "seed", "steps", "groups", "tensors", "counts")}
 _CHECKSUMS = "fusedopt.checksums"
 

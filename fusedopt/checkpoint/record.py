@@ -11,11 +11,10 @@ from ..language.extents import ELEMENT, MODEL, TENSOR, varies
 from ..language.trace import Slot
 from ..runtime.hyper import plain
 from ..runtime.runtime import Runtime
-from ..runtime.step import Step
 from ..runtime.tensors import Store
 from .view import counts_of, stores_of
 
-FORMAT = 1
+FORMAT = 2  # the newest. A record has the oldest that can hold its state, so that more releases read it.
 EXTENTS = {"element": ELEMENT, "tensor": TENSOR, "model": MODEL}
 
 
@@ -32,11 +31,12 @@ def record(runtime: Runtime, keep: Callable[[np.ndarray], Any]) -> dict[str, Any
 
     upcoming: Mapping[str, Mapping[str, Slot]] = {}
     with contextlib.suppress(Exception):  # a schedule that has run out, or a bad rate, must not cost a checkpoint
-        upcoming = slots_by_tensor(runtime, runtime.begin())
-    tensors, state = {}, {}
+        upcoming = {tensor.name: path.trace.slots for tensor, path in runtime.paths_of(runtime.begin()).items()}
+    tensors, state, version = {}, {}, 1
     for name, tensor in runtime.named.items():
         group = runtime.groups[tensor.group]
         stores = stores_of(runtime, tensor)
+        version = max([version, *(store.format.since for store in stores.values())])
         tensors[name] = {
             "group": group.label,
             "shape": list(tensor.shape),
@@ -49,12 +49,8 @@ def record(runtime: Runtime, keep: Callable[[np.ndarray], Any]) -> dict[str, Any
             for buffer, view in zip(store.format.buffers, store.views, strict=True)
         }
     groups = {group.label: {"rule": group.title, "hyper": plain(group.given)} for group in runtime.groups}
-    totals = {"format": FORMAT, "seed": runtime.seed, "steps": runtime.counts.steps}
+    totals = {"format": version, "seed": runtime.seed, "steps": runtime.counts.steps}
     return totals | {"groups": groups, "tensors": tensors, "state": state}
-
-
-def slots_by_tensor(runtime: Runtime, step: Step) -> dict[str, dict[str, Slot]]:
-    return {tensor.name: path.trace.slots for tensor, path in runtime.paths_of(step).items()}
 
 
 def _described(store: Store, ndim: int) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..formats import COMPANIONS, FLOATS, Format, coded_format
+from ..formats import COMPANIONS, Format, coded_format, plain_dtypes
 from ..language.errors import RuleError
 from ..language.extents import ELEMENT, MODEL, Shape, along
 from ..language.trace import Slot
@@ -16,7 +16,7 @@ from ..runtime.hyper import Group, plain
 from ..runtime.runtime import Runtime
 from ..runtime.step import Counts, Step
 from ..runtime.tensors import Request, Store, Tensor, new_stores
-from .record import EXTENTS, FORMAT, slots_by_tensor
+from .record import EXTENTS, FORMAT
 from .view import count_names
 
 
@@ -30,6 +30,7 @@ class Saved(NamedTuple):
     slot: Slot
     arrays: tuple[Any, ...]  # the values, or with `coded`, one for each of its buffers
     coded: Format | None = None
+    is_second_moment: bool | None = None  # if that is known
 
 
 def load_state_dict(runtime: Runtime, saved: Mapping[str, Any]) -> None:
@@ -113,7 +114,11 @@ def _write(tensor: Tensor, store: Store, saved: Saved, shape: Shape) -> None:
     arrays = [np.asarray(array) for array in saved.arrays]
     if saved.coded is not store.format:
         values = saved.coded.to_values(arrays, shape) if saved.coded else arrays[0].reshape(shape)
-        arrays = store.format.from_values(values)
+        floors = saved.is_second_moment
+        if floors is None and store.format.blockwise:
+            with np.errstate(all="ignore"):
+                floors = not (values < 0).any()
+        arrays = store.format.from_values(values, bool(floors))
     with np.errstate(all="ignore"):
         for view, array in zip(store.views, arrays, strict=True):
             tensor.backend.write(view, array.reshape(view.shape))
@@ -155,14 +160,17 @@ def _saved(tensor: Tensor, name: str, described: Mapping[str, Any], own: Mapping
     if given is not None and (extent != ELEMENT or name in COMPANIONS or any(type(n) is not int for n in given)):
         raise Misfit(f"{who} has a damaged 'shape'.")
     slot = Slot(extent, _field(about, "narrowable", bool, who), given)
-    shape, coded = slot.shape_for(tensor.shape), coded_format(name, own) if extent == ELEMENT else None
+    shape, coded = (
+        slot.shape_for(tensor.shape),
+        coded_format(name, own) if extent == ELEMENT and name not in COMPANIONS else None,
+    )
     arrays = tuple(own.get(key) for key in _keys(name, coded))
     if coded:
         for array, buffer in zip(arrays, coded.buffers, strict=True):
             part = f"the array {name + buffer.suffix!r} of {who}" if buffer.suffix else who
             _check_array(array, part, buffer.shape(shape), [buffer.dtype])
     else:
-        _check_array(arrays[0], who, shape, FLOATS)
+        _check_array(arrays[0], who, shape, plain_dtypes(name))
     return Saved(slot, arrays, coded)
 
 
@@ -202,11 +210,16 @@ def _check_next(
     slots: dict[Tensor, dict[str, Saved]],
     step: Step,
 ) -> None:
-    """Rules of one name may differ. The next step must use the state that the saved optimizer's would have used."""
+    """Rules of one name may differ. The next step must use the state that the saved optimizer's would have used.
+
+    That step also tells which of `slots` are second moments, which is noted in them.
+    """
     if any(about.get("next") is None for about in tensors.values()):
         return
-    for name, wanted in slots_by_tensor(runtime, step).items():
-        theirs, own = _field(tensors[name], "next", list | tuple, f'"{name}"'), slots[runtime.named[name]]
+    for tensor, path in runtime.paths_of(step).items():
+        name, wanted, own = tensor.name, path.trace.slots, slots[tensor]
+        theirs = _field(tensors[name], "next", list | tuple, f'"{name}"')
+        own |= {slot: saved._replace(is_second_moment=path.is_second_moment(slot)) for slot, saved in own.items()}
         if list(theirs) != sorted(wanted):
             raise Misfit(f'"{name}" had the state {list(theirs)} there, but the rule keeps {sorted(wanted)} here.')
         for slot in (slot for slot in wanted if slot in own and own[slot].slot.extent != wanted[slot].extent):

@@ -6,7 +6,7 @@ Names that come from the user never hold a dot, and the names that we add do, so
 import math
 import re
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,13 +15,17 @@ from ..compiler.kernel import BLOCKS, COLUMN, IDENTITY, REPEAT, ROW, TILE, Kerne
 from ..formats import BLOCK
 from ..language.graph import Node
 from ..language.primitives import PRIMITIVES, spelled
+from .llvm_lanes import double, halve, join_pairs, pack, shuffle, split_pairs, unpack, vector
 from .render import Names, comment, template, with_source_lines
 
 KERNEL_TEMPLATES = tuple(f"llvm/{name}.ll.j2" for name in ("kernel", "tile", "columns", "jobs", "search"))
 
 _COUNTERS = ("tile", "row", "column", "active")  # the templates define these
 _COPIES = 4  # of a block's value, to fill 128 bits: CPUs shuffle those as one
+_SHUFFLED_LANES = 128  # eight registers of AVX-512, whose shuffles take any lanes from two
+_HALVES = (("uint32", "uint16"), ("uint16", "uint8"))
 _MASKED = {"load_run": "load", "store_run": "store", "gather": "gather", "scatter": "scatter"}
+_MASKED |= {"load_packed": "load", "store_packed": "store"}
 _INTRINSIC_CALL = re.compile(r"call (.+?) (@llvm\.[\w.]+)\((.*)\)")
 _LEADING_TYPE = re.compile(r"<\d+ x \w+>|\w+")
 
@@ -100,7 +104,7 @@ class Writer:
             "captured": self.captured() + [f"ptr {own.name}" for own in reductions[TILE] + reductions[ROW]],
             "tile_reductions": reductions[TILE],
             "row_reductions": reductions[ROW],
-            "lane_numbers": _vector("i32", range(kernel.lanes)),
+            "lane_numbers": vector("i32", range(kernel.lanes)),
             "declarations": self.declarations,
         }
 
@@ -128,33 +132,33 @@ class Writer:
 
     def reduction(self, node: Node) -> tuple[_Reduction, list[str]]:
         """Each lane keeps its own total. At the end, halves of the vector are combined until one lane is left."""
-        (offset, vector), (stream, op) = node.args, node.attr
+        (offset, terms), (stream, op) = node.args, node.attr
         name = f"%{self.names.fresh(node.label or self.kernel.streams[stream].label)}.totals"
-        kind, element = self._type(vector), scalar_type(vector.dtype)
+        kind, element = self._type(terms), scalar_type(terms.dtype)
 
         def combine(a: str, b: str) -> str:
-            return spelled(PRIMITIVES[op].llvm, vector.dtype).format(a, b, t=kind, n=self._suffix(vector))
+            return spelled(PRIMITIVES[op].llvm, terms.dtype).format(a, b, t=kind, n=self._suffix(terms))
 
         accumulate = [
             "",
             f"{name}.old = load {kind}, ptr {name}",
-            f"{name}.new = {combine(f'{name}.old', self.operands[vector])}",
+            f"{name}.new = {combine(f'{name}.old', self.operands[terms])}",
             f"store {kind} {name}.new, ptr {name}",
         ]
         width = self.kernel.lanes
         finish = [f"{name}.{width} = load {kind}, ptr {name}"]
         while half := width // 2:
             finish += [
-                _shuffle(f"{name}.other{half}", f"{kind} {name}.{width}", [i ^ half for i in range(self.kernel.lanes)]),
+                shuffle(f"{name}.other{half}", f"{kind} {name}.{width}", [i ^ half for i in range(self.kernel.lanes)]),
                 f"{name}.{half} = {combine(f'{name}.{width}', f'{name}.other{half}')}",
             ]
             width = half
         finish += [
             f"{name}.all = extractelement {kind} {name}.1, i32 0",
             f"{name}.at = getelementptr {element}, ptr {self.streams[stream]}, {self._typed(offset)}",
-            *self._declared(self._store_total(name, op, vector.dtype)),
+            *self._declared(self._store_total(name, op, terms.dtype)),
         ]
-        identity = f"splat ({element} {_literal(IDENTITY[op], vector.dtype)})"
+        identity = f"splat ({element} {_literal(IDENTITY[op], terms.dtype)})"
         return _Reduction(name, kind, identity, finish), self._declared(accumulate)
 
     def _store_total(self, name: str, op: str, dtype: str) -> Iterator[str]:
@@ -184,16 +188,34 @@ class Writer:
             yield from self._splat(node)
         elif node.op == "block_max":
             yield from self._block_max(node)
+        elif is_vector(node) and self.kernel.lanes >= _SHUFFLED_LANES and (resized := self._resized(node)):
+            yield from resized
         elif node.op in PRIMITIVES:
             yield from self._primitive(node)
         elif node.op != "reduce":
             yield from self._access(node)
 
+    def _resized(self, node: Node) -> Iterator[str] | None:
+        """Takes one half of each lane, or makes it the upper half of a wider lane, if that is what `node` does."""
+
+        def is_by_half(shift: Node, op: str) -> bool:
+            bits = _bits(shift.dtype)
+            return shift.op == op and self.operands[shift.args[1]] == f"splat (i{bits} {bits // 2})"
+
+        source, lanes = node.args[0] if node.args else node, self.kernel.lanes
+        if node.op == "convert" and (source.dtype, node.dtype) in _HALVES:
+            upper = is_by_half(source, "shr")
+            whole = self._typed(source.args[0] if upper else source)
+            return halve(self._name(node, "half"), whole, lanes, _bits(node.dtype), upper)
+        if is_by_half(node, "shl") and source.op == "convert" and (node.dtype, source.args[0].dtype) in _HALVES:
+            return double(self._name(node, "whole"), self._typed(source.args[0]), lanes, _bits(node.dtype))
+        return None
+
     def _splat(self, node: Node) -> Iterator[str]:
         (narrow,), width = node.args, self._width(node)
         name = self.operands[node] = f"{self.operands[narrow]}.{'lanes' if is_vector(node) else 'blocks'}"
         if self._width(narrow):
-            yield _shuffle(
+            yield shuffle(
                 name, self._typed(narrow), [lane // BLOCK * _COPIES + lane % _COPIES for lane in range(width)]
             )
         else:
@@ -204,15 +226,16 @@ class Writer:
     def _block_max(self, node: Node) -> Iterator[str]:
         """Each level pairs the halves of every block, which then share registers, down to `_COPIES` lanes a block."""
         name, value, size = self._name(node, node.op), self._typed(node.args[0]), BLOCK
+        element = scalar_type(node.dtype)
         for half in (BLOCK >> level for level in range(1, BLOCK.bit_length())):
             kept = max(half, _COPIES)
             own = [size * block + lane for block in range(self.kernel.lanes // BLOCK) for lane in range(kept)]
-            kind, level = f"<{len(own)} x i32>", name if half == 1 and self._width(node) else f"{name}.{half}"
+            kind, level = f"<{len(own)} x {element}>", name if half == 1 and self._width(node) else f"{name}.{half}"
             sides = f"{name}.own{half}", f"{name}.other{half}"
-            yield _shuffle(sides[0], value, own)
-            yield _shuffle(sides[1], value, [lane ^ half for lane in own])
+            yield shuffle(sides[0], value, own)
+            yield shuffle(sides[1], value, [lane ^ half for lane in own])
             yield f"{level} = " + spelled(PRIMITIVES[node.op].llvm, node.dtype).format(
-                *sides, t=kind, n=f"v{len(own)}i32"
+                *sides, t=kind, n=f"v{len(own)}{element}"
             )
             value, size = f"{kind} {level}", kept
         if not self._width(node):
@@ -227,7 +250,7 @@ class Writer:
         if node.op == "iota":
             lanes = range(self.kernel.lanes)
             order = [*lanes[::2], *lanes[1::2]] if self.paired else lanes
-            return _vector(scalar_type(node.dtype), (_literal(lane, node.dtype) for lane in order))
+            return vector(scalar_type(node.dtype), (_literal(lane, node.dtype) for lane in order))
         if node.op == "const":
             return _literal(node.attr, node.dtype)
         if node.op == "splat" and node.args[0].op == "const":
@@ -259,21 +282,29 @@ class Writer:
             blocks = lanes // BLOCK
             kind, suffix = f"<{blocks} x {element}>", f"v{blocks}{element}.p0"
             place = f"ptr {name}.at, i32 1, <{blocks} x i1> {name}.active"
-            yield _shuffle(f"{name}.active", f"<{lanes} x i1> %active", range(0, lanes, BLOCK))
+            yield shuffle(f"{name}.active", f"<{lanes} x i1> %active", range(0, lanes, BLOCK))
             if stored:
-                yield _shuffle(f"{name}.once", self._typed(value), range(0, blocks * _COPIES, _COPIES))
+                yield shuffle(f"{name}.once", self._typed(value), range(0, blocks * _COPIES, _COPIES))
                 yield f"call void @llvm.masked.store.{suffix}({kind} {name}.once, {place})"
             else:
                 yield f"{name}.once = call {kind} @llvm.masked.load.{suffix}({place}, {kind} zeroinitializer)"
-                yield _shuffle(name, f"{kind} {name}.once", [lane // _COPIES for lane in range(blocks * _COPIES)])
+                yield shuffle(name, f"{kind} {name}.once", [lane // _COPIES for lane in range(blocks * _COPIES)])
+        elif node.op.endswith("_packed"):
+            yield shuffle(f"{name}.active", f"<{lanes} x i1> %active", range(0, lanes, 2))
+            if stored:
+                yield from pack(name, self._typed(value), lanes)
+                yield self._masked(node, name)
+            else:
+                yield f"{name}.packed = {self._masked(node)}"
+                yield from unpack(name, f"{name}.packed", lanes)
         elif stored and self.paired:
-            yield from _join_pairs(name, self._typed(value), lanes)
+            yield from join_pairs(name, self._typed(value), lanes)
             yield self._masked(node, name)
         elif stored:
             yield self._masked(node, self.operands[value])
         elif self.paired:
             yield f"{name}.run = {self._masked(node)}"
-            yield from _split_pairs(name, f"{self._type(value)} {name}.run", lanes)
+            yield from split_pairs(name, f"{self._type(value)} {name}.run", lanes)
         else:
             yield f"{name} = {self._masked(node)}"
 
@@ -287,13 +318,20 @@ class Writer:
 
     def _masked(self, node: Node, stored: str | None = None) -> str:
         """The call that loads the active lanes, or stores them."""
-        value, lanes, at = node.args[1] if stored else node, self.kernel.lanes, f"{self.operands[node]}.at"
-        address, suffix = (f"<{lanes} x ptr> {at}", f"v{lanes}p0") if is_vector(node.args[0]) else (f"ptr {at}", "p0")
-        function, kind = f"@llvm.masked.{_MASKED[node.op]}.{self._suffix(value)}.{suffix}", self._type(value)
-        place = f"{address}, i32 {self._alignment(node)}, <{lanes} x i1> %active"
+        (lanes, element, suffix, mask), at = self._in_memory(node), f"{self.operands[node]}.at"
+        address, space = (f"<{lanes} x ptr> {at}", f"v{lanes}p0") if is_vector(node.args[0]) else (f"ptr {at}", "p0")
+        function, kind = f"@llvm.masked.{_MASKED[node.op]}.{suffix}.{space}", f"<{lanes} x {element}>"
+        place = f"{address}, i32 {self._alignment(node)}, <{lanes} x i1> {mask}"
         if stored:
             return f"call void {function}({kind} {stored}, {place})"
         return f"call {kind} {function}({place}, {kind} zeroinitializer)"
+
+    def _in_memory(self, node: Node) -> tuple[int, str, str, str]:
+        """Of the elements that a vector's access moves: their number, their type, its suffix and their mask."""
+        if node.op.endswith("_packed"):
+            return self.kernel.lanes // 2, "i8", f"v{self.kernel.lanes // 2}i8", f"{self.operands[node]}.active"
+        value = node.args[1] if len(node.args) > 1 else node
+        return self.kernel.lanes, scalar_type(value.dtype), self._suffix(value), "%active"
 
     def _alignment(self, node: Node) -> int:
         """Users' arrays may lie at any address."""
@@ -343,40 +381,12 @@ def _is_paired(kernel: Kernel) -> bool:
     return kernel.lanes >= 32 and all(node.op.endswith("_run") and node.dtype == "uint16" for node in by_lane)
 
 
-def _split_pairs(name: str, typed: str, lanes: int) -> Iterator[str]:
-    words, wide = f"<{lanes // 2} x i32>", f"<{lanes} x i32>"
-    yield f"{name}.pairs = bitcast {typed} to {words}"
-    yield f"{name}.even = and {words} {name}.pairs, splat (i32 u0xFFFF)"
-    yield f"{name}.odd = lshr {words} {name}.pairs, splat (i32 16)"
-    yield f"{name}.both = shufflevector {words} {name}.even, {words} {name}.odd, {wide} {_vector('i32', range(lanes))}"
-    yield f"{name} = trunc {wide} {name}.both to <{lanes} x i16>"
-
-
-def _join_pairs(name: str, typed: str, lanes: int) -> Iterator[str]:
-    words, wide = f"<{lanes // 2} x i32>", f"<{lanes} x i32>"
-    yield f"{name}.both = zext {typed} to {wide}"
-    yield _shuffle(f"{name}.even", f"{wide} {name}.both", range(lanes // 2))
-    yield _shuffle(f"{name}.odd", f"{wide} {name}.both", range(lanes // 2, lanes))
-    yield f"{name}.high = shl {words} {name}.odd, splat (i32 16)"
-    yield f"{name}.pairs = or {words} {name}.even, {name}.high"
-    yield f"{name} = bitcast {words} {name}.pairs to <{lanes} x i16>"
-
-
-def _shuffle(name: str, typed: str, order: Sequence[int]) -> str:
-    kind = typed[: typed.index(">") + 1]
-    return f"{name} = shufflevector {typed}, {kind} poison, <{len(order)} x i32> {_vector('i32', order)}"
-
-
 def _bits(dtype: str) -> int:
     return 1 if dtype == "bool" else 8 * np.dtype(dtype).itemsize
 
 
 def scalar_type(dtype: str) -> str:
     return {"float16": "half", "float32": "float", "float64": "double"}.get(dtype) or f"i{_bits(dtype)}"
-
-
-def _vector(element: str, values: Iterable[object]) -> str:
-    return f"<{', '.join(f'{element} {value}' for value in values)}>"
 
 
 def _literal(number: float, dtype: str) -> str:

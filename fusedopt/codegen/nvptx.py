@@ -80,18 +80,20 @@ class _Writer(Writer):
 
     def _masked(self, node: Node, stored: str | None = None) -> str:
         """A run is one wide access in a tile whose addresses allow it."""
-        value, lanes, size = node.args[1] if stored else node, self.kernel.lanes, self._alignment(node)
+        (lanes, element, suffix, active), size = self._in_memory(node), self._alignment(node)
         aligned = min(_WIDEST_ACCESS, lanes * size)
         if is_vector(node.args[0]) or not self._require_multiple(node.args[0], aligned // size):
             return super()._masked(node, stored)
         self._require(f"{self.streams[node.attr]}.address", aligned)
-        kind, suffix, mask = self._type(value), self._suffix(value), f"<{lanes} x i1> %active"
+        kind, mask = f"<{lanes} x {element}>", f"<{lanes} x i1> %active"
         if stored:
             masked = f"call void @llvm.masked.store.{suffix}.p0({kind} %value, ptr %at, i32 {size}, {mask})"
         else:
             masked = f"call {kind} @llvm.masked.load.{suffix}.p0(ptr %at, i32 {size}, {mask}, {kind} zeroinitializer)"
-        function = self._helper(node.op, suffix, lanes, scalar_type(value.dtype), aligned, *self._declared([masked]))
-        place = f"ptr {self.operands[node]}.at, {mask}, i1 %whole.aligned"
+        function = self._helper(
+            "store_run" if stored else "load_run", suffix, lanes, element, aligned, *self._declared([masked])
+        )
+        place = f"ptr {self.operands[node]}.at, <{lanes} x i1> {active}, i1 %whole.aligned"
         return f"call void @{function}({kind} {stored}, {place})" if stored else f"call {kind} @{function}({place})"
 
     def _require_multiple(self, offset: Node, factor: int) -> bool:
@@ -101,6 +103,8 @@ class _Writer(Writer):
             return True
         if offset.op == "column":
             return self.kernel.lanes % factor == 0 and self._require_multiple(self.kernel.columns[0], factor)
+        if offset.op == "div" and offset.args[1].op == "const":
+            return self._require_multiple(offset.args[0], factor * offset.args[1].attr)
         if offset.op == "add":
             return all(self._require_multiple(term, factor) for term in offset.args)
         return offset.op == "mul" and any(self._require_multiple(arg, factor) for arg in reversed(offset.args))

@@ -15,7 +15,7 @@ from .render import comment, template, with_source_lines
 
 OFFSET_BITS = 40  # of a position in a table. The bits above tell the host which buffer it lies in.
 
-_STORES = ("store", "store_run", "scatter")
+_STORES = ("store", "store_run", "store_packed", "scatter")
 _COUNTERS = ("tile", "row", "column", "repeat")
 _LONGEST_INLINED = 56  # characters, which also bounds how deeply brackets nest
 
@@ -169,7 +169,7 @@ class _Writer:
         labels = [node.label, *(user.label for user in self.users[node] if user.op == "splat")]
         if node.op == "field":
             labels.append(self.kernel.fields[node.attr])
-        elif node.op in ("load", "load_run", "gather"):
+        elif node.op in ("load", "load_run", "load_packed", "gather"):
             labels.append(self.kernel.streams[node.attr].label)
         elif node.op in ("iota", "active"):
             labels.append(node.op)
@@ -201,7 +201,7 @@ class _Writer:
                 return Code(f"{lane_numbers('int', kernel.lanes).text} < active_lanes", "int")
             case "field":
                 return Code(f"job[{1 + len(kernel.streams) + node.attr}]", "long")
-            case "load" | "load_run" | "gather":
+            case "load" | "load_run" | "load_packed" | "gather":
                 return Code(self.access(node), TYPES[node.dtype])
             case op if op in _COUNTERS:
                 return Code(op, "long")
@@ -213,7 +213,7 @@ class _Writer:
         if node.op in ("load", "store"):
             return " = ".join([f"{stream.pointer}[{offset}]", *value])
         self.accesses.add((node.op, stream.type))
-        place = f"&{stream.pointer}[{offset}]" if node.op.endswith("_run") else f"{stream.pointer}, {offset}"
+        place = f"{stream.pointer}, {offset}" if node.op in ("gather", "scatter") else f"&{stream.pointer}[{offset}]"
         function = f"{node.op.removesuffix('_run')}_{stream.type}{self.kernel.lanes}"
         return f"{function}({', '.join([place, *value, 'active_lanes'])})"
 

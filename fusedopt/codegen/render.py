@@ -59,7 +59,7 @@ def with_source_lines(nodes: Iterable[Node]) -> Iterator[tuple[str | None, Node]
     nodes = list(nodes)
     lines = [i for i, node in enumerate(nodes) if node.origin and node.op not in ("const", "splat")]
     after = nodes[lines[-1] + 1 :] if lines else []
-    storing = any(node.op in ("store_run", "scatter") for node in after) and next(
+    storing = any(node.op in ("store_run", "store_packed", "scatter") for node in after) and next(
         node for node in after if node.op not in ("const", "splat")
     )
     for node in nodes:

@@ -27,6 +27,9 @@ primitives, the ops are:
     load_run(offset)            consecutive elements, one a lane or block; an inactive one touches no memory and is zero
     gather(offsets)             likewise, one element for each lane's offset
     store(offset, scalar), store_run(offset, vector), scatter(offsets, vector)
+    load_packed(offset), store_packed(offset, vector)
+                                runs of four-bit codes, two to a byte, the first in the low bits; each lane is a uint8,
+                                and a byte is touched if its first lane is active
     prefetch(offset)            a hint, which may be ignored and may point anywhere
     fold(vector)                zero plus the vector of each repeat, added in order
     reduce(offset, vector)      `attr` is (stream, "add" or "max"). Combines all lanes of every vector of the row, if

@@ -22,7 +22,7 @@ AHEAD_BYTES, CACHE_LINE = 2048, 64  # the same for dense runs: a CPU's own prefe
 CPU_TILE = 16384  # elements: long enough to hide a tile's start, short enough to share out
 # A CPU cannot look far enough ahead to overlap the turns of a loop this long, so each turn takes several registers.
 INTERLEAVED_WORK = range(48, 1000)  # beyond that, the time to compile would outweigh it
-INTERLEAVED, INTERLEAVED_COLUMNS = 4, 256  # registers; the shortest rows that gain
+INTERLEAVED, INTERLEAVED_COLUMNS = 4, 256  # registers, twice as many with blocks; the shortest rows that gain
 GATHERED_COLUMNS = 256  # so that the cache lines of a strided operand are still there for the next row
 SUMMED_COLUMNS, SUMMED_ROWS = 4096, 256  # column sums stay in cache, and their parts take little memory
 
@@ -64,7 +64,7 @@ def dense_strides(shape: Shape, like: Shape | None = None) -> Shape:
 def _lanes(body: Body, target: Target, long_runs: bool) -> int:
     lanes = max(2, target.vector_bytes // np.dtype(body.compute).itemsize)
     if target.interleaves and long_runs and body.work in INTERLEAVED_WORK:
-        return max(INTERLEAVED * lanes, 2 * BLOCK * bool(body.blocks))
+        return max(2 * INTERLEAVED * lanes, 2 * BLOCK) if body.blocks else INTERLEAVED * lanes
     return (target.block_lanes or BLOCK) if body.blocks else lanes
 
 

@@ -19,6 +19,7 @@ _ACCESSES = {
     "one": ("load", "store", 0),
     "blocks": ("load_run", "store_run", BLOCKS),
     "run": ("load_run", "store_run", LANES),
+    "packed": ("load_packed", "store_packed", LANES),
     "each": ("gather", "scatter", LANES),
 }
 
@@ -151,13 +152,22 @@ class _Loops:
         return sum(terms[1:], terms[0]) if terms else None
 
     def _locate(self, operand: Operand, ahead: int = 0) -> tuple[str, Value]:
-        """How the operand is reached from a vector of columns ("one", "blocks", "run" or "each"), and where."""
-        if operand.per == BLOCK:
-            codes = next(codes for codes in self._body.blocks if codes.name == operand.name)
-            access, offset = self._locate(codes)
-            if access == "run" and self._pattern.whole_blocks:
-                return "blocks" if self._graph.blocks else "one", offset // BLOCK
-            return "each", (offset + self._iota("int64") if access == "run" else offset) // BLOCK
+        """How the operand is reached from a vector of columns, which is a key of `_ACCESSES`, and where."""
+        if operand.per == 1:
+            return self._locate_values(operand, ahead)
+        access, offset = self._locate_values(operand, ahead)
+        if access == "run" and self._pattern.whole_blocks:
+            return "packed" if operand.per == 2 else "blocks" if self._graph.blocks else "one", offset // operand.per
+        return "each", self._each_value(operand) // operand.per
+
+    def _each_value(self, operand: Operand) -> Value:
+        access, offset = self._locate_values(operand)
+        return offset if access == "each" else offset + self._iota("int64") * int(access == "run")
+
+    def _locate_values(self, operand: Operand, ahead: int = 0) -> tuple[str, Value]:
+        """As if each value had an element to itself. The buffers of one slot then lie alike."""
+        if operand.buffer:
+            operand = next(first for first in self._body.blocks if first.name == operand.name)
         i, in_order = self._body.operands.index(operand), self._pattern.in_order
         steps, start = self._pattern.steps[i], self._start(operand, ahead)
         if not any(step != 0 for step in (steps[-1:] if in_order is None else steps)):
@@ -188,23 +198,26 @@ class _Loops:
         access, offset = self._locate(operand)
         if past:
             offset = offset.like(past)
-        if access == "run":
+        if access in ("run", "packed"):
             for ahead in self._needed_soon(operand, offset):
                 self._effect("prefetch", operand, ahead.node)
         op, _, width = _ACCESSES[access]
         extent = offset.node.extent | (width and COLUMN | width)
-        return self._graph.add(op, (offset.node,), operand.dtype, operand, extent)
+        loaded = Value(self._graph, self._graph.add(op, (offset.node,), operand.dtype, operand, extent))
+        if operand.per == 2 and access == "each":
+            loaded = ((loaded.to("uint32") >> ((self._each_value(operand) & 1) << 2).to("uint32")) & 15).to("uint8")
+        return loaded.node
 
     def _needed_soon(self, operand: Operand, offset: Value) -> list[Value]:
         """An offset in each cache line of a later vector."""
-        itemsize = np.dtype(operand.dtype).itemsize
+        itemsize, length = np.dtype(operand.dtype).itemsize, self._pattern.lanes // operand.per
         if not self._body.sparse and operand.extent == ELEMENT:
             later = (offset + AHEAD_BYTES // itemsize).named("ahead")
         elif self._body.sparse and varies(operand.extent, 0) and operand.role in (*_WHOLE_TABLE, "grad"):
             later = self._locate(operand, AHEAD)[1]
         else:
             return []
-        return [later + lane if lane else later for lane in range(0, self._pattern.lanes, CACHE_LINE // itemsize)]
+        return [later + lane if lane else later for lane in range(0, length, CACHE_LINE // itemsize)]
 
     def _write(self, operand: Operand, value: Node) -> None:
         access, offset = self._locate(operand)

@@ -60,6 +60,7 @@ class Storage(NamedTuple):
     rounding: str
     sparse: bool
     huge: bool  # its indices need more than 32 bits
+    second_moments: frozenset[str] = frozenset()  # the slots that must not round to zero
 
 
 def lower(title: str, stage: Stage, mode: str, storage: Storage, hoisted: Hoisted | None, target: Target) -> Body:
@@ -71,7 +72,7 @@ class _Lowering:
     def __init__(self, title: str, stage: Stage, storage: Storage, hoisted: Hoisted | None, target: Target) -> None:
         self._stage, self._storage, self._hoisted, self._wide = stage, storage, hoisted, target.wide
         self._target = target
-        self._slots = dict(storage.slots)
+        self._slots = {name: format.short if target.interleaves else format for name, format in storage.slots}
         self._values: dict[Node, Value] = {}
         self._nodes = stage.nodes()
         state = [*stage.stores, *(node.attr for node in self._nodes if node.op == "state" and node.extent == ELEMENT)]
@@ -217,7 +218,7 @@ class _Lowering:
         value = self._get(node, self._compute).to("float64" if format.name == "float64" else "float32")
         if format.blockwise:
             value = select(leaf(self._graph, "active", "bool"), value, 0.0)
-        self._write(operands, format.encode(value, lambda: self._noise.dither()))
+        self._write(operands, format.encode(value, lambda: self._noise.dither(), slot in self._storage.second_moments))
 
     def _write(self, operands: Sequence[Operand], values: Sequence[Value]) -> None:
         self._body.writes |= {operand: value.node for operand, value in zip(operands, values, strict=True)}

@@ -40,14 +40,14 @@ class Noise:
     def dither(self) -> Value:
         """16 fresh random bits, as uint32.
 
-        Rounding is in the hottest loops, so all calls share the first multiplication and each pair the second.
+        Rounding is in the hottest loops, so all calls share the first round, and each three the second.
         The step's keys alone make an element's dithers uniform and independent over time.
         """
-        pair, second = divmod(self._dithers, 2)
+        number, which = divmod(self._dithers, 3)
         self._dithers += 1
         shared = self._round(self._index, *ROUNDS[0], "dither")
-        x = self._round(shared, *ROUNDS[1 + pair % 2], f"dither {pair}")
-        return (x ^ (x >> 16)) & 0xFFFF if second else x >> 16
+        x = self._round(shared, *ROUNDS[1 + number % 2], f"dither {number}")
+        return (x >> 16, (x ^ (x >> 16)) & 0xFFFF, (x * ROUNDS[0][1]) >> 16)[which]
 
     def _round(self, x: Value, shift: int, multiplier: int, name: str) -> Value:
         """A key that enters between multiplications makes another sequence, not the same one in another order."""

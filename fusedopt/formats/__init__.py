@@ -4,18 +4,25 @@ from collections.abc import Container
 
 from .base import BLOCK, Buffer, Format
 from .floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Float, Narrow
+from .int4 import Int4
 from .int8 import Int8
-from .roundings import Kahan, Master, Rounding, Stochastic
+from .roundings import Kahan, Master, Residual, Rounding, Stochastic
 
 # What a parameter or a gradient may be, what `state_dtype` may be, and what `rounding` may be.
 FLOATS: dict[str, Float] = {format.name: format for format in (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)}
-FORMATS: dict[str, Format] = {format.name: format for format in (FLOAT64, FLOAT32, BFLOAT16, Int8())}
-ROUNDINGS: dict[str, Rounding] = {each.name: each for each in (Rounding(), Stochastic(), Kahan(), Master())}
+FORMATS: dict[str, Format] = {format.name: format for format in (FLOAT64, FLOAT32, BFLOAT16, Int8(), Int4())}
+ROUNDINGS: dict[str, Rounding] = {each.name: each for each in (Rounding(), Stochastic(), Kahan(), Master(), Residual())}
 
 # Each rounding that keeps a slot of state, by that slot's name.
 COMPANIONS: dict[str, Rounding] = {each.companion.slot: each for each in ROUNDINGS.values() if each.companion}
 # Each format that a checkpoint may hold and that is not plain numbers.
 CODED: tuple[Format, ...] = tuple(format for format in FORMATS.values() if format.blockwise)
+
+
+def plain_dtypes(slot: str) -> tuple[str, ...]:
+    """Those in which `slot` may have been saved, if it is not in blocks."""
+    companion = COMPANIONS[slot].companion if slot in COMPANIONS else None
+    return (companion.format.buffers[0].dtype,) if companion and companion.format.name not in FLOATS else tuple(FLOATS)
 
 
 def coded_format(slot: str, keys: Container[object]) -> Format | None:
@@ -36,4 +43,5 @@ __all__ = [
     "Narrow",
     "Rounding",
     "coded_format",
+    "plain_dtypes",
 ]

@@ -1,5 +1,6 @@
 """What every storage format tells the rest of the program."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from ..language.extents import Shape
 from ..language.graph import Graph, live
 from ..language.primitives import interpret
 from ..language.values import Value, leaf
+from .words import Word
 
 BLOCK = 16  # values that share a header of block-wise state
 CHUNK = 1 << 10  # blocks converted at a time on the host, where the interpreter keeps every value in between
@@ -25,7 +27,7 @@ class Buffer(NamedTuple):
     suffix: str  # after the slot's name, in a checkpoint
     dtype: str  # of the array
     stored: str  # as a kernel loads it: narrow floats travel as their bits
-    per: int = 1  # how many values share one element
+    per: int = 1  # how many values share one element: 1, `BLOCK`, or 2 of four bits, the first in the low bits
     follows: bool = False  # whether it takes its parameter's memory order, and not C order
 
     def shape(self, of: Shape) -> Shape:
@@ -40,11 +42,17 @@ class Format(ABC):
     buffers: tuple[Buffer, ...]
     block = 1  # how many values, in C order, are written together
     smallest = 0  # the fewest elements of a tensor whose state takes this format
+    since = 1  # the first checkpoint format that has it
 
     @property
     def blockwise(self) -> bool:
         """If not, it has one buffer, which holds the values as NumPy reads them."""
         return self.block > 1
+
+    @property
+    def short(self) -> "Format":
+        """The same format, for a target on which 16-bit integers are quicker than 32-bit ones."""
+        return self
 
     def __repr__(self) -> str:
         return self.name
@@ -54,15 +62,19 @@ class Format(ABC):
         """The number that an element of each buffer stands for: float32, or float64 if it is one."""
 
     @abstractmethod
-    def encode(self, x: Value, dither: Dither) -> tuple[Value, ...]:
-        """What to store in each buffer for the state `x`, which has the dtype that `decode` gives."""
+    def encode(self, x: Value, dither: Dither | None, floors: bool = False) -> tuple[Value, ...]:
+        """What to store in each buffer for the state `x`, which has the dtype that `decode` gives.
+
+        Subnormals become zero. So may a value that is too small beside its neighbours, unless `floors` raises it.
+        Without `dither`, the nearest value is stored.
+        """
 
     @abstractmethod
     def to_values(self, arrays: Sequence[NDArray[Any]], shape: Shape) -> NDArray[Any]:
         """On the host: the numbers that the buffers hold."""
 
     @abstractmethod
-    def from_values(self, values: NDArray[Any]) -> list[NDArray[Any]]:
+    def from_values(self, values: NDArray[Any], floors: bool = False) -> list[NDArray[Any]]:
         """On the host: what to write to each buffer to hold the nearest numbers to `values`."""
 
 
@@ -70,18 +82,23 @@ class Blockwise(Format):
     block = BLOCK
     smallest = 4096
 
+    def __init__(self, word: str = "uint32") -> None:
+        self.word = Word(word)
+
+    @functools.cached_property
+    def short(self) -> "Blockwise":
+        return type(self)("uint16")
+
     def to_values(self, arrays: Sequence[NDArray[Any]], shape: Shape) -> NDArray[Any]:
         values = np.empty(shape, np.float32)
         self._by_chunks(lambda *stored: [self.decode(*stored)], self._flat(arrays), [(values.reshape(-1), 1)])
         return values
 
-    def from_values(self, values: NDArray[Any]) -> list[NDArray[Any]]:
-        def nearest(x: Value) -> tuple[Value, ...]:
-            x = x.to("float32")
-            return self.encode(x, lambda: x.bits.like(1 << 15))
-
+    def from_values(self, values: NDArray[Any], floors: bool = False) -> list[NDArray[Any]]:
         arrays = [np.empty(buffer.shape(values.shape), buffer.dtype) for buffer in self.buffers]
-        self._by_chunks(nearest, [(values.reshape(-1), 1)], self._flat(arrays))
+        self._by_chunks(
+            lambda x: self.encode(x.to("float32"), None, floors), [(values.reshape(-1), 1)], self._flat(arrays)
+        )
         return arrays
 
     def _flat(self, arrays: Sequence[NDArray[Any]]) -> "_Flat":
@@ -91,14 +108,27 @@ class Blockwise(Format):
         graph = Graph()
         results = function(*(leaf(graph, "input", array.dtype.name, n) for n, (array, _) in enumerate(inputs)))
         nodes = live(result.node for result in results)
-        arrays = [(array, self.block // per) for array, per in inputs + outputs]
-        for start in range(0, -(-arrays[0][0].size // arrays[0][1]), CHUNK):
-            chunks = [(array[start * width : (start + CHUNK) * width], width) for array, width in arrays]
-            blocks = [np.pad(c, (0, -c.size % width)).reshape(-1, width) for c, width in chunks[: len(inputs)]]
+        for start in range(0, max(array.size * per for array, per in inputs), CHUNK * BLOCK):
+            chunks = [(array[start // per : (start + CHUNK * BLOCK) // per], per) for array, per in inputs + outputs]
+            blocks = [_in_blocks(*chunk) for chunk in chunks[: len(inputs)]]
             values = interpret(nodes, lambda node, blocks=blocks: blocks[node.attr])
-            for (chunk, _), result in zip(chunks[len(inputs) :], results, strict=True):
-                chunk[:] = values[result.node].reshape(-1)[: chunk.size]
+            for (chunk, per), result in zip(chunks[len(inputs) :], results, strict=True):
+                chunk[:] = (packed(values[result.node]) if per == 2 else values[result.node]).reshape(-1)[: chunk.size]
             values.clear()
+
+
+def _in_blocks(flat: NDArray[Any], per: int) -> NDArray[Any]:
+    blocks = np.pad(flat, (0, -flat.size % (BLOCK // per))).reshape(-1, BLOCK // per)
+    return unpacked(blocks) if per == 2 else blocks
+
+
+def packed(codes: NDArray[Any]) -> NDArray[Any]:
+    """Codes of four bits, two to a byte along the last axis."""
+    return codes[..., ::2] | (codes[..., 1::2] << 4)
+
+
+def unpacked(pairs: NDArray[Any]) -> NDArray[Any]:
+    return np.stack([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-1], -1)
 
 
 _Flat = list[tuple[NDArray[Any], int]]  # flat arrays, each with how many values share an element

@@ -33,13 +33,13 @@ class Float(Format):
         """To the nearest, ties to even."""
         return x.to(self.name)
 
-    def encode(self, x: Value, dither: Dither) -> tuple[Value, ...]:
+    def encode(self, x: Value, dither: Dither | None, floors: bool = False) -> tuple[Value, ...]:
         return (flush(x),)
 
     def to_values(self, arrays: Sequence[NDArray[Any]], shape: Shape) -> NDArray[Any]:
         return arrays[0].reshape(shape)
 
-    def from_values(self, values: NDArray[Any]) -> list[NDArray[Any]]:
+    def from_values(self, values: NDArray[Any], floors: bool = False) -> list[NDArray[Any]]:
         return [values]  # a back end rounds what it writes
 
 
@@ -50,6 +50,7 @@ class Narrow(Float):
 
     def __init__(self, name: str, mantissa: int) -> None:
         super().__init__(name, mantissa, "uint16")
+        self.infinity = 0x8000 - (1 << mantissa)  # its code
 
     @abstractmethod
     def value(self, code: Value) -> Value: ...
@@ -58,14 +59,22 @@ class Narrow(Float):
     def code(self, x: Value, dither: Value | None = None) -> Value:
         """Of the nearest, ties to even; or of a random neighbour, given 16 random bits."""
 
+    @abstractmethod
+    def place(self, size: Value) -> Value:
+        """Where a magnitude lies among the codes, with 16 bits of fraction. Past infinity's code if it is too large."""
+
+    @abstractmethod
+    def size(self, place: Value) -> Value:
+        """The finite magnitude that lies there."""
+
     def decode(self, *stored: Value) -> Value:
         return self.value(stored[0].to("uint32"))
 
     def round(self, x: Value, dither: Value | None = None) -> Value:
         return self.code(x.to("float32"), dither).to("uint16")
 
-    def encode(self, x: Value, dither: Dither) -> tuple[Value, ...]:
-        return (self.round(flush(x), dither()),)
+    def encode(self, x: Value, dither: Dither | None, floors: bool = False) -> tuple[Value, ...]:
+        return (self.round(flush(x), dither() if dither else None),)
 
 
 class BFloat16(Narrow):
@@ -79,6 +88,12 @@ class BFloat16(Narrow):
         if dither is not None:
             return select(x.eq(x), x.bits + dither, QUIET_NAN) >> 16
         return select(x.eq(x), _toward_even(x.bits, 16), (x.bits & SIGN) | QUIET_NAN) >> 16
+
+    def place(self, size: Value) -> Value:
+        return size.bits
+
+    def size(self, place: Value) -> Value:
+        return place.view("float32")
 
 
 class Float16(Narrow):
@@ -105,6 +120,14 @@ class Float16(Narrow):
             code = (select(size < HALF_NORMAL, subnormal, normal) + (dither >> 3)) >> 13
         nan = larger((x.bits >> 13) & 0x7FFF, HALF_INFINITY + 1)
         return select(x.eq(x), smaller(code, HALF_INFINITY), nan) | ((x.bits >> 16) & 0x8000)
+
+    def place(self, size: Value) -> Value:
+        doubled = size + larger(size, HALF_NORMAL)  # which also lines a subnormal's digits up
+        return smaller(doubled.bits - (HALF_BIAS + BINADE), HALF_INFINITY << 13) << 3
+
+    def size(self, place: Value) -> Value:
+        doubled = ((place >> 3) + (HALF_BIAS + BINADE)).view("float32")
+        return smaller(doubled - HALF_NORMAL, doubled * 0.5)
 
 
 class NativeFloat16(Float16):

@@ -6,18 +6,14 @@ A float32's magnitude, read as an integer, falls in one of 32 groups of 8 binade
 
 Codes count down from the top of the window in equal steps of that integer, so they are floats with 1 to 5 mantissa
 bits, and a window that only moves rounds nothing again. Codes 0, 1 and 2 are zero, infinity and NaN.
+Only the blocks of a second moment go without a sign bit: the others would seldom gain from the search for a sign.
 """
-
-import math
 
 from ..language.values import Value, larger, select, smaller
 from .base import BLOCK, Blockwise, Buffer, Dither
-from .floats import BINADE, INFINITY, QUIET_NAN
 
-GROUP_SHIFT = 26
 RESERVED = 3
 WIDTHS = 0b11_10_10_01_00  # log2 of the window that holds 5 or more, 4, 3, 2 and 1 groups
-SMALLEST_NORMAL = 2.0**-126
 
 
 class Int8(Blockwise):
@@ -25,39 +21,35 @@ class Int8(Blockwise):
     buffers = Buffer("", "uint8", "uint8"), Buffer(":headers", "uint8", "uint8", BLOCK)
 
     def decode(self, *stored: Value) -> Value:
-        codes, header = stored
-        origin, step_shift, sign_bit = _window(header.to("uint32"))
-        codes = codes.to("uint32")
-        sign = codes & sign_bit
+        word, group_shift = self.word, self.word.point + 3
+        codes, header = (value.to(word.dtype) for value in stored)
+        signed = header & 1
+        step = (1 << group_shift - 8) << (((header >> 1) & 3) + signed)
+        origin = (((header >> 3) + 1) << group_shift) + RESERVED * step
+        sign = codes & (signed << 7)
         code = codes ^ sign
-        number = smaller(origin - (code << step_shift), INFINITY - 1)  # rounding up never overflows
-        reserved = smaller(code * INFINITY, QUIET_NAN)
-        return (select(code < RESERVED, reserved, number) | (sign << 24)).view("float32")
+        number = smaller(origin - code * step, word.largest)  # rounding up never overflows
+        reserved = smaller(code * word.infinity, word.nan)
+        return word.value(select(code < RESERVED, reserved, number) | (sign << word.point + 1))
 
-    def encode(self, x: Value, dither: Dither) -> tuple[Value, ...]:
-        """The codes and each block's header, rounded stochastically. Subnormals become zero."""
-        size, finite = abs(x).bits, abs(x) < math.inf
-        signed = smaller(smaller(x, 0).bits.block_max(), 1)
-        highest = larger(select(finite, size, 0).block_max(), 1) - 1
+    def encode(self, x: Value, dither: Dither | None, floors: bool = False) -> tuple[Value, ...]:
+        word, group_shift, random = self.word, self.word.point + 3, dither() if dither else None
+        # Two roundings, neither with a bias: to a word, before the window is known, and then to a code.
+        bits, size, rounded = word.of(x), word.size(x), word.size(x, random)
+        finite, signed = size < word.infinity, bits.like(1)
+        if floors:  # NaN wraps around, and so has no sign
+            signed = select((bits + (word.binade - 1)).block_max() < word.sign + word.binade, 0, signed)
+        highest = larger(select(finite, rounded, 0).block_max(), 1) - 1
         # The reserved codes take up to a binade from the bottom of a window. Zeros wrap around, and so do not count.
-        lowest = smaller(((BINADE - 1) - size).block_max() ^ 0xFFFFFFFF, highest)
-        top = highest >> GROUP_SHIFT
-        width = (WIDTHS >> (smaller(top - (lowest >> GROUP_SHIFT), 4) << 1)) & 3
+        lowest = smaller(((word.binade - 1) - size).block_max() ^ (2 * word.sign - 1), highest)
+        top = highest >> group_shift
+        width = (WIDTHS >> (smaller(top - (lowest >> group_shift), 4) << 1)) & 3
 
-        fraction_shift = width + signed + (GROUP_SHIFT - 8 - 16)
-        # Half of the fraction's last place is added, so that cutting it to 16 bits has no bias.
-        origin = ((top + 1) << GROUP_SHIFT) + (((RESERVED << 17) + 1) << fraction_shift >> 1)
-        code = (((origin - size) >> fraction_shift) + dither()) >> 16
-        # Below the window a second moment stays at the last code. With a sign bit, 128 wraps to zero.
-        sign_bit = signed << 7
-        code = smaller(code, signed + 255 - sign_bit) & (sign_bit ^ 255)
-        code = select(finite, select(abs(x) < SMALLEST_NORMAL, 0, code), select(x.eq(x), code.like(1), 2))
+        shift, sign_bit = width + signed + (group_shift - 8), signed << 7
+        origin, within = ((top + 1) << group_shift) + (RESERVED << shift), (1 << shift) - 1
+        fraction = within >> 1 if random is None else (random.to(word.dtype) << word.padding) & within
+        code, last = (origin - rounded + fraction) >> shift, sign_bit ^ 255
+        code = smaller(code, last) if floors else select(code > last, 0, code)
+        code = select(finite, select(size < word.binade, 0, code), smaller((size - word.largest) >> word.padding, 2))
         header = (top << 3) | (width << 1) | signed
-        return (code | ((x.bits >> 24) & sign_bit)).to("uint8"), header.to("uint8")
-
-
-def _window(header: Value) -> tuple[Value, Value, Value]:
-    """The magnitude that code 0 would have, log2 of the step between codes, and the mask of a code's sign."""
-    signed = header & 1
-    step_shift = ((header >> 1) & 3) + signed + (GROUP_SHIFT - 8)
-    return (((header >> 3) + 1) << GROUP_SHIFT) + (RESERVED << step_shift), step_shift, signed << 7
+        return (code | ((bits >> word.point + 1) & sign_bit)).to("uint8"), header.to("uint8")

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from ..language.values import Value, larger, select
+from ..language.values import Value, larger, select, smaller
 from .base import Dither
-from .floats import BFLOAT16, FLOAT32, INFINITY, Float, Narrow
+from .floats import BFLOAT16, FLOAT32, INFINITY, SIGN, Float, Narrow
 
 
 class Companion(NamedTuple):
@@ -67,3 +67,33 @@ class Master(Rounding):
 
     def write(self, format: Narrow, x: Value, dither: Dither) -> tuple[Value, ...]:
         return format.round(x), x
+
+
+class _Byte(Float):
+    since = 2
+
+    def __init__(self) -> None:
+        super().__init__("int8", 0, "uint8")
+        self.name = "byte"
+
+
+class Residual(Rounding):
+    """The weight and a signed byte count in steps of 1/256 of the weight's own. Those steps are taken at random."""
+
+    name = "residual"
+    companion = Companion("rounding.residual", _Byte())
+
+    def read(self, format: Narrow, stored: Value, *kept: Value) -> Value:
+        code = stored.to("uint32")
+        size = code & 0x7FFF
+        # A stale byte is under half a step too, so the sum still rounds to the weight. Nothing lies below zero.
+        place = larger((size << 16) + ((kept[0].to("uint32") ^ 0x80) << 8), 0x8000) - 0x8000
+        full = (format.size(place).bits | ((code << 16) & SIGN)).view("float32")
+        return select(size < format.infinity, full, format.value(code))
+
+    def write(self, format: Narrow, x: Value, dither: Dither) -> tuple[Value, ...]:
+        place = smaller(format.place(abs(x)), format.infinity << 16) + (dither() >> 8)
+        bits = select(
+            x.eq(x), (place + 0x8000) | (x.bits & SIGN), (format.infinity << 16) | (1 << 15 + format.mantissa)
+        )
+        return (bits >> 16).to("uint16"), (place >> 8).to("uint8")

@@ -1,9 +1,11 @@
 """Finds the way that a step takes through a rule's plain `if`s, and traces the rule when that way is new."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from ..compiler.hoist import Hoisted
+from ..compiler.moments import second_moments
 from ..compiler.pipeline import Pipeline
 from ..compiler.plan import Stage
 from ..language.capture import snapshot
@@ -25,6 +27,14 @@ class Path:
         self.title, self.trace, self.form = title, traced, form
         self.hoisted = Hoisted(traced)
         self._pipelines: dict[Hashable, Pipeline] = {}
+
+    @functools.cached_property
+    def second_moments(self) -> frozenset[str]:
+        return second_moments(self.trace.stores, self.trace.result)
+
+    def is_second_moment(self, slot: str) -> bool | None:
+        """None if the path does not tell."""
+        return slot in self.second_moments if slot in self.trace.stores else None
 
     def pipeline(self, key: Hashable, mode: str, stages: Callable[[], list[Stage]]) -> Pipeline:
         """Made once for each key."""

@@ -47,6 +47,7 @@ class Entry:
             rounding=options.rounding if tensor.is_narrow else "nearest",
             sparse=index is not None,
             huge=math.prod(tensor.shard.shape) > 2**32,
+            second_moments=path.second_moments if path and options.blockwise else frozenset(),
         )
         held = {(*key, 0): view for key, view in views.items()}
         held |= {("state", name, i): view for name, store in stores for i, view in enumerate(store.views)}

@@ -17,7 +17,7 @@ import torch
 
 from ..checkpoint.restore import Saved, stores_from
 from ..checkpoint.view import count_names, counts_of, stores_of
-from ..formats import CODED, Format, coded_format
+from ..formats import CODED, Format, coded_format, plain_dtypes
 from ..language.extents import ELEMENT, MODEL
 from ..language.trace import Slot
 from ..runtime.paths import Path
@@ -110,7 +110,9 @@ class Mirror:
             for member in self._members[tensor.index : tensor.index + 1]:
                 for name, slot in state.slots_of(tensor, path).items():
                     if not state.held(tensor, name, slot) and (saved := _saved(member, name, slot, self._own(member))):
-                        found.setdefault(tensor, {})[name] = saved
+                        found.setdefault(tensor, {})[name] = saved._replace(
+                            is_second_moment=path.is_second_moment(name)
+                        )
         self._add(found)
         return bool(found)
 
@@ -247,8 +249,8 @@ def _saved(member: Member, name: str, slot: Slot, own: Mapping[str, Any]) -> Sav
     if not isinstance(values, torch.Tensor) or values.is_meta:
         raise TypeError(f"{who} is {type(values).__name__}, but must be a tensor that holds values.")
     values = member.inward(values, slot, who)
-    if values.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
-        raise TypeError(f"{who} is {values.dtype}, but must be floating point.")
+    if str(values.dtype).removeprefix("torch.") not in (allowed := plain_dtypes(name)):
+        raise TypeError(f"{who} is {values.dtype}, but must be {'floating point' if allowed[1:] else allowed[0]}.")
     return Saved(slot, (as_array(values),))
 
 

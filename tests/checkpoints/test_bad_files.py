@@ -76,8 +76,8 @@ def test_a_file_of_weights(path, metadata):
 
 
 def test_a_newer_format_whatever_else_it_has_changed(path):
-    save_file({}, path, {"fusedopt.format": "2"})
-    assert_file_refused(path, "format 2", "Upgrade")
+    save_file({}, path, {"fusedopt.format": "3"})
+    assert_file_refused(path, "format 3", "Upgrade")
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,8 @@ def test_what_stays_wide_in_a_step_stays_wide_in_a_load(path):
         ("master", bfloat16, "kahan", {"rounding.compensation"}),
         ("nearest", bfloat16, "master", {"rounding.master"}),
         ("kahan", np.float16, "kahan", {"rounding.compensation"}),
+        ("residual", bfloat16, "kahan", {"rounding.compensation"}),
+        ("master", bfloat16, "residual", {"rounding.residual"}),
     ],
 )
 def test_another_rounding_or_dtype_goes_on_from_the_weights_as_they_are(path, source, dtype, target, extra):
@@ -87,6 +89,17 @@ def test_another_rounding_or_dtype_goes_on_from_the_weights_as_they_are(path, so
     assert_same_bits(successor.steps(2).params, start)
     assert set(successor.opt.state["w"]) == {"step", "m", "v"} | extra
     assert_same_bits(successor.state["w"]["v"], run.steps(2).state["w"]["v"])
+
+
+@pytest.mark.parametrize("source", ["float32", "int8"])
+@pytest.mark.parametrize("target", ["int8", "int4"])
+def test_a_load_raises_only_second_moments_beside_an_outlier(source, target):
+    g = np.resize(np.float32([1e18, *[1e-3] * 15]), 4096)
+    run, successor = (Run(NUMPY, {"w": g * 0}, fo.rules.adam(), state_dtype=each) for each in (source, target))
+    run.opt.step({"w": g})
+    successor.opt.load_state_dict(run.opt.state_dict())
+    state = successor.state["w"]
+    assert (state["exp_avg"] <= 1.25 * 0.1 * g).all() and (state["exp_avg_sq"] >= 0.75 * 0.001 * g**2).all()
 
 
 def test_int8_state_is_shown_as_a_copy_that_refuses_writes():

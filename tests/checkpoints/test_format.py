@@ -1,4 +1,4 @@
-"""Format 1, as docs/checkpoints.md gives it. format-1.safetensors was saved from `trained()`: never write it again."""
+"""The formats of docs/checkpoints.md. The files beside this were saved from `trained`: never write them again."""
 
 import json
 import math
@@ -7,6 +7,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import pytest
 from checkpoints.common import NUMPY, Run, assert_same_bits
 from ml_dtypes import bfloat16
 
@@ -31,14 +32,18 @@ def tally(p, g, s, *, limit=1.0):
     return p - fo.minimum(g, limit)
 
 
-def fresh(backend, seed=0, lr=1.0, limit=1.0):
+FIRST = {"state_dtype": "int8", "rounding": "kahan"}
+SECOND = {"state_dtype": "int4", "rounding": "residual"}
+
+
+def fresh(backend, seed=0, lr=1.0, limit=1.0, options=FIRST):
     params = {"table": np.ones((17, 241), bfloat16), "head/w": np.zeros((2, 3), np.float32), "unused": np.zeros(2)}
     rules = {"head/*": fo.rules.ema(tally(limit=limit), decay=0.5), "*": fo.rules.adamw(lr=lr, betas=(0.5, 0.75))}
-    return Run(backend, params, rules, seed=seed, state_dtype="int8", rounding="kahan")
+    return Run(backend, params, rules, seed=seed, **options)
 
 
-def trained():
-    run = fresh(NUMPY, seed=11, lr=0.001, limit=math.inf)
+def trained(options=FIRST):
+    run = fresh(NUMPY, seed=11, lr=0.001, limit=math.inf, options=options)
     for _ in range(2):
         run.opt.step(GRADS)
     return run
@@ -54,7 +59,7 @@ def parsed(path):
     data = {key: content[start:][slice(*about["data_offsets"])] for key, about in header.items()}
     assert checksums == {key: zlib.crc32(part) for key, part in (data | {k: texts[k].encode() for k in texts}).items()}
 
-    dtypes = {"F64": "<f8", "F32": "<f4", "BF16": bfloat16, "U8": "u1"}
+    dtypes = {"F64": "<f8", "F32": "<f4", "BF16": bfloat16, "U8": "u1", "I8": "i1"}
     arrays = {key: np.frombuffer(data[key], dtypes[it["dtype"]]).reshape(it["shape"]) for key, it in header.items()}
     strict = json.JSONDecoder(parse_constant={}.__getitem__)  # no NaN or Infinity
     return {key: strict.decode(text) for key, text in texts.items()}, arrays
@@ -98,9 +103,23 @@ def test_a_run_goes_on_from_the_first_format():
     assert abs(np.mean(run.state["table"]["exp_avg"] / GRADS["table"]) - (1 - 0.5**3)) < 0.005
 
 
-def test_a_save_still_writes_the_first_format(path):
-    trained().opt.save(path)
-    (metadata, arrays), (frozen_metadata, frozen_arrays) = parsed(path), parsed(FROZEN)
+def test_the_second_format_still_loads(backend):
+    run = fresh(backend, options=SECOND)
+    run.opt.load(FROZEN.with_stem("format-2"))
+    state, g = run.state["table"], GRADS["table"].astype(np.float64)
+    large = abs(g) > 0.01  # smooth, so each block is about level
+    for name, expected in {"exp_avg": (1 - 0.5**2) * g, "exp_avg_sq": (1 - 0.75**2) * g**2}.items():
+        ratios = state[name][large] / expected[large]
+        assert abs(ratios.mean() - 1) < 0.01 and abs(ratios - 1).max() < 0.75
+    # Two steps took 0.001 each and a little decay from 1, which the weight 1 - 2**-8 overshoots by 125 units of 2**-16.
+    assert abs(np.median(state["rounding.residual"][-1]) - 125) < 10
+
+
+@pytest.mark.parametrize(("version", "options"), [(1, FIRST), (2, SECOND)])
+def test_a_save_writes_the_oldest_format_that_holds_the_state(path, version, options):
+    trained(options).opt.save(path)
+    (metadata, arrays), (frozen_metadata, frozen_arrays) = parsed(path), parsed(FROZEN.with_stem(f"format-{version}"))
+    assert metadata["fusedopt.format"] == version
     assert metadata == frozen_metadata
     assert {k: (v.dtype, v.shape) for k, v in arrays.items()} == {
         k: (v.dtype, v.shape) for k, v in frozen_arrays.items()

@@ -13,7 +13,7 @@ from support import Backend
 import fusedopt as fo
 
 R = fo.rules
-ROUNDINGS = ("nearest", "stochastic", "kahan", "master")
+ROUNDINGS = ("nearest", "stochastic", "kahan", "master", "residual")
 WEIGHTS = [
     ("float64", "nearest"),
     ("float32", "nearest"),
@@ -36,7 +36,7 @@ def assert_resumes(path, params, rule, *, before=(0, 1), after=(2, 3), **options
     assert_same_run(successor, Run(NUMPY, params, rule, seed=5, **options).steps(*before, *after))
 
 
-@pytest.mark.parametrize("state_dtype", [None, "float64", "bfloat16", "int8"])
+@pytest.mark.parametrize("state_dtype", [None, "float64", "bfloat16", "int8", "int4"])
 @pytest.mark.parametrize(("dtype", "rounding"), WEIGHTS)
 def test_every_format_resumes_with_its_noise(path, dtype, rounding, state_dtype):
     params = normal({"weight": SHAPES["weight"]}, dtype)
@@ -49,9 +49,10 @@ def test_every_format_resumes_with_its_noise(path, dtype, rounding, state_dtype)
         (noisy, SHAPES, "float16", {"rounding": "master"}),
         (noisy, SHAPES, "bfloat16", {"rounding": "stochastic", "state_dtype": "bfloat16"}),
         (noisy, {"weight": SHAPES["weight"]}, "bfloat16", {"rounding": "kahan", "state_dtype": "int8"}),
+        (noisy, {"weight": SHAPES["weight"]}, "bfloat16", {"rounding": "residual", "state_dtype": "int4"}),
         (every_extent, {"a": (3, 20), "b": (3, 20)}, "float64", {}),
     ],
-    ids=["master", "bfloat16", "int8", "every extent"],
+    ids=["master", "bfloat16", "int8", "int4", "every extent"],
 )
 def test_a_run_is_handed_from_each_back_end_to_each(path, rule, shapes, dtype, options):
     relay = ["numpy", "llvm", "llvm", "opencl", "opencl", "numpy", "opencl", "llvm", "numpy"]

@@ -12,6 +12,7 @@ DRAWS = {
     "uniform": lambda noise: noise.uniform("a", "float32"),
     "first dither": lambda noise: noise.dither().to("float32") * 2.0**-16,
     "second dither": lambda noise: [noise.dither(), noise.dither()][1].to("float32") * 2.0**-16,
+    "third dither": lambda noise: [noise.dither() for _ in range(3)][2].to("float32") * 2.0**-16,
 }
 each_draw = pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
 
@@ -82,5 +83,5 @@ def test_every_digit_of_a_uniform_is_random(dtype, digits):
 
 
 def test_dithers_take_every_value_of_16_bits_and_no_other():
-    for dither in sample(lambda noise: [noise.dither(), noise.dither()], index=np.arange(1 << 21, dtype=np.uint32)):
+    for dither in sample(lambda noise: [noise.dither() for _ in range(3)], index=np.arange(1 << 21, dtype=np.uint32)):
         np.testing.assert_array_equal(np.unique(dither), np.arange(1 << 16))

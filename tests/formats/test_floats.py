@@ -125,3 +125,48 @@ class TestCompanions:
         weight = read(stored, companion, format, rounding)
         np.testing.assert_array_equal(weight[:3], x[:3])
         assert weight[3] >= x[3]
+
+
+@each_format
+class TestResidual:
+    @pytest.fixture
+    def x(self):
+        rng = np.random.default_rng(1)
+        return (rng.normal(size=4096) * 10 ** rng.uniform(-9, 3, 4096)).astype(np.float32)
+
+    def test_the_weight_and_the_byte_hold_eight_more_bits(self, x, format):
+        stored, byte = write(x, EVERY_DITHER[::16], format, "residual")
+        full, step = read(stored, byte, format, "residual"), np.spacing(abs(x).astype(format)).astype(np.float64)
+        assert (abs(full - x) < step / 256).all()
+        assert (abs(widened(stored, format) - full) <= step / 2).all()
+
+    def test_what_the_pair_holds_is_not_rounded_again(self, format):
+        codes = EVERY_CODE[np.isfinite(widened(EVERY_CODE, format))][::61, None]
+        codes = codes[codes[:, 0] & 0x7FFF != 0]
+        bytes_ = np.arange(256, dtype=np.uint8)
+        full = read(codes, bytes_, format, "residual")
+        if format == "bfloat16":
+            np.testing.assert_array_equal(full.view(np.uint32) >> 8, codes * np.int64(256) + bytes_.view(np.int8))
+        for dither in (0, 0xFFFF):
+            stored, byte = write(full, np.uint32([dither]), format, "residual")
+            assert (stored == codes).all() and (byte == bytes_).all()
+
+    @pytest.mark.parametrize("x", [0.99999, 1.003905, -1.000488, 3.14159, 6.1e-5, -3.3e-6])
+    def test_rounding_has_no_bias(self, format, x):
+        x = np.float32([x])
+        full = read(*write(x, EVERY_DITHER, format, "residual"), format, "residual")
+        assert abs(full.mean(dtype=np.float64) - x[0]) <= np.spacing(np.float32(max(abs(x[0]), 2**-14)))
+
+    def test_zeros_add_nothing(self, format):
+        assert_same_floats(read(EVERY_CODE, np.uint8([0]), format, "residual"), widened(EVERY_CODE, format))
+
+    @pytest.mark.parametrize("written", [0.0, -0.0, 1.0, 1e-3, -1.5, np.inf])
+    def test_a_write_to_the_weight_is_honoured_whatever_the_byte(self, format, written):
+        weight = np.array([written], format).view(np.uint16)
+        full = read(weight, np.arange(256, dtype=np.uint8), format, "residual")
+        assert (write(full, np.uint32([0xFFFF]), format, "residual")[0] == weight).all()
+
+    def test_infinities_and_nan_stay(self, format):
+        x = np.uint32([0x7F800000, 0xFF800000, 0x7F7FFFFF, 0x7F800001, 0xFFFFFFFF]).view(np.float32)
+        full = read(*write(x, np.uint32([0xFFFF]), format, "residual"), format, "residual")
+        np.testing.assert_array_equal(full, [np.inf, -np.inf, np.inf, np.nan, np.nan])

@@ -14,9 +14,15 @@ int8 = FORMATS["int8"]
 LARGEST = np.finfo(np.float32).max
 
 
-def round_trip(x, dither):
-    dither = np.asarray(dither, np.uint32)
-    return evaluate(lambda x, dither: int8.decode(*int8.encode(x, lambda: dither)), np.float32(x), dither)
+def round_trip(x, dither, floors=True):
+    """The same with either size of word."""
+    inputs = np.float32(x), np.asarray(dither, np.uint32)
+    long, short = (
+        evaluate(lambda x, dither, f=f: (f.decode(*(stored := f.encode(x, lambda: dither, floors))), *stored), *inputs)
+        for f in (int8, int8.short)
+    )
+    assert [array.tobytes() for array in long] == [array.tobytes() for array in short]
+    return long[0]
 
 
 def random_blocks(binades, signed, blocks=4096):
@@ -35,7 +41,7 @@ def documented_value(code, header):
     if k < 3:
         return sign * (0.0, math.inf, math.nan)[k]
     binade, fraction = divmod(8 * (top + 1) - (k - 3) / 2 ** (5 - width - signed), 1)
-    return sign * min(2 ** (binade - 127) * (1 + fraction), float(LARGEST))
+    return sign * min(2 ** (binade - 127) * (1 + fraction), float(ml_dtypes.finfo("bfloat16").max))
 
 
 def test_bytes_mean_what_the_docs_say():
@@ -47,7 +53,7 @@ def test_bytes_mean_what_the_docs_say():
 
 
 def test_zero_bytes_are_zeros():
-    codes, headers = int8.from_values(np.zeros(40, np.float32))
+    codes, headers = int8.from_values(np.zeros(40, np.float32), floors=True)
     assert (codes.tobytes(), headers.tobytes()) == (bytes(40), bytes(3))
     assert int8.to_values([codes, headers], codes.shape).tobytes() == bytes(160)
 
@@ -57,6 +63,7 @@ def test_zero_bytes_are_zeros():
 def test_the_error_is_under_one_step_however_far_apart_a_block_is(signed, binades, mantissa):
     x, dither = random_blocks(binades, signed)
     assert np.abs(round_trip(x, dither) / x - 1).max() < 2.0 ** (signed - mantissa)
+    assert np.abs(round_trip(x, dither, floors=False) / x - 1).max() < 2.0 ** (1 - mantissa)
 
 
 @pytest.mark.parametrize("signed", [False, True])
@@ -71,8 +78,9 @@ def test_stored_values_are_not_rounded_again(signed, binades):
 @pytest.mark.parametrize("binades", [1, 20, 50])
 def test_rounding_has_no_bias(signed, binades):
     block = random_blocks(binades, signed, blocks=1)[0]
-    mean = round_trip(block, np.arange(1 << 16)[:, None]).mean(axis=0, dtype=np.float64)
-    np.testing.assert_allclose(mean, block[0], rtol=4e-6)
+    outcomes = round_trip(block, np.arange(1 << 16)[:, None])
+    mean = outcomes.mean(axis=0, dtype=np.float64)
+    assert (abs(mean - block[0]) <= 2.0**-16 * np.ptp(outcomes, axis=0)).all()  # what 16 random bits can resolve
 
 
 def test_a_second_moment_far_below_its_neighbours_never_shrinks_to_zero():
@@ -80,10 +88,15 @@ def test_a_second_moment_far_below_its_neighbours_never_shrinks_to_zero():
     assert (round_trip(x, dither) >= 0.8 * x).all()
 
 
-def test_a_signed_value_far_below_its_neighbours_never_grows():
+def test_nor_does_a_divisor_that_has_signs():
     x, dither = random_blocks(200, signed=True)
-    x[:, 0] = -abs(x[:, 0])
-    stored = round_trip(x, dither)
+    assert (round_trip(x, dither) / x >= 0.6).all()
+
+
+@pytest.mark.parametrize("signed", [False, True])
+def test_any_other_value_far_below_its_neighbours_never_grows(signed):
+    x, dither = random_blocks(200, signed)
+    stored = round_trip(x, dither, floors=False)
     assert (abs(stored) <= 1.5 * abs(x)).all()
     np.testing.assert_array_equal(np.signbit(stored), np.signbit(x))
 
@@ -114,7 +127,7 @@ def test_the_largest_numbers_stay_finite(dither):
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, ml_dtypes.bfloat16])
 def test_arrays_of_any_length_round_to_the_nearest(size, dtype):
     x = np.random.default_rng(size).uniform(4, 8, size).astype(dtype)
-    codes, headers = int8.from_values(x)
+    codes, headers = int8.from_values(x, floors=True)
     assert headers.size == math.ceil(size / 16)
     np.testing.assert_allclose(
         int8.to_values([codes, headers], codes.shape), x.astype(np.float64), rtol=0, atol=1 / 16 + 1e-5

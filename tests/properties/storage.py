@@ -41,7 +41,7 @@ def narrowed(low, high, state_dtype, size):
 
     largest = over_block(np.max, most, 0)
     apart = largest / over_block(np.min, np.where(most == 0, np.inf, least), np.inf)
-    bits = np.select([apart <= 2.0**7, apart <= 2.0**23], [4, 3], 2) - (over_block(np.min, low, 0) < 0)
+    bits = np.select([apart <= 2.0**7, apart <= 2.0**23], [3, 2], 1)
     slack = most * np.exp2(-bits) + largest * 2.0**-53
     return low - slack, high + slack
 

@@ -29,6 +29,8 @@ from fusedopt import rules
         ({"state_dtype": torch.float64}, "exp_avg", torch.float64),
         ({"state_dtype": "bfloat16", "rounding": "kahan"}, "exp_avg", torch.bfloat16),
         ({"state_dtype": "int8", "rounding": "stochastic"}, "exp_avg:codes", torch.uint8),
+        ({"state_dtype": "int4", "rounding": "residual"}, "exp_avg:int4", torch.uint8),
+        ({"rounding": "residual"}, "rounding.residual", torch.int8),
         ({"rounding": "master"}, "rounding.master", torch.float32),
     ],
 )

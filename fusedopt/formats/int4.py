@@ -1,0 +1,67 @@
+"""State in four bits an element and one header byte a block. Checkpoints hold these bytes, so they never change.
+
+A code is a float with one mantissa bit, in its block's unit: 0, 0.5, 1, 1.5, 2, 3, 4, 6, and on up to 64 if the block
+has no signs. So a second moment has the square of a first moment's range, and a step that divides one by the other's
+root stays bounded. The unit is a power of two, so a change of it rounds only the smallest values again.
+
+    header: the unit's exponent (7 bits) | whether codes have a sign bit (1 bit)
+
+Without signs the exponent counts in twos, and covers all of float32. With signs it covers the roots of that range.
+"""
+
+from ..language.values import Value, larger, select, smaller
+from .base import BLOCK, Blockwise, Buffer, Dither
+
+SIGNED_BIAS = 63  # from the header's exponent to float32's
+UNSIGNED_UNITS = 1, 124  # the header's exponents at which all codes are normal and finite
+NAN, INFINITY = 8, 15  # in a block with signs, and in one without
+
+
+class Int4(Blockwise):
+    name = "int4"
+    buffers = Buffer(":int4", "uint8", "uint8", 2), Buffer(":scales", "uint8", "uint8", BLOCK)
+    since = 2
+
+    def decode(self, *stored: Value) -> Value:
+        word = self.word
+        codes, header = (value.to(word.dtype) for value in stored)
+        signed = header & 1
+        half_unit = (_exponent(header) - 1) << word.point
+        sign = codes & (signed << 3)
+        code = codes ^ sign
+        number = select(code < 2, code * half_unit, half_unit + (code << word.point - 1)) | (sign << word.point + 5)
+        special = word.infinity + signed * (word.nan - word.infinity)
+        return word.value(select(codes.eq(_special(signed)), special, number))
+
+    def encode(self, x: Value, dither: Dither | None, floors: bool = False) -> tuple[Value, ...]:
+        word = self.word
+        bits, size = word.of(x), word.size(x)
+        finite = size < word.infinity
+        highest = larger(select(finite, word.size(x, above=x.bits.like(0)), 0).block_max(), 1) - 1
+        # The least unit of which 6, or 64, is enough.
+        exponent = (highest + word.binade // 2) >> word.point
+        header = (smaller(larger(exponent, SIGNED_BIAS + 2) - (SIGNED_BIAS + 2), 127) << 1) | 1
+        signed = bits.like(1)
+        if floors:
+            pairs = smaller(larger(highest >> word.point + 1, UNSIGNED_UNITS[0] + 2) - 2, UNSIGNED_UNITS[1])
+            signed = select(bits.block_max() > word.infinity, signed, 0)
+            header = select(signed.eq(1), header, pairs << 1)
+
+        exponent = _exponent(header)
+        # Adding the unit lines up the digits of what is below it. Above, this doubles.
+        doubled = abs(x) + larger(abs(x), word.value(exponent << word.point))
+        steps = (((doubled.bits >> 6) + (dither() if dither else 1 << 15)) >> 16).to(word.dtype)
+        code = smaller(steps - (exponent << 1), _special(signed) - 1)
+        if floors:
+            code = select(size < word.binade, 0, larger(code, 1))
+        code = select(code.eq(0), 0, code | ((bits >> word.point + 5) & (signed << 3)))
+        return select(finite, code, _special(signed)).to("uint8"), header.to("uint8")
+
+
+def _exponent(header: Value) -> Value:
+    """Of the unit, as float32 has it."""
+    return select((header & 1).eq(1), (header >> 1) + SIGNED_BIAS, header)
+
+
+def _special(signed: Value) -> Value:
+    return INFINITY - signed * (INFINITY - NAN)
