@@ -11,7 +11,7 @@ import dataclasses
 import json
 from pathlib import Path
 
-from bench import adapter, catalogue, changing, dense, memory, report, sparse, sweep
+from bench import adapter, catalogue, changing, dense, matrices, memory, report, sparse, sweep
 from bench.isolation import isolated
 
 AVX2 = {"FUSEDOPT_CPU_FEATURES": "avx2,f16c", "ATEN_CPU_CAPABILITY": "avx2", "XLA_FLAGS": "--xla_cpu_max_isa=AVX2"}
@@ -31,6 +31,8 @@ SECTIONS = {
     "formats": (dense.formats, {}),
     "adapter": (adapter.adapter, {}),
     "changing": (changing.changing, {}),
+    "muon": (matrices.muon, {}),
+    "soap": (matrices.soap, {}),
     "sweep": (sweep.sweep, {}),
     "sweep-one-thread": (sweep.sweep, {"one_cpu": True}),
     "sweep-avx2": (sweep.sweep, {"environment": AVX2}),

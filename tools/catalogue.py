@@ -21,6 +21,8 @@ FAMILIES = {
     "signs": "Sign rules",
     "layerwise": "Layer-wise rules",
     "self_tuning": "Self-tuning rules",
+    "matrix_orthogonal": "Orthogonalized momentum",
+    "matrix_preconditioned": "Matrix preconditioners",
     "wrappers": "Wrappers",
 }
 INTRODUCTION = """\

@@ -31,26 +31,24 @@ def orthogonalize(
     short, long = sorted(own[-2:])
     is_tall = own[-2] > own[-1]
     x = x / maximum(norm(x, per=tuple(range(len(own) - 2))), eps)
-
-    def times(factor: Expr, x: Expr) -> Expr:
-        return matmul(x, factor.mT, precision) if is_tall else matmul(factor, x, precision)
+    x = x.mT if is_tall else x
 
     def polynomial(gram: Expr, b: Operand, c: Operand) -> Expr:
         return b * gram + c * matmul(gram, gram.mT, precision)
 
     while triples:
         a, b, c = triples.pop(0)
-        gram = matmul(x.mT, x, precision) if is_tall else matmul(x, x.mT, precision)
+        gram = matmul(x, x.mT, precision)
         if triples and long >= 2 * short:
             # The next step needs only the next Gram matrix, which three small products give in place of two long ones.
             # With a third step from the same start, bfloat16's errors grow past 1.3 on a gradient of low rank.
             factor = a * eye(short) + polynomial(gram, b, c)
             gram = matmul(matmul(factor, gram, precision), factor.mT, precision)
             a, b, c = triples.pop(0)
-            x = times(a * factor + matmul(polynomial(gram, b, c), factor, precision), x)
+            x = matmul(a * factor + matmul(polynomial(gram, b, c), factor, precision), x, precision)
         else:
-            x = a * x + times(polynomial(gram, b, c), x)
-    return x
+            x = a * x + matmul(polynomial(gram, b, c), x, precision)
+    return x.mT if is_tall else x
 
 
 def _for_each_step(coefficients: Any, steps: int) -> list[Triple]:

@@ -16,10 +16,11 @@ from .classes import (
     SparseAdam,
 )
 from .compare import compare
+from .muon import Muon
 from .optimizer import Optimizer
 from .rule_classes import as_class
 
 __all__ = [
-    "ASGD", "SGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "Optimizer", "RAdam",
+    "ASGD", "SGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Muon", "NAdam", "Optimizer", "RAdam",
     "RMSprop", "Rprop", "SparseAdam", "as_class", "compare",
 ]  # fmt: skip

@@ -14,7 +14,7 @@ from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_
 import fusedopt.torch as ft
 
 INFOS = {info.name: info for info in optim_db if hasattr(ft, info.name)}
-MATRICES = [(5, 7), (3, 3)]  # which Muon takes too
+MATRICES = [(5, 7), (9, 4)]  # which Muon takes too. On a small square one, torch's own is 6% from float64
 
 each_class = pytest.mark.parametrize("info", INFOS.values(), ids=INFOS)
 

@@ -7,7 +7,7 @@ import torch
 
 import fusedopt.torch as ft
 
-NAMES = [name for name in ft.__all__ if name != "Optimizer" and name[0].isupper()]
+NAMES = [name for name in ft.__all__ if name not in ("Optimizer", "Muon") and name[0].isupper()]  # take vectors
 SHAPES = [(5, 7), (9,), ()]
 
 

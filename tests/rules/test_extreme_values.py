@@ -52,7 +52,7 @@ def test_an_extreme_gradient_gives_what_torch_gives(name, peer, hyper, size):
 
 
 # What these keep is a whole square, which float32 cannot hold: their peers overflow too.
-WHOLE_SQUARES = {"adagrad", "rowwise_adagrad", "adafactor", "novograd", "came"}
+WHOLE_SQUARES = {"adagrad", "rowwise_adagrad", "adafactor", "novograd", "came", "shampoo", "soap"}
 LARGEST = {"adadelta": 5e19, "windowgrad": 8e19, "stable_adamw": 2.5e19}
 
 

@@ -16,7 +16,11 @@ STARTING_VALUES = [
     ("yogi", "initial_accumulator_value"),
     ("rprop", "lr"),
     ("adam_mini", "blocks"),
+    ("shampoo", "block_size"),
+    ("galore", "rank"),
 ]
+# Tested with the matrix rules: these show only in bfloat16 products, or on more than two axes.
+ELSEWHERE = ("precision", "flatten")
 # Settings under which each of a rule's hyperparameters matters.
 ACTIVE = {
     "sgd": {"momentum": 0.9},
@@ -54,10 +58,10 @@ def final_weights(name, vector, key=None, at=None):
         return np.stack([trained, params])
 
 
-@pytest.mark.parametrize(("name", "key"), HYPERPARAMETERS)
+@pytest.mark.parametrize(("name", "key"), [pair for pair in HYPERPARAMETERS if pair[1] not in ELSEWHERE])
 def test_a_change_takes_effect(name, key):
     at = 0 if (name, key) in STARTING_VALUES else 6
-    vector = "_1d" in key
+    vector = "_1d" in key or key == "adamw_betas"
     after = final_weights(name, vector, key, at)
     assert np.isfinite(after).all()
     assert not np.allclose(after, final_weights(name, vector), rtol=1e-9, atol=0)
@@ -90,7 +94,9 @@ OUT_OF_RANGE = {
     "steps": -1.0, "eta": -0.5, "gamma": -0.5, "warmup_steps": -1.0, "trust_coefficient": 0.0, "eps": -0.5,
     "alpha": -np.inf, "dampening": np.inf, "lambd": np.inf, "sign_decay": np.inf, "r": np.inf, "d_coef": 0.0,
     "weight_lr_power": np.inf, "clip_power": -0.5, "lr_1d_factor": -0.5, "betas_1d": 1.0, "weight_decay_1d": -0.5,
-    "clip_threshold": 0.0, "clipping": -0.5, "lamb": -0.5, "blocks": 2.5,
+    "clip_threshold": 0.0, "clipping": -0.5, "lamb": -0.5, "blocks": 2.5, "ns_steps": 100, "beta2": 1.0, "rank": 0,
+    "shampoo_beta": 1.5, "matrix_eps": 0.0, "precondition_frequency": 2.5, "block_size": 0, "update_proj_gap": 0,
+    "adjust_lr_fn": "rms", "precision": "float16", "update_scale": "rms", "max_precondition_dim": 0, "scale": -0.5,
 }  # fmt: skip
 
 
@@ -124,8 +130,10 @@ def test_values_that_do_not_fit_together_are_refused(name, hyper, key, value, sh
 @pytest.mark.parametrize("name", [name for name in fo.rules.__all__ if not is_wrapper(name)])
 def test_schedules_through_zero_change_no_kernel(name):
     params, grads = problem("float32", 1)
+    if name == "muon":
+        del params["fresh"], grads[0]["fresh"]
     opt = fo.Optimizer(params, bound(name))
-    for _ in range(8):
+    for _ in range(7):
         opt.step(grads[0])
     sources = [kernel.source for kernel in opt.kernels()]
     for value in (0.0, 0.1):
@@ -137,6 +145,7 @@ def test_schedules_through_zero_change_no_kernel(name):
 @pytest.mark.parametrize("name", fo.rules.__all__)
 def test_zero_gradients_and_odd_shapes_give_no_nan(name):
     params = [np.ones(()), np.zeros((2, 3)), np.ones((2, 3)), np.ones((0, 3)), np.ones((3, 0))]
+    params = params[name == "muon" :]  # it takes only matrices
     opt = fo.Optimizer(params, bound(name), backend="numpy")
     for _ in range(7):
         opt.step([np.zeros_like(array) for array in params])

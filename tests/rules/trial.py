@@ -28,6 +28,10 @@ CHANGED = {
     "betas_1d": (0.6, 0.7), "weight_decay_1d": 0.3, "hessian": 30.0, "came.eps": (0.02, 0.03), "clip_threshold": 0.4,
     "clipping": 0.5, "adaptive_clip.eps": 5.0, "lamb": 0.7, "cautious.eps": 0.9, "adopt.eps": 1.5,
     "sophia.eps": 5.0, "blocks": 1,
+    "ns_coefficients": (2.0, -1.5, 0.5), "ns_steps": 2, "adjust_lr_fn": "match_rms_adamw", "muon.eps": 50.0,
+    "precision": None, "update_scale": "match_rms", "beta2": 0.5, "adamw_betas": (0.5, 0.6),
+    "shampoo_beta": 0.5, "matrix_eps": 0.5, "precondition_frequency": 3, "block_size": 3, "max_precondition_dim": 6,
+    "rank": 2, "update_proj_gap": 4, "scale": 2.0,
 }  # fmt: skip
 
 

@@ -36,9 +36,10 @@ class OpenclRoutines(Routines):
         tile, launches = _EACH * math.isqrt(program.team), []
         for views in stacks([out, a, b, c or out], [2] * 4):
             count, rows, columns = views[0].shape
-            arguments: list[Any] = [*np.int32([c is not None, symmetric]), *np.int64([rows, columns, a.shape[-1]])]
+            arguments: list[Any] = [np.int32(c is not None), np.int32(symmetric)]
+            arguments += map(np.int64, [rows, columns, a.shape[-1]])
             for view in views:
-                arguments += [view.base, *np.int64([view.address // ITEMSIZE[view.dtype], *view.strides])]
+                arguments += [view.base, *map(np.int64, [view.address // ITEMSIZE[view.dtype], *view.strides])]
             launches.append((count * -(-rows // tile) * -(-columns // tile), arguments))
 
         def run(alpha: float = 1.0, beta: float = 1.0) -> None:
