@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from ..language.errors import rule_error
 from ..language.extents import ELEMENT, MODEL, STEP, TENSOR, Shape, domain
 from ..language.graph import Node
 from ..language.shapes import DECOMPOSITIONS, ROUTINES, VIEWS, is_array, results_of, shape_of
@@ -204,6 +205,8 @@ class Tasks:
     def _call(self, result: Node, routine: Routine) -> Call | None:
         node = routine.node
         inputs = [self._operand(operand, not i and node.op == "matmul") for i, operand in enumerate(routine.operands)]
+        if node.op == "argsort" and self._placement.wide == "float32" and inputs[0].shape[-1] > 2**24:
+            raise rule_error("a device without float64 sorts at most 2**24 values. Sort by rows.", node.origin)
         if node.op in DECOMPOSITIONS:
             if (key := (node.op, node.args)) in self._stored:  # each result is a node of its own
                 maker = self.makers[self._stored[key].buffer]

@@ -129,8 +129,11 @@ class Batches:
                 for stage in entry.plan.phases
                 if stage in ready
             ]
-            for number in range(max((len(phases) for *_, phases in members), default=0)):
-                now = [(*member[:3], member[3][number]) for member in members if number < len(member[3])]
+            last = max((len(phases) for *_, phases in members), default=0) - 1
+            for number in range(last + 1):
+                # All write together, once the round's calls are over.
+                due = members if number == last else [member for member in members if number < len(member[3]) - 1]
+                now = [(*member[:3], member[3][-1 if number == last else number]) for member in due]
                 for depth in range(max(len(phase.before) for *_, phase in now)):
                     yield _turn([(t, entry, phase.before[depth]) for t, _, entry, phase in now if phase.before[depth:]])
                 calls: dict[int, LibraryCall] = {}
