@@ -18,6 +18,7 @@ nav:
       - migrating.md
   - Your own rule:
       - rules.md
+      - matrices.md
       - debugging.md
   - Reference:
       - api.md

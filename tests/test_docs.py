@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from compiler.test_elementary import ULPS
+from compiler.test_elementary import ULPS, WAVES
 
 from fusedopt import cache, trees
 from fusedopt.language import recorder
@@ -57,5 +57,5 @@ def test_the_stated_limits_and_errors_are_those_of_the_code():
         "MiB in the cache folder": cache.DISK_BYTES / 2**20,
         "Paths that an optimizer keeps for one kind of tensor": paths.MAX_PATHS,
         "Sets of paths that it keeps ready while the same tensors take part": runtime.MAX_PROGRAMS,
-        **{f"`{'**' if name == 'power' else name}`": ulps for name, ulps in ULPS.items()},
+        **{f"`{'**' if name == 'power' else name}`": ulps for name, ulps in (ULPS | WAVES).items()},
     }
