@@ -24,6 +24,7 @@ from ..runtime.report import Report
 from ..runtime.runtime import Runtime
 from ..runtime.tensors import Tensor
 from .backend import TorchBackend
+from .backward import Backward
 from .distributed import Disagreement, Peers, is_dtensor, local_of
 from .keys import for_one_step
 from .members import Member, kind_of
@@ -44,6 +45,7 @@ class Setup:
     options: Options
     max_grad_norm: float | None
     merged: dict[Any, int] = field(default_factory=dict)  # parameters whose first axes kernels see as one
+    in_backward: bool = False
 
 
 class Outdated(Exception):
@@ -166,9 +168,9 @@ class Binding:
     def gradients(self) -> list[Any]:
         return list(map(_grad, self._params))
 
-    def step(self, scale: float, shows: bool, hyper: Mapping[str, Any] | None = None) -> Report:
+    def step(self, scale: float, shows: bool, hyper: Mapping[str, Any], part: Backward | None) -> Report:
         """With `shows`, state that comes into use is put in `optimizer.state` at once. May raise `Outdated`."""
-        grads = self.gradients()
+        grads = part.gradients(self._params) if part else self.gradients()
         if hyper:
             hyper = _plain(for_one_step(hyper, {name for own in self._defaults for name in own}, self.members))
         if self.unusual and not self._convert_unusual(grads):
@@ -176,7 +178,7 @@ class Binding:
         if self.peers and self._stand_ins:
             with contextlib.suppress(Disagreement):
                 if self._has_caught_up:
-                    return self._step(grads, scale, shows, hyper)
+                    return self._step(grads, scale, shows, hyper, part)
                 if not self.peers.vote(["catch up"]):
                     return SKIPPED
             # After a load or a new group, a rank may lack what others know from the tensors that they step.
@@ -184,7 +186,7 @@ class Binding:
             self.peers.has_voted = False
             self.mirror.catch_up(progress)
             self._has_caught_up = True
-        return self._step(grads, scale, shows, hyper)
+        return self._step(grads, scale, shows, hyper, part)
 
     def _convert_unusual(self, grads: list[Any]) -> bool:
         """Make them real, local and dense. Returns whether the step goes on."""
@@ -203,9 +205,10 @@ class Binding:
     def _gradient(self, member: Member, grad: Any) -> Any:
         return member.gradient(grad, self._densifies(self._groups[member.tensor.group]))
 
-    def _step(self, grads: list[Any], scale: float, shows: bool, hyper: Mapping[str, Any] | None) -> Report:
+    def _step(self, grads: list[Any], scale: float, shows: bool, hyper: Mapping[str, Any], part: Any) -> Report:
         try:
-            report = self.runtime.step(grads + self._stand_ins, scale, hyper)
+            runtime = self.runtime
+            report = part.apply(runtime, grads) if part else runtime.step(grads + self._stand_ins, scale, hyper)
         finally:
             self.mirror.show_counts()
             if shows and self._starting:

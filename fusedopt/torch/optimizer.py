@@ -17,6 +17,7 @@ from ..runtime.keywords import with_values
 from ..runtime.options import Options
 from ..runtime.report import NOTHING_TO_REPORT, Report
 from . import keys, saving
+from .backward import Backward, refuse_options
 from .binding import SKIPPED, Binding, Groups, Outdated, Setup
 from .distributed import enclosing_zero, is_dtensor
 
@@ -26,7 +27,8 @@ class Optimizer(torch.optim.Optimizer):
 
     Keywords set them. A wrapper's may go by its bare name, here or in a group, if no other has that name.
     A group may name its own `"rule"`. `max_grad_norm` clips all gradients together, in the step, and leaves them as
-    they are. The other options are those of `fusedopt.Optimizer`.
+    they are. With `in_backward`, gradients are applied and freed during `backward()`, and `step()` ends the step.
+    The other options are those of `fusedopt.Optimizer`.
     """
 
     report: Report = NOTHING_TO_REPORT  # of the latest step
@@ -45,6 +47,7 @@ class Optimizer(torch.optim.Optimizer):
         skip_nonfinite: bool = False,
         max_grad_norm: float | None = None,
         seed: int = 0,
+        in_backward: bool = False,
         **hyper: Any,
     ) -> None:
         state_dtype = _dtype_name(state_dtype)
@@ -52,9 +55,12 @@ class Optimizer(torch.optim.Optimizer):
         if max_grad_norm is not None and (isinstance(max_grad_norm, bool) or not float(max_grad_norm) > 0):
             raise ValueError(f"max_grad_norm must be above 0, or None for no clipping, not {max_grad_norm!r}.")
         self._setup = Setup(with_values(rule, hyper), options, None if max_grad_norm is None else float(max_grad_norm))
+        self._setup.in_backward = bool(in_backward)
         self._prepare(enclosing_zero())
         self._add_groups(params)
         keys.check_overridden(self.defaults, self.param_groups)
+        if in_backward:
+            refuse_options(max_grad_norm, skip_nonfinite, self._zero())
         self._is_made = True
         self._check_groups(self.param_groups)
 
@@ -63,6 +69,7 @@ class Optimizer(torch.optim.Optimizer):
         self._steps = steps  # until there is a runtime to count them
         self._lock = new_lock()
         self._binding: Binding | None = None
+        self._backward = Backward(self._bound, self._take) if self._setup.in_backward else None
         self._listed: set[int] = set()  # the `id` of each parameter that has been added
         self._is_made = self._is_evaluating = self._is_state_out = False
 
@@ -87,7 +94,8 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch. If the group is refused, nothing changes."""
         if isinstance(param_group, dict):
-            for name, own in (vars(self._setup.options) | {"max_grad_norm": self._setup.max_grad_norm}).items():
+            whole = {"max_grad_norm": self._setup.max_grad_norm, "in_backward": self._setup.in_backward}
+            for name, own in (vars(self._setup.options) | whole).items():
                 if name not in self.defaults and _dtype_name(param_group.get(name, own)) != own:
                     raise ValueError(f"{name} holds for the whole optimizer, so a group cannot set it.")
             hyper = hyperparameters_of(param_group.get("rule", self._setup.rule))
@@ -125,10 +133,13 @@ class Optimizer(torch.optim.Optimizer):
         is_plain = not any(is_per_tensor(value) for value in values) and not any(map(is_dtensor, groups[0]["params"]))
         if self._binding and is_plain and not self._zero():
             first = len(self._listed) - len(groups[0]["params"])
-            alone = Binding(self._setup, groups, {}, None, self._binding, self._densifies, first).runtime
-            alone.paths_of(alone.look_ahead())
+            runtime = Binding(self._setup, groups, {}, None, self._binding, self._densifies, first).runtime
+            runtime.paths_of(runtime.look_ahead())
         else:
-            self._bound()
+            runtime = self._bound().runtime
+        if self._backward:
+            self._backward.check(runtime)
+            self._backward.watch(_params_in(groups))
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None, **hyper: Any) -> Any:
@@ -136,6 +147,22 @@ class Optimizer(torch.optim.Optimizer):
 
         `hyper` holds for this step only. A value for each element is a dict from parameter, or from name, to tensor.
         """
+        if not self._backward:
+            return self._take(closure, hyper)
+        # Outside the lock: the backward pass of a device runs on another thread, which takes it.
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        # `GradScaler` takes these back only after a step that has not raised.
+        scaling = [vars(self).pop(name, None) for name in ("found_inf", "grad_scale")]
+        self._backward.finish(_params_in(self.param_groups), scaling[0] is not None, hyper)
+        return loss
+
+    def accumulating(self) -> contextlib.AbstractContextManager[None]:
+        """Within the block `backward()` only adds to `.grad`, as it always does without `in_backward`."""
+        return self._backward.accumulating() if self._backward else contextlib.nullcontext()
+
+    def _take(self, closure: Callable[[], Any] | None, hyper: Mapping[str, Any], part: Backward | None = None) -> Any:
+        """A whole step, or the `part` of one that a backward pass has ready."""
         with self._lock:
             peers = self._binding and self._binding.peers
             if peers:
@@ -145,7 +172,7 @@ class Optimizer(torch.optim.Optimizer):
                 if closure is not None:
                     with torch.enable_grad():
                         loss = closure()
-                self.report = self._step(hyper)
+                self.report = self._step(hyper, part)
                 return loss
             except Exception:
                 peers = self._binding and self._binding.peers
@@ -153,7 +180,7 @@ class Optimizer(torch.optim.Optimizer):
                     peers.vote(failed=True)
                 raise
 
-    def _step(self, hyper: Mapping[str, Any]) -> Report:
+    def _step(self, hyper: Mapping[str, Any], part: Backward | None) -> Report:
         if self._is_evaluating:
             raise RuntimeError(
                 "cannot step inside `with opt.evaluating()`. Leave the block first. Nothing was updated."
@@ -169,9 +196,9 @@ class Optimizer(torch.optim.Optimizer):
         else:
             binding = self._bound(anew=True)
         try:
-            return self._suited(binding).step(scale, self._is_state_out, hyper)
+            return self._suited(binding).step(scale, self._is_state_out, hyper, part)
         except Outdated:
-            return self._suited(self._bound(anew=True)).step(scale, self._is_state_out, hyper)
+            return self._suited(self._bound(anew=True)).step(scale, self._is_state_out, hyper, part)
 
     def _suited(self, binding: Binding) -> Binding:
         """The binding for the gradients that the parameters have, some of which may be sparse or complex."""
@@ -314,10 +341,17 @@ class Optimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_setup" not in state:  # torch's `load_state_dict` ends here
             return self._load(state["state"], state["param_groups"])
+        self._setup = state["_setup"]
         self._prepare(None, state["_steps"])
         torch.optim.Optimizer.__setstate__(self, state)
-        self._listed = {id(param) for group in self.param_groups for param in group["params"]}
+        self._listed = set(map(id, _params_in(self.param_groups)))
         self._is_made = self._is_state_out = True
+        if self._backward:
+            self._backward.watch(_params_in(self.param_groups))
+
+
+def _params_in(groups: Groups) -> list[torch.Tensor]:
+    return [param for group in groups for param in group["params"]]
 
 
 def _dtype_name(value: Any) -> Any:

@@ -1,0 +1,239 @@
+"""`in_backward=True` gives the weights of an ordinary step, holds few gradients, and refuses what it cannot do."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from pytorch.twins import noise, through_a_file
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fusedopt as fo
+import fusedopt.torch as ft
+from fusedopt.torch import backward
+
+WIDTH = 64
+
+
+@pytest.fixture(autouse=True)
+def small_buckets(monkeypatch):
+    monkeypatch.setattr(backward, "BUCKET_BYTES", 2 * WIDTH * WIDTH * 2)
+
+
+class Net(nn.Module):
+    """Its first and last layers are tied, and one layer is never used."""
+
+    def __init__(self, reentrant=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(6))
+        self.layers[-1].weight = self.layers[0].weight
+        self.unused, self.reentrant = nn.Linear(2, 2), reentrant
+
+    def forward(self, x):
+        for layer in self.layers:
+
+            def block(x, layer=layer):
+                return layer(x).tanh()
+
+            x = block(x) if self.reentrant is None else checkpoint(block, x, use_reentrant=self.reentrant)
+        return x.float().square().mean()
+
+
+def run_backward(model, seed=0):
+    model(noise((4, WIDTH), seed, model.unused.weight.dtype).requires_grad_()).backward()
+
+
+def train(model, optimizer, steps=3, batches=1, first=0, scheduler=None):
+    for step in range(first, first + steps):
+        optimizer.zero_grad()
+        with optimizer.accumulating():
+            for batch in range(1, batches):
+                run_backward(model, 100 * batch + step)
+        run_backward(model, step)
+        optimizer.step()
+        if scheduler:
+            scheduler.step()
+
+
+def assert_equal(a, b):
+    torch.testing.assert_close(a, b, rtol=0, atol=0)
+
+
+def muon_and_adamw(params, **options):
+    params = list(params)
+    matrices = {"params": [p for p in params if p.ndim == 2], "rule": fo.rules.muon()}
+    return ft.Optimizer([matrices, {"params": [p for p in params if p.ndim < 2]}], fo.rules.adamw(), **options)
+
+
+MAKERS = {
+    "AdamW": ft.AdamW,
+    "narrow": lambda p, **more: ft.AdamW(p, lr=0.01, rounding="stochastic", state_dtype="int8", **more),
+    "Adafactor": ft.Adafactor,
+    "scheduled": lambda p, **more: ft.Optimizer(p, fo.rules.ema(fo.rules.lion(lr=lambda t: 0.01 / (1 + t))), **more),
+    "Muon": muon_and_adamw,
+}
+
+
+@pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.parametrize(("batches", "reentrant"), [(1, None), (3, False)])
+def test_the_bits_are_those_of_an_ordinary_step(name, batches, reentrant):
+    outcomes = []
+    for in_backward in (False, True):
+        model = Net(reentrant).to(torch.bfloat16 if name == "narrow" else torch.float32)
+        optimizer = MAKERS[name](model.parameters(), in_backward=in_backward)
+        scheduler = None if name == "scheduled" else torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        train(model, optimizer, 4, batches, scheduler=scheduler)
+        outcomes.append((model.state_dict(), optimizer.state_dict()["state"]))
+    assert_equal(*outcomes)
+    assert all(param.grad is None for param in model.parameters())
+
+
+def test_no_more_than_a_bucket_and_one_gradient_are_alive_at_once():
+    model, alive, peak = Net(), [], []
+    model.layers[-1].weight = nn.Parameter(model.layers[0].weight.detach().clone())
+
+    def count(param):
+        alive.append(weakref.ref(param.grad.untyped_storage()))
+        peak.append(sum(storage.nbytes() for storage in (ref() for ref in alive) if storage is not None))
+
+    for param in model.parameters():
+        param.register_post_accumulate_grad_hook(count)
+    train(model, ft.AdamW(model.parameters(), in_backward=True), 2)
+    assert WIDTH * WIDTH * 4 <= max(peak) <= backward.BUCKET_BYTES + WIDTH * WIDTH * 4
+
+
+def test_reports_cover_the_whole_step():
+    @fo.rule
+    def telling(p, g, s, *, lr=0.5):
+        s.report("values", g * 0 + 1)
+        s.report("lr", lr)
+        return p - lr * g
+
+    model = Net()
+    train(model, optimizer := ft.Optimizer(model.parameters(), telling, in_backward=True), 2)
+    assert dict(optimizer.report) == {"values": sum(p.numel() for p in model.layers.parameters()), "lr": 0.5}
+
+
+@pytest.mark.parametrize("how", ["closure", "copy", "resume", "unfreeze", "new group", "newer optimizer"])
+def test_what_scripts_do_between_steps(how):
+    outcomes = []
+    for in_backward in (False, True):
+        model = Net()
+        model.layers[2].requires_grad_(how != "unfreeze")
+        extra = list(model.layers[3].parameters()) if how == "new group" else []
+        listed = [p for p in model.parameters() if all(p is not other for other in extra)]
+        old = optimizer = ft.AdamW(listed, in_backward=in_backward)
+        train(model, optimizer, 2)
+        model.requires_grad_()
+        if how == "copy":
+            model, optimizer = copy.deepcopy((model, optimizer))
+        elif how in ("resume", "newer optimizer"):
+            optimizer = ft.AdamW(model.parameters(), in_backward=in_backward)
+            if how == "resume":
+                optimizer.load_state_dict(through_a_file(old.state_dict()))
+        elif extra:
+            optimizer.add_param_group({"params": extra})
+        optimizer.zero_grad()
+        optimizer.step(lambda model=model: run_backward(model, 7))
+        optimizer.zero_grad()
+        run_backward(model, 8)
+        assert (model.layers[2].weight.grad is None) == (model.layers[3].weight.grad is None) == in_backward
+        optimizer.step()
+        outcomes.append(model.state_dict())
+    assert_equal(*outcomes)
+
+
+def test_a_dropped_optimizer_leaves_the_gradients_alone():
+    model = Net()
+    train(model, ft.AdamW(model.parameters(), in_backward=True), 1)
+    gc.collect()
+    before = copy.deepcopy(model.state_dict())
+    run_backward(model)
+    assert_equal(model.state_dict(), before)
+    assert all(param.grad is not None for param in model.layers.parameters())
+    assert not torch.nn.modules.module._global_forward_pre_hooks
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rule": fo.rules.sgd(), "max_grad_norm": 1.0},
+        {"rule": fo.rules.sgd(), "skip_nonfinite": True},
+        {"rule": fo.rules.prodigy()},
+        {"rule": fo.rules.accumulate(fo.rules.clip_by_global_norm(fo.rules.sgd()), k=4)},
+    ],
+    ids=["max_grad_norm", "skip_nonfinite", "prodigy", "held back"],
+)
+def test_what_needs_all_gradients_is_refused_at_construction(options):
+    model = Net()
+    with pytest.raises(ValueError, match="in_backward cannot be used with"):
+        ft.Optimizer(model.parameters(), in_backward=True, **options)
+    optimizer = ft.Optimizer(model.layers.parameters(), fo.rules.sgd(), in_backward=True)
+    if len(options) == 1:
+        with pytest.raises(ValueError, match="in_backward cannot be used with"):
+            optimizer.add_param_group({"params": model.unused.parameters()} | options)
+        assert len(optimizer.param_groups) == 1
+
+
+def twice(model, optimizer):
+    run_backward(model), run_backward(model)
+
+
+def reentrant(model, optimizer):
+    model.reentrant = True
+    run_backward(model)
+
+
+def by_hand(model, optimizer):
+    run_backward(model)
+    model.layers[4].weight.grad = torch.ones(WIDTH, WIDTH)
+    optimizer.step()
+
+
+def scheduled_early(model, optimizer):
+    run_backward(model)
+    optimizer.param_groups[0]["lr"] /= 2
+    optimizer.step()
+
+
+def for_one_step(model, optimizer):
+    run_backward(model)
+    optimizer.step(lr=0.3)
+
+
+def scaled(model, optimizer):
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(model(noise((4, WIDTH), 0))).backward()
+    scaler.step(optimizer)
+
+
+@pytest.mark.parametrize("bucket", [1, 2**30])
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (twice, "in_backward.*second gradient"),
+        (reentrant, "in_backward.*second gradient"),
+        (scheduled_early, "in_backward, lr cannot change"),
+        (for_one_step, "in_backward, lr cannot change"),
+        (scaled, "in_backward cannot be used with GradScaler"),
+    ],
+)
+def test_misuse_is_refused_whatever_the_bucket_and_training_can_go_on(misuse, message, bucket, monkeypatch):
+    monkeypatch.setattr(backward, "BUCKET_BYTES", bucket)
+    model = Net()
+    optimizer = ft.AdamW(model.parameters(), in_backward=True)
+    with pytest.raises(RuntimeError, match=message):
+        misuse(model, optimizer)
+    assert all(own["step"] <= 1 for own in optimizer.state.values())
+    before, model.reentrant = model.layers[1].weight.clone(), None
+    train(model, optimizer, 1)
+    assert not torch.equal(model.layers[1].weight, before)
+
+
+def test_a_gradient_that_is_set_by_hand_after_its_step_is_refused():
+    model = Net()
+    with pytest.raises(RuntimeError, match=r'in_backward, "layers.4.weight" got a second gradient'):
+        by_hand(model, ft.AdamW(model.named_parameters(), in_backward=True))
