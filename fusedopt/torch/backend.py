@@ -8,7 +8,7 @@ from ..backends.llvm import LlvmBackend
 from ..backends.overlap import reach
 from ..backends.protocol import ITEMSIZE, Matcher, Unusable, View
 from ..backends.routines import Routines
-from .matcher import TensorMatcher
+from .matcher import tensor_matcher
 from .routines import TorchRoutines, is_cpu_fast_in_bfloat16
 
 _DTYPES = {getattr(torch, name): name for name in ITEMSIZE}
@@ -71,7 +71,7 @@ class TorchBackend(LlvmBackend):
         return as_array(array) if isinstance(array, torch.Tensor) else super().fetch(array)
 
     def matcher(self, count: int, pairs: int) -> Matcher:
-        return TensorMatcher(count, pairs)
+        return tensor_matcher(count, pairs)
 
 
 class Unfetched:

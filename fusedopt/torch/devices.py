@@ -16,7 +16,7 @@ from ..backends.protocol import Backend, Matcher, Unusable, View
 from ..backends.routines import Routines
 from . import cuda
 from .backend import TorchBackend, Unfetched, as_array, as_tensor, view_of
-from .matcher import TensorMatcher
+from .matcher import tensor_matcher
 from .routines import TorchRoutines
 
 
@@ -80,7 +80,7 @@ class TorchCudaBackend(CudaBackend):
         return super().view(array)
 
     def matcher(self, count: int, pairs: int) -> Matcher:
-        return TensorMatcher(count, pairs)
+        return tensor_matcher(count, pairs)
 
     def allocate_state(self, sizes: Sequence[int]) -> list[View]:
         if not self._offload:

@@ -1,4 +1,6 @@
-"""The native check of a step's tensors, one field at a time."""
+"""The quick checks of a step's tensors, one field at a time."""
+
+import weakref
 
 import pytest
 import torch
@@ -12,14 +14,23 @@ def base(shape=(4, 4)):
     return torch.zeros(shape, dtype=torch.float16)
 
 
-def matcher_for(arrays):
-    where = backend.TorchBackend()
-    match = where.matcher(len(arrays), 0)
-    for place, array in enumerate(arrays):
-        if array is not None:
-            match.expect(place, array, where.view(array))
-    assert [match(arrays) for _ in range(4)][-1] is False, "this torch's objects are laid out as expected"
-    return match
+@pytest.fixture(params=["TensorMatcher", "GuardMatcher"])
+def matcher_for(request, monkeypatch):
+    """The second is for a torch whose objects are laid out in another way."""
+
+    def make(arrays, pairs=0):
+        where = backend.TorchBackend()
+        match = where.matcher(len(arrays), pairs)
+        assert type(match).__name__ == request.param
+        for place, array in enumerate(arrays):
+            if array is not None:
+                match.expect(place, array, where.view(array))
+        assert [match(arrays) for _ in range(4)][-1] is False
+        return match
+
+    if request.param == "GuardMatcher":
+        monkeypatch.setattr(matcher, "_layout", lambda: None)
+    return make
 
 
 def shrunk():
@@ -28,7 +39,7 @@ def shrunk():
     return tensor
 
 
-def test_new_addresses_are_stored():
+def test_new_addresses_are_stored(matcher_for):
     arrays = [base(), None, base((0, 3)), base(()), base((1, 2, 1, 2, 1, 2, 3))]
     match = matcher_for(arrays)
     arrays[0], arrays[4] = torch.zeros(20, dtype=torch.float16)[4:].view(4, 4), arrays[4].clone()
@@ -46,17 +57,49 @@ OTHERS = {
     "sparse": lambda: base().to_sparse(),
     "negated": lambda: torch._neg_view(base()),
     "a byte short": shrunk,
+    "a subclass": lambda: base().as_subclass(type("Other", (torch.Tensor,), {})),
 }
 
 
 @pytest.mark.parametrize("other", OTHERS)
-def test_any_other_difference_is_seen(other):
+def test_any_other_difference_is_seen(matcher_for, other):
     match = matcher_for([None, base()])
     assert match([None, OTHERS[other]()])
     assert match.positions.tolist() == [ABSENT, UNSEEN]
 
 
-def test_a_torch_of_unknown_layout_is_checked_from_python(monkeypatch):
+def test_a_storage_that_is_freed_under_the_same_tensor_is_seen_at_each_step(matcher_for):
+    arrays = [base(), base()]
+    match = matcher_for(arrays)
+    arrays[1].untyped_storage().resize_(0)
+    assert (match(arrays), match(arrays)) == (True, True)
+    assert match.positions.tolist() == [arrays[0].data_ptr(), UNSEEN]
+
+
+def test_a_parameter_is_absent_with_its_gradient_and_no_tensor_is_kept(matcher_for):
+    arrays = [base(), base(), base(), base(), base()]
+    match, dropped = matcher_for(arrays, pairs=2), weakref.ref(arrays[0])
+    arrays[0] = None
+    match.forget(4)
+    assert match(arrays) and dropped() is None
+    assert match.positions.tolist() == [ABSENT, arrays[1].data_ptr(), ABSENT, arrays[3].data_ptr(), UNSEEN]
+
+
+@pytest.mark.parametrize("has_guards", [True, False])
+def test_a_torch_of_unknown_layout_steps_alike_under_autocast_too(monkeypatch, has_guards):
     monkeypatch.setattr(matcher, "_layout", lambda: None)
-    monkeypatch.setattr(matcher, "_function", matcher._function.__wrapped__)
-    assert_alike(*(run(optimizer, 5) for optimizer in twins()))
+    monkeypatch.setattr(matcher, "_has_guards", lambda: has_guards)
+    pair = [run(optimizer, 4) for optimizer in twins()]
+    with torch.autocast("cpu"):
+        assert_alike(*(run(optimizer, 2, 4) for optimizer in pair))
+
+
+@pytest.mark.parametrize("lacking", ["_neg_view", "_C._dispatch_keys"])
+def test_a_private_function_that_is_gone_is_an_unknown_layout(monkeypatch, lacking):
+    monkeypatch.delattr(f"torch.{lacking}")
+    assert matcher._layout.__wrapped__() is None
+
+
+def test_guards_that_miss_a_difference_are_not_used(monkeypatch):
+    monkeypatch.setattr(matcher, "_guard", lambda like: lambda other: other is not None and other.shape == like.shape)
+    assert not matcher._has_guards.__wrapped__()
