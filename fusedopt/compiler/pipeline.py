@@ -139,9 +139,8 @@ class Plan:
             if parts and layout.pattern.steps[body.operands.index(operand)][-1] != 0:  # added to in memory
                 self.jobs.append(utility_job(target, FILL, ("fill", kind), (parts * kept,), offset))
             self.jobs += totalling(target, kind, parts, kept, offset)
-            self.sums[stage] += [Sum(kind, node, kept, offset)] * bool(
-                kept and shard.reduced(stage.extent, node.extent)
-            )
+            if shard.reduced(stage.extent, node.extent) and 0 not in domain(node.extent, shard.shape):
+                self.sums[stage].append(Sum(kind, node, kept, offset))
         if layout.tiles:
             looped = _loops(body, layout)
             offsets = [self._offset(operand.name) for operand in looped.streams]

@@ -32,7 +32,7 @@ class Arrays:
         self._layouts: list[Hashable] = [None] * len(self._written)
         self._reaches = np.zeros((2, len(self._written)), np.int64)
         self._indexes: dict[tuple[int, int], Index] = {}
-        self._presence, self._is_checked = b"", False
+        self._presence, self._is_checked, self._used = b"", False, np.zeros(0, np.intp)
         self.views: list[View | None] = [None] * len(self._written)  # only their layouts are kept up to date
         self.positions = self._matcher.positions
         self.moves = 0  # grows whenever a position changes

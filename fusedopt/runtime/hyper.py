@@ -43,6 +43,7 @@ class Group:
         self.label, self.tensors, self.layers = label, tensors, layers_of(rule)
         self.rule = tuple([layer.definition for layer in self.layers])  # equal for groups that differ only in values
         self.title = title_of(self.layers)
+        self.absent: list[str] = []  # parameters that are not tensors yet, but that a pattern may name
         self.given = {name: _frozen(name, v) for name, v in (hyperparameters_of(rule) | dict(given or {})).items()}
 
 
@@ -107,7 +108,8 @@ def first_matches(patterns: Sequence[str], names: Sequence[str], what: str) -> l
 
 class Hyperparameters:
     def __init__(self, groups: list[Group], tensors: list[Tensor]) -> None:
-        self._groups, self._names = groups, [tensor.name for tensor in tensors]
+        self._groups, self._count = groups, len(tensors)
+        self._names = [tensor.name for tensor in tensors] + [name for group in groups for name in group.absent]
         self.settings = self._settings({})
 
     def changed(self, changes: Mapping[str, Any]) -> Settings:
@@ -137,7 +139,7 @@ class Hyperparameters:
             group.given.update(own)
 
     def _settings(self, changes: Changes) -> Settings:
-        values, rows, spans, varying = list[Values](), [0] * len(self._names), {}, set[str]()
+        values, rows, spans, varying = list[Values](), [0] * self._count, {}, set[str]()
         arrays: dict[tuple[int, str], Any] = {}
         matches = functools.cache(lambda patterns, name: first_matches(patterns, self._names, name))
         for group in self._groups:

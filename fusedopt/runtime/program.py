@@ -28,9 +28,9 @@ class Total(NamedTuple):
 
     kind: str  # "add" or "max"
     size: int
-    places: list[tuple[Table, int]]  # on each of this process's devices: its offset in scratch
+    places: list[tuple[Table, int]]  # of this process's parts: a device and an offset in scratch. Each gets the whole.
     tensor: Tensor | None  # None for the model's
-    axes: tuple[int, ...] = ()  # the tensor's split axes that it reduces
+    across: list[tuple[int, ...] | None]  # for each place: the groups of processes that have the rest, or None for all
     is_split: bool = True  # whether other processes have parts, and not the same value
 
     @property
@@ -149,9 +149,9 @@ class Program:
                 if each.node.extent == MODEL:
                     parts.setdefault(model_key(each.node), []).append((stage, table, entry, each))
                 else:
-                    axes = entry.tensor.shard.reduced(stage.extent, each.node.extent)
+                    across = entry.tensor.shard.across(stage.extent, each.node.extent)
                     place = table, table.own[entry] + each.offset
-                    totals.append(Total(each.kind, each.size, [place], entry.tensor, axes))
+                    totals.append(Total(each.kind, each.size, [place], entry.tensor, [across]))
         totals.sort(key=lambda total: total.tensor.index if total.tensor else 0)
         totals += [self._total(calls, key, parts[key]) for key in finished]
         self.instructions += [calls[key] for key in sorted(calls, key=lambda key: key[0])]
@@ -161,27 +161,32 @@ class Program:
     def _total(
         self, calls: dict[Any, KernelCall], key: Hashable, parts: list[tuple[Stage, Table, Entry, Sum]]
     ) -> Total:
-        """Lay the partial results of a total of the model side by side on each device, and add them up."""
-        kind, places = parts[0][3].kind, []
+        """Lay the partial results of a total of the model side by side, and add up those that are split alike."""
+        kind = parts[0][3].kind
+        total = Total(kind, 1, [], None, [], any(stage.extent != MODEL for stage, *_ in parts))
+        may_repeat = kind == "max" or key == NONFINITE  # a part that is counted twice changes nothing
         first = next((entry for stage, _, entry, _ in parts if stage.extent == MODEL), None)
         # In the order of the tensors: any order that depends on history would let a load change the last bit.
         parts = sorted(parts, key=lambda part: -1 if part[0].extent == MODEL else part[2].index)
         for table in self._tables.values():
-            word, counted, size = ITEMSIZE[table.backend.target.wide], [], 0
+            word, alike = ITEMSIZE[table.backend.target.wide], dict[tuple[int, ...], list[tuple[Entry, Sum]]]()
             for stage, _, entry, each in (part for part in parts if part[1] is table):
-                # A value that many tensors or processes hold alike is counted once.
                 extent = ELEMENT if isinstance(stage, Pass) and stage.shape else stage.extent
+                # A value that many tensors hold alike is counted once.
                 if entry is first if extent == MODEL else entry.tensor.shard.counts(extent):
-                    counted.append(((entry, each.node), size * word))
-                    size += each.size
+                    alike.setdefault(() if may_repeat else entry.tensor.shard.across(extent), []).append((entry, each))
                 else:
                     table.parts[entry, each.node] = table.reserve(each.size * word)
-            offset = table.totals[key] = table.reserve(max(size, 1) * word)
-            table.parts.update((part, offset + at) for part, at in counted)
-            places.append((table, offset))
-            for job in totalling(table.backend.target, kind, size, 1, offset):
-                _add(calls, table, job)
-        return Total(kind, 1, places, None, is_split=any(stage.extent != MODEL for stage, *_ in parts))
+            for across, own in alike.items() or [((), [])]:
+                *starts, size = itertools.accumulate((each.size for _, each in own), initial=0)
+                offset = table.totals[key] = table.reserve(max(size, 1) * word)
+                for (entry, each), start in zip(own, starts, strict=True):
+                    table.parts[entry, each.node] = offset + start * word
+                total.places.append((table, offset))
+                total.across.append(None if may_repeat else across)
+                for job in totalling(table.backend.target, kind, size, 1, offset):
+                    _add(calls, table, job)
+        return total
 
     def _moves(self, counts: Counts) -> Counts:
         moves = Counts(*counts.by_tensor.shape)

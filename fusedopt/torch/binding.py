@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from .. import inspection
-from ..backends.protocol import Unusable
 from ..compiler.shard import Shard
 from ..inspection.words import MOST_ITEMS, Verdict, paragraphs, section, some
 from ..language.rule import Rule, as_rule
@@ -25,9 +24,10 @@ from ..runtime.runtime import Runtime
 from ..runtime.tensors import Tensor
 from .backend import TorchBackend
 from .backward import Backward
-from .distributed import Disagreement, Peers, is_dtensor, local_of
+from .distributed import FSDP1, Disagreement, Peers, is_cut_by_fsdp1
 from .keys import for_one_step
-from .members import Member, kind_of
+from .members import Idle, Member, kind_of
+from .meshes import is_dtensor, is_elsewhere, local_of
 from .mirror import Mirror
 
 Groups = Sequence[dict[str, Any]]
@@ -74,19 +74,25 @@ class Binding:
         self._rules = [group.get("rule") for group in groups]
         self._backend: TorchBackend = earlier._backend if earlier else TorchBackend()
         names = _names(zero.param_groups if zero else groups, first)
-        try:
-            self.peers = Peers(zero.process_group) if zero else Peers.sharing(itertools.chain(*self._listed))
-        except Unusable as error:
-            raise error.kind(f"a parameter {error}") from None
-        owner = bool(zero) or not self.peers or self.peers.is_first
+        self.peers = Peers([zero.process_group], True) if zero else Peers.sharing(itertools.chain(*self._listed))
         self.members: list[Member] = []
+        self.idle: list[Idle] = []
         for group, params in enumerate(self._listed):
-            # torch lets frozen integer parameters through, as they can have no gradient.
-            for param in (p for p in params if p.is_floating_point() or p.is_complex() or p.grad is not None):
+            for param in params:
                 name, merged = names[id(param)].pop(0), setup.merged.get(param, 1) if setup.merged else 1
-                self.members.append(Member(len(self.members), name, param, group, self._backend, owner, merged))
+                if is_elsewhere(param):
+                    continue
+                try:
+                    self.members.append(
+                        Member(len(self.members), name, param, group, self._backend, self.peers, merged)
+                    )
+                except (TypeError, ValueError):
+                    if param.grad is not None:
+                        raise
+                    self.idle.append(Idle(name, param, group, kind_of(param)))
         self.unusual = [member for member in self.members if not member.is_plain]
         self._params = [member.param for member in self.members]
+        self._is_cut = is_cut_by_fsdp1(self._params)
         self._start_runtime(setup, zero, earlier)
         self.mirror = Mirror(self.runtime, self.members, state, setup.max_grad_norm is not None)
         self._starting: list[int] = []  # the tensors whose state the latest step may have brought into use
@@ -113,6 +119,8 @@ class Binding:
         ]
         for tensor in tensors:
             groups[tensor.group].tensors.append(tensor)
+        for idle in self.idle:
+            groups[idle.group].absent.append(idle.name)
         # Through a proxy, so that dropping the optimizer frees its state at once.
         self.runtime: Runtime = Runtime(
             self._backend,
@@ -136,7 +144,7 @@ class Binding:
 
     def has_same_kinds(self) -> bool:
         """Whether the parameters still have their dtypes, shapes and placements."""
-        return all(kind_of(member.param) == member.kind for member in self.members)
+        return all(kind_of(each.param) == each.kind for each in (*self.members, *self.idle))
 
     def follow(self, groups: Groups) -> None:
         """Take up the hyperparameters, which schedulers replace or write in place, and torch's number of threads."""
@@ -171,8 +179,12 @@ class Binding:
     def step(self, scale: float, shows: bool, hyper: Mapping[str, Any], part: Backward | None) -> Report:
         """With `shows`, state that comes into use is put in `optimizer.state` at once. May raise `Outdated`."""
         grads = part.gradients(self._params) if part else self.gradients()
+        if self.idle and any(idle.param.grad is not None for idle in self.idle):
+            raise Outdated
         if hyper:
-            hyper = _plain(for_one_step(hyper, {name for own in self._defaults for name in own}, self.members))
+            hyper = _plain(
+                for_one_step(hyper, {name for own in self._defaults for name in own}, [*self.members, *self.idle])
+            )
         if self.unusual and not self._convert_unusual(grads):
             return SKIPPED
         if self.peers and self._stand_ins:
@@ -239,7 +251,7 @@ class Binding:
             if role < 2 and i < len(self.members) and (member := self.members[i]).is_plain:
                 if role and kind_of(member.param) != member.kind:
                     raise Outdated
-                if not role and arrays[i].is_sparse:
+                if not role and (arrays[i].is_sparse or arrays[i].is_neg()):
                     arrays[i] = self._gradient(member, arrays[i])
 
     def load_state(self, paths: Mapping[Tensor, Path]) -> None:
@@ -247,8 +259,12 @@ class Binding:
 
     def agree(self, program: Program) -> bool:
         self._starting = [entry.index for entry in program.unstarted]
+        if self._is_cut and any(table.totals for table in program.tables):
+            raise RuntimeError(FSDP1)
+        if not (peers := self.peers):
+            return True
         exchanges = (each.totals for each in program.instructions if isinstance(each, Exchange))
-        return not self.peers or self.peers.vote([[(t.kind, t.size) for t in totals] for totals in exchanges])
+        return peers.vote([list(map(peers.outline, totals)) for totals in exchanges])
 
     @property
     def combine(self) -> Callable[[list[Total]], None] | None:

@@ -1,5 +1,6 @@
 """The processes that hold the rest of a model, and what they must tell each other in a step."""
 
+import contextlib
 import inspect
 import sys
 import zlib
@@ -13,65 +14,53 @@ import torch.distributed as dist
 from ..backends.protocol import Unusable
 from ..compiler.shard import Shard
 from ..runtime.program import Total
+from .meshes import block_of, is_dtensor, splits_of
 
 Exchanges = Sequence[object]  # what a rank will exchange in a step, in terms whose `repr` is the same on all
 
 
-def is_dtensor(value: object) -> bool:
-    """Without importing the class, which is slow, and which no tensor can have until someone has."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
-
-
-def local_of(tensor: Any) -> torch.Tensor:
-    """This rank's part of a `DTensor`, or any other tensor itself."""
-    if not is_dtensor(tensor):
-        return tensor
-    with torch.no_grad():
-        return tensor.to_local()
-
-
-def split_of(param: Any) -> tuple[int, int] | None:
-    """For a `DTensor` that is split: along which dimension of its mesh, and which of its own axes."""
-    from torch.distributed import tensor
-
-    mesh = param.device_mesh
-    splits = [(i, at) for i, at in enumerate(param.placements) if mesh.size(i) > 1 and not at.is_replicate()]
-    if len(splits) > 1 or any(type(at) is not tensor.Shard for _, at in splits):
-        raise Unusable(
-            f"has the placements {param.placements}. fusedopt.torch supports Shard along one dimension of a mesh, "
-            "with Replicate along the others."
-        )
-    return (splits[0][0], splits[0][1].dim) if splits else None
-
-
-def shard_of(param: Any, local: tuple[int, ...], owner: bool) -> Shard:
+def shard_of(param: Any, local: tuple[int, ...], peers: "Peers | None") -> Shard:
     """`local` is the shape that kernels see, which has one more axis if the parameter is complex."""
-    split = split_of(param) if is_dtensor(param) else None
-    if split is None:
-        return Shard(local, (0,) * len(local), (), owner)
-    (dim, axis), mesh = split, param.device_mesh
+    if not (splits := splits_of(param)):
+        return Shard(local, (0,) * len(local), (), True)
+    if not peers or peers.is_partition:
+        raise Unusable("is sharded, so ZeroRedundancyOptimizer cannot give it to one rank. Use one or the other.")
     whole = (*param.shape, *local[param.ndim :])
-    chunk = -(-whole[axis] // mesh.size(dim))
-    start = min(whole[axis], chunk * mesh.get_local_rank(dim))
-    expected = (*whole[:axis], min(chunk, whole[axis] - start), *whole[axis + 1 :])
+    offset, expected = block_of(whole, splits)
     if local != expected:
         raise Unusable(f"has a shard of shape {local} here, but torch.chunk would give this rank {expected}.")
-    return Shard(whole, tuple(start if i == axis else 0 for i in range(len(whole))), (axis,), owner)
+    groups = tuple((split.axis, peers.numbers[split.ranks]) for split in splits)
+    return Shard(whole, offset, tuple(sorted({split.axis for split in splits})), True, groups=groups)
 
 
-def enclosing_zero() -> Any:
-    """The `ZeroRedundancyOptimizer` that is making its local optimizer, if one is.
+def enclosing_zero(params: Iterable[torch.Tensor]) -> Any:
+    """The `ZeroRedundancyOptimizer` whose constructor is making an optimizer for its part, `params`, if one is.
 
     It keeps its process group to itself, and without that a norm of the model would cover one rank's part alone.
     """
     module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
     frame = inspect.currentframe() if module else None
     while module and frame:
-        if frame.f_globals is vars(module) and isinstance(frame.f_locals.get("self"), module.ZeroRedundancyOptimizer):
-            return frame.f_locals["self"]
+        if frame.f_code is module.ZeroRedundancyOptimizer._init_local_optimizer.__code__:
+            zero = frame.f_locals["self"]
+            part = {id(param) for group in zero._partition_parameters()[zero.rank] for param in group["params"]}
+            return zero if part == set(map(id, params)) else None
         frame = frame.f_back
     return None
+
+
+def is_cut_by_fsdp1(params: Iterable[torch.Tensor]) -> bool:
+    """Its shards are plain tensors with one axis, and say nothing of their process group."""
+    marked: list[Any] = [param for param in params if getattr(param, "_fsdp_flattened", False)]
+    if not marked or dist.get_world_size() == 1 or any(param.ndim != 1 for param in marked):
+        return False
+    return any(param.shape != getattr(param, "_unpadded_unsharded_size", None) for param in marked)
+
+
+FSDP1 = (
+    "max_grad_norm, skip_nonfinite and reductions over the model cannot be used under FullyShardedDataParallel, which "
+    "hides the other ranks' shards. Clip with the model's own clip_grad_norm_, or use fully_shard. Nothing was updated."
+)
 
 
 class Disagreement(RuntimeError):
@@ -79,28 +68,36 @@ class Disagreement(RuntimeError):
 
 
 class Peers:
-    """The ranks that together hold one copy of the parameters."""
+    """The ranks that together hold one copy of the parameters: those that its process groups reach, one after another.
 
-    def __init__(self, group: Any) -> None:
-        self.is_first = dist.get_rank(group) == 0
+    All ranks number the groups alike, by the first parameter that is split along each.
+    """
+
+    def __init__(self, groups: Iterable[Any], is_partition: bool = False) -> None:
+        """In a partition, as ZeRO makes, each parameter is whole, and on one rank alone."""
+        by_ranks: dict[tuple[int, ...], Any] = {}
+        for group in dict.fromkeys(groups):
+            by_ranks.setdefault(tuple(dist.get_process_group_ranks(group)), group)
+        self.groups, self.is_partition = list(by_ranks.values()), is_partition
+        self.numbers = {ranks: number for number, ranks in enumerate(by_ranks)}
         self.has_voted = False  # if not, the others will wait for this rank's vote on the step
-        self._group = group
+        self._widest = tuple(n for own, n in self.numbers.items() if not any(set(own) < set(r) for r in by_ranks))
 
     @classmethod
     def sharing(cls, params: Iterable[torch.Tensor]) -> "Peers | None":
-        sharded: list[Any] = list(filter(is_dtensor, params))
-        groups = [p.device_mesh.get_group(split[0]) for p in sharded if (split := split_of(p))]
-        ranks = {tuple(dist.get_process_group_ranks(group)) for group in set(groups)}
-        if len(ranks) > 1:
-            raise ValueError(f"the parameters are sharded over the ranks {sorted(ranks)}. Give each set an optimizer.")
-        return cls(groups[0]) if groups else None
+        groups = []
+        for param in filter(is_dtensor, params):
+            with contextlib.suppress(Unusable):  # it is refused by name, once it has a gradient
+                groups += [split.group for split in splits_of(param)]
+        return cls(groups) if groups else None
 
     def vote(self, exchanges: Exchanges = (), *, skips: bool = False, failed: bool = False) -> bool:
         """Comes before a rank writes or exchanges anything, or leaves the step. Returns whether all go on."""
         self.has_voted = True
         digest = zlib.crc32(repr(exchanges).encode())
         votes = torch.tensor([failed * (dist.get_rank() + 1), skips, digest, -digest], device="cpu")
-        dist.all_reduce(votes, dist.ReduceOp.MAX, self._group)
+        for number in self._widest:
+            dist.all_reduce(votes, dist.ReduceOp.MAX, self.groups[number])
         culprit, any_skips, highest, minus_lowest = votes.tolist()
         if culprit and not failed:
             raise RuntimeError(f"the step failed on rank {culprit - 1}, whose error says why. Nothing was updated.")
@@ -112,23 +109,47 @@ class Peers:
         return not (culprit or any_skips)
 
     def gather(self, own: Any) -> list[Any]:
-        everyones = [None] * dist.get_world_size(self._group)
-        dist.all_gather_object(everyones, own, self._group)
+        """Within a partition."""
+        (group,) = self.groups
+        everyones = [None] * dist.get_world_size(group)
+        dist.all_gather_object(everyones, own, group)
         return everyones
 
-    def combine(self, totals: Sequence[Total]) -> None:
-        for kind in sorted({total.kind for total in totals}):
-            self._all_reduce(kind, [total.arrays[0] for total in totals if total.kind == kind])
+    def routes(self, total: Total) -> list[tuple[int, ...]]:
+        """For each of its places, the groups that it is reduced along."""
+        if not total.is_split:
+            return [()] * len(total.places)
+        return [self._widest if self.is_partition or across is None else across for across in total.across]
 
-    def _all_reduce(self, kind: str, arrays: list[np.ndarray]) -> None:
+    def outline(self, total: Total) -> object:
+        """What all ranks must agree on. A tensor that is cut along two axes keeps other numbers of rows on others."""
+        size = total.tensor.shard.shape if total.tensor and len(total.tensor.shard.axes) > 1 else total.size
+        return total.kind, size, sorted(set(self.routes(total)))
+
+    def combine(self, totals: Sequence[Total]) -> None:
+        """Parts that take the same route travel together. A total with several routes is then the sum of those."""
+        arrays = [total.arrays for total in totals]
+        parts: dict[tuple[str, tuple[int, ...]], list[np.ndarray]] = {}
+        for total, own in zip(totals, arrays, strict=True):
+            for route, array in zip(self.routes(total), own, strict=True):
+                parts.setdefault((total.kind, route), []).append(array)
+        for kind, route in sorted(key for key in parts if key[1]):
+            self._all_reduce(kind, route, parts[kind, route])
+        for total, own in zip(totals, arrays, strict=True):
+            if len(own) > 1:
+                whole = (np.maximum if total.kind == "max" else np.add).reduce(own)
+                for array in own:
+                    array[:] = whole
+
+    def _all_reduce(self, kind: str, route: tuple[int, ...], arrays: list[np.ndarray]) -> None:
         values = np.concatenate(arrays)
         if kind == "max":  # an all-reduce may drop a NaN, so flags for them travel along
             is_nan = np.isnan(values)
-            both = np.stack([np.where(is_nan, -np.inf, values), is_nan])
-            dist.all_reduce(torch.from_numpy(both), dist.ReduceOp.MAX, self._group)
-            values = np.where(both[1], np.nan, both[0])
-        else:
-            dist.all_reduce(torch.from_numpy(values), dist.ReduceOp.SUM, self._group)
+            values = np.stack([np.where(is_nan, -np.inf, values), is_nan])
+        for number in route:
+            operation = dist.ReduceOp.MAX if kind == "max" else dist.ReduceOp.SUM
+            dist.all_reduce(torch.from_numpy(values), operation, self.groups[number])
+        values = np.where(values[1], np.nan, values[0]) if kind == "max" else values
         start = 0
         for array in arrays:
             array[:] = values[start : start + len(array)]

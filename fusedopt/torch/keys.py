@@ -8,7 +8,7 @@ import torch
 
 from ..runtime.hyper import first_matches
 from ..runtime.keywords import full_names
-from .members import Member
+from .members import Idle, Member
 
 
 def read_keys(group: dict[str, Any], hyper: Collection[str], others: Collection[str]) -> None:
@@ -44,7 +44,7 @@ def check_overridden(defaults: Mapping[str, Any], groups: Sequence[Mapping[str, 
             warnings.warn(f"every group has its own {name}, so {list(patterns)} apply to nothing.", stacklevel=3)
 
 
-def for_one_step(given: Mapping[str, Any], known: Collection[str], members: Sequence[Member]) -> dict[str, Any]:
+def for_one_step(given: Mapping[str, Any], known: Collection[str], members: Sequence[Member | Idle]) -> dict[str, Any]:
     """`given` with full names, and with names in place of the parameters that key its dicts."""
     values = {}
     for name, value in given.items():
@@ -55,7 +55,7 @@ def for_one_step(given: Mapping[str, Any], known: Collection[str], members: Sequ
     return values
 
 
-def _by_name(what: str, values: Mapping[Any, Any], members: Sequence[Member]) -> dict[Any, Any]:
+def _by_name(what: str, values: Mapping[Any, Any], members: Sequence[Member | Idle]) -> dict[Any, Any]:
     names = {id(member.param): member.name for member in members}
     named = {}
     for key, value in values.items():

@@ -1,7 +1,7 @@
 """One parameter, and the way between tensors as torch has them and as kernels take them: real, local and dense."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,18 +12,30 @@ from ..language.trace import Slot
 from ..runtime.sparse import Rows
 from ..runtime.tensors import FLOATS, Tensor
 from .backend import unsupported, view_of
-from .distributed import is_dtensor, local_of, shard_of
+from .distributed import Peers, shard_of
+from .meshes import is_dtensor, local_of, splits_of
 
 
 def kind_of(param: Any) -> object:
     """What a runtime cannot follow a change of."""
+    if torch.nn.parameter.is_lazy(param) or param.is_nested:  # they have no shape
+        return type(param)
     placed = is_dtensor(param) and (param.device_mesh, param.placements)
     return type(param), param.dtype, param.shape, param.layout, placed
 
 
+class Idle(NamedTuple):
+    """A parameter that kernels could not step, such as a frozen float8 or a lazy one, and that has no gradient."""
+
+    name: str
+    param: Any
+    group: int
+    kind: object
+
+
 class Member:
     def __init__(
-        self, index: int, name: str, param: Any, group: int, backend: Backend, owner: bool, merged: int = 1
+        self, index: int, name: str, param: Any, group: int, backend: Backend, peers: Peers | None, merged: int = 1
     ) -> None:
         """Kernels see the first `merged` axes as one."""
         self.name, self.param, self.merged = name, param, merged
@@ -36,12 +48,13 @@ class Member:
             view = view_of(self.memory())
             if view.dtype not in FLOATS:
                 raise Unusable(f"has dtype {view.dtype}. Use float32, float64, float16 or bfloat16.", TypeError)
-            shard = shard_of(param, view.shape, owner)
+            shard = shard_of(param, view.shape, peers)
         except Unusable as error:
             raise error.kind(f'the parameter "{name}" {error}') from None
         self.tensor = Tensor(index, name, view.dtype, view.shape, view.strides, shard, backend, group)
         self.kind = kind_of(param)
         self.is_plain = not (self.is_distributed or param.is_complex() or merged > 1)
+        self._placements = param.placements if self.is_distributed else ()
         self._is_complex, self._shape = param.is_complex(), tuple(param.shape)
 
     def memory(self) -> torch.Tensor:
@@ -58,7 +71,7 @@ class Member:
     def gradient(self, grad: Any, densify: bool) -> torch.Tensor | Rows:
         if self.is_misplaced(grad):
             grad = grad.redistribute(self.param.device_mesh, self.param.placements)
-        grad = local_of(grad) if self.is_distributed else grad
+        grad = (local_of(grad) if self.is_distributed else grad).resolve_neg()
         if grad.is_sparse and grad.is_cpu and grad.sparse_dim() == self.merged and not densify:
             indices = grad._indices().numpy()
             rows = indices[0] if self.merged == 1 else np.ravel_multi_index(tuple(indices), self._shape[: self.merged])
@@ -79,7 +92,7 @@ class Member:
             return state
         from torch.distributed.tensor import DTensor, Replicate
 
-        placements = [at if at.is_shard() and varies(extent, at.dim) else Replicate() for at in self.param.placements]
+        placements = [at if hasattr(at, "dim") and varies(extent, at.dim) else Replicate() for at in self._placements]
         whole = stored_shape(extent, self.tensor.shard.shape)[: state.ndim]
         strides = tuple(math.prod(whole[axis + 1 :]) for axis in range(len(whole)))
         return DTensor.from_local(state, self.param.device_mesh, placements, shape=torch.Size(whole), stride=strides)
@@ -94,8 +107,7 @@ class Member:
         shard, local = self.tensor.shard, stored_shape(extent, self.tensor.shape)
         given, expected = tuple(state.shape), stored_shape(extent, shard.shape)
         if is_dtensor(state):
-            axes = [at.dim for i, at in enumerate(state.placements) if at.is_shard() and state.device_mesh.size(i) > 1]
-            if axes != [axis for axis in shard.axes if varies(extent, axis)]:
+            if _cuts(state) != [cut for cut in _cuts(self.param) or () if varies(extent, cut[0])]:
                 raise ValueError(f"{who} is not sharded as its parameter is. Pass its .full_tensor().")
             state, expected = local_of(state), local
         state = _real((state.to_dense() if state.is_sparse else state).resolve_conj())
@@ -104,8 +116,15 @@ class Member:
         if state.shape != expected:
             raise ValueError(f"{who} has shape {given}, which does not fit a parameter of shape {self._shape}.")
         for axis in shard.axes if expected != local else ():
-            state = state.narrow(axis, shard.offset[axis], local[axis])
+            state = state.narrow(axis, shard.offset[axis], local[axis]) if varies(extent, axis) else state
         return state
+
+
+def _cuts(tensor: Any) -> list[tuple[int, tuple[int, ...]]] | None:
+    try:
+        return [(split.axis, split.ranks) for split in splits_of(tensor)]
+    except Unusable:
+        return None
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,8 @@ from ..runtime.report import NOTHING_TO_REPORT, Report
 from . import keys, saving
 from .backward import Backward, refuse_options
 from .binding import SKIPPED, Binding, Groups, Outdated, Setup
-from .distributed import enclosing_zero, is_dtensor
+from .distributed import enclosing_zero
+from .meshes import is_dtensor
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -56,16 +57,18 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError(f"max_grad_norm must be above 0, or None for no clipping, not {max_grad_norm!r}.")
         self._setup = Setup(with_values(rule, hyper), options, None if max_grad_norm is None else float(max_grad_norm))
         self._setup.in_backward = bool(in_backward)
-        self._prepare(enclosing_zero())
+        self._prepare()
         self._add_groups(params)
+        if zero := enclosing_zero(_params_in(self.param_groups)):
+            self._zero = weakref.ref(zero)
         keys.check_overridden(self.defaults, self.param_groups)
         if in_backward:
             refuse_options(max_grad_norm, skip_nonfinite, self._zero())
         self._is_made = True
         self._check_groups(self.param_groups)
 
-    def _prepare(self, zero: Any, steps: int | None = None) -> None:
-        self._zero = weakref.ref(zero) if zero else lambda: None
+    def _prepare(self, steps: int | None = None) -> None:
+        self._zero: Callable[[], Any] = lambda: None
         self._steps = steps  # until there is a runtime to count them
         self._lock = new_lock()
         self._binding: Binding | None = None
@@ -234,8 +237,8 @@ class Optimizer(torch.optim.Optimizer):
         # A distributed checkpoint loads into the state that is there, so that must exist before any step.
         starts = self._starts_state() or any(member.is_distributed for member in binding.members)
         if starts:
-            step = binding.runtime.look_ahead()
-            binding.runtime.start_state(step, binding.runtime.paths_of(step))
+            step, trained = binding.runtime.look_ahead(), [m.tensor for m in binding.members if m.param.requires_grad]
+            binding.runtime.start_state(step, binding.runtime.paths_of(step, trained))
         with uninterrupted():
             binding.mirror.show(unused=starts)
             self._binding = binding
@@ -320,7 +323,7 @@ class Optimizer(torch.optim.Optimizer):
         notes = [{key: group.pop(key) for key in saving.NOTES if key in group} for group in groups]
         for group, own in zip(groups, self.param_groups, strict=True):
             for name, value in own.items():
-                if not saving.is_saved(value) or (name not in group and name in self.defaults):
+                if name == "params" or not saving.is_saved(value) or (name not in group and name in self.defaults):
                     group[name] = value
         try:
             binding = self._bind(groups, state, saving.steps_in(notes))
@@ -342,7 +345,7 @@ class Optimizer(torch.optim.Optimizer):
         if "_setup" not in state:  # torch's `load_state_dict` ends here
             return self._load(state["state"], state["param_groups"])
         self._setup = state["_setup"]
-        self._prepare(None, state["_steps"])
+        self._prepare(state["_steps"])
         torch.optim.Optimizer.__setstate__(self, state)
         self._listed = set(map(id, _params_in(self.param_groups)))
         self._is_made = self._is_state_out = True

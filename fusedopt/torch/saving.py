@@ -1,6 +1,7 @@
 """What a `state_dict` holds beyond torch's, and the checks that one must pass to be loaded."""
 
 import contextlib
+import copy
 import sys
 from collections.abc import Collection
 from typing import Any
@@ -110,6 +111,10 @@ def check(binding: Binding, groups: Groups, rule: Rule, notes: Groups, optional:
                 own[key] = value.clone() if isinstance(value, torch.Tensor) else value
             elif isinstance(value, torch.Tensor):
                 raise ValueError(f'"{member.name}" has the state {key!r}, which this rule does not keep.')
+    for idle in binding.idle:  # its state is checked once it has a gradient
+        if isinstance(kept := mirror.entries.get(idle.param), dict):
+            kept.update(copy.deepcopy(kept))
+            found[idle.group].update(slot_of(str(key)) for key in kept)
     for home, note in enumerate(notes):
         for name in sorted(set(note.get(STATE_NAMES, ())) - found[home] - COMPANIONS.keys()):
             raise ValueError(

@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from pytorch.twins import give_grads, make_params, noise, params_of, run, through_a_file
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fusedopt as fo
 import fusedopt.torch as ft
@@ -204,6 +205,119 @@ def mixed_placements(replicas):
             optimizer.step()
 
 
+def several_meshes(name):
+    """A 2 x 2 mesh, its two sub-meshes, all ranks in a row, and a 2 x 2 mesh of other pairs of ranks."""
+    ours, options, _ = OPTIMIZERS[name]
+    grid = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    crossed = dist.DeviceMesh("cpu", [[0, 3], [1, 2]])
+    layouts = [
+        (grid, [Shard(0), Shard(1)]),
+        (grid, [Shard(0), Shard(0)]),
+        (grid["tp"], [Shard(1)]),
+        (grid["dp"], [Shard(0)]),
+        (grid, [Replicate(), Replicate()]),
+        (mesh(), [Shard(1)]),
+        (crossed, [Replicate(), Shard(0)]),
+        (None, None),
+        (grid, [Shard(1), Shard(0)]),  # two ranks have no rows of it
+    ]
+    for chosen in (layouts[2:4], layouts):
+        alone = ours(make_params([(5, 3)] * (len(chosen) - 1) + [(1, 3)]), **options)
+        params = [spread(p.detach(), *layout) for p, layout in zip(params_of(alone), chosen, strict=True)]
+        params = [torch.nn.Parameter(p) for p in params]
+        optimizer = ours(params, **options)
+        for step in range(3):
+            step_spread(optimizer, alone, step)
+            optimizer.step()
+            alone.step()
+            optimizer.load_state_dict((alone if step else optimizer).state_dict())
+        assert_alike(params, params_of(alone))
+
+
+def trouble_on_one_of_two_meshes():
+    """Rank 3 shares no group with rank 0."""
+    grid = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    params = [torch.nn.Parameter(spread(torch.zeros(4), grid[name], [Shard(0)])) for name in ("dp", "tp")]
+    optimizer, is_culprit = ft.SGD(params, skip_nonfinite=True), dist.get_rank() == 3
+    for param in params:
+        param.grad = torch.ones_like(param)
+    params[0].grad.to_local()[0] = float("inf") if is_culprit else 1
+    optimizer.step()
+    assert optimizer.report.skipped
+    optimizer.param_groups[0]["lr"] = -1.0 if is_culprit else 1.0
+    with pytest.raises((ValueError, RuntimeError), match="lr must" if is_culprit else "failed on rank 3"):
+        optimizer.step()
+    assert not any(param.to_local().any() for param in params)
+
+
+def a_mesh_of_other_ranks():
+    param = torch.nn.Parameter(spread(torch.zeros(4), dist.DeviceMesh("cpu", [0, 1]), [Shard(0)]))
+    optimizer = ft.SGD([param], lr=1.0, max_grad_norm=1.0)
+    param.grad = spread(torch.ones(4), param.device_mesh, param.placements)
+    optimizer.step()
+    return param.to_local().tolist()
+
+
+def fsdp2_over_tensor_parallelism(name, folder):
+    def wide():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(4, 10), torch.nn.Tanh(), torch.nn.Linear(10, 3))
+
+    ours, options, peer = OPTIMIZERS[name]
+    grid = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    model, alone = parallelize_module(wide(), grid["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()}), wide()
+    fully_shard(model, mesh=grid["dp"])
+    optimizer, reference = ours(model.parameters(), **options), peer(alone.parameters(), **options)
+    part = grid.get_local_rank("dp"), 2
+    train(model, optimizer, 2, 0, *part)
+    dist.checkpoint.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=folder)
+    optimizer = ours(model.parameters(), **options)
+    saved = get_optimizer_state_dict(model, optimizer)
+    dist.checkpoint.load(saved, checkpoint_id=folder)
+    set_optimizer_state_dict(model, optimizer, saved)
+    train(model, optimizer, 2, 2, *part)
+    train(alone, reference, 4)
+    assert_alike(model.parameters(), alone.parameters())
+    optimizer.load_state_dict(reference.state_dict())
+    train(model, optimizer, 1, 4, *part)
+    train(alone, reference, 1, 4)
+    assert_alike(model.parameters(), alone.parameters())
+    return [type(at).__name__ for at in model[0].weight.placements]
+
+
+def fsdp1(use_orig_params):
+    def trained(strategy, **options):
+        model = FullyShardedDataParallel(
+            network(), sharding_strategy=strategy, device_id=torch.device("cpu"), use_orig_params=use_orig_params
+        )
+        train_my_part(model, ft.AdamW(model.parameters(), lr=0.05, eps=0.1, **options), 2)
+        alone = network()
+        train(alone, ft.AdamW(alone.parameters(), lr=0.05, eps=0.1, **options), 2)
+        torch.testing.assert_close(model(noise((3, 4), 0)), alone(noise((3, 4), 0)))
+
+    trained(ShardingStrategy.FULL_SHARD)
+    trained(ShardingStrategy.NO_SHARD, max_grad_norm=0.05)
+    for options in ({"max_grad_norm": 0.05}, {"skip_nonfinite": True}):
+        with pytest.raises(RuntimeError, match="cannot be used under FullyShardedDataParallel"):
+            trained(ShardingStrategy.FULL_SHARD, **options)
+
+
+def an_optimizer_made_while_zero_works():
+    """Neither in ZeRO's constructor nor in its step is an optimizer for other tensors a part of it."""
+
+    def step_another():
+        (param,) = make_params([(4,)])
+        start, param.grad = param.detach().clone(), torch.ones(4)
+        ft.SGD([param], lr=1.0, max_grad_norm=1.0).step()
+        torch.testing.assert_close(param.detach(), start - 0.5)
+
+    def make(params):
+        step_another()
+        return ft.SGD(params)
+
+    ZeroRedundancyOptimizer(make_params([(5, 7), (9,)]), optimizer_class=make).step(step_another)
+
+
 def sharded_stochastic_rounding():
     def make(params):
         return ft.AdamW(params, rounding="stochastic", state_dtype="bfloat16")
@@ -263,8 +377,10 @@ def nan_reaches_every_shard():
 def refusals():
     with pytest.raises(ValueError, match="cannot be used with a sharded tensor"):
         ft.AdamW([spread(torch.zeros(6), mesh(), [Shard(0)])], state_dtype="int8")
-    with pytest.raises(ValueError, match="supports Shard along one dimension"):
-        ft.AdamW([spread(torch.zeros(4, 4), dist.init_device_mesh("cpu", (2, 2)), [Shard(0), Shard(1)])])
+    summed = torch.nn.Parameter(DTensor.from_local(torch.zeros(4), mesh(), [Partial()]))
+    optimizer, summed.grad = ft.AdamW([summed]), torch.ones_like(summed)
+    with pytest.raises(ValueError, match="must hold one block"):
+        optimizer.step()
     on = mesh()
     rows, columns = (ft.AdamW([torch.nn.Parameter(spread(torch.zeros(4, 4), on, [Shard(i)]))]) for i in (0, 1))
     with pytest.raises(ValueError, match="not sharded as its parameter is"):

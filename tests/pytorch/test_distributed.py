@@ -58,6 +58,33 @@ def test_mixed_placements_count_each_value_once(ranks, replicas):
     ranks.run("mixed_placements", replicas)
 
 
+@every_optimizer
+def test_several_meshes_in_one_optimizer_match_one_process(ranks, name):
+    ranks.run("several_meshes", name)
+
+
+def test_a_skip_or_an_error_crosses_from_mesh_to_mesh(ranks):
+    ranks.run("trouble_on_one_of_two_meshes")
+
+
+def test_a_parameter_on_a_mesh_of_other_ranks_is_left_to_them(ranks):
+    assert ranks.run("a_mesh_of_other_ranks") == [pytest.approx([-0.5, -0.5])] * 2 + [[], []]
+
+
+@every_optimizer
+def test_fsdp2_over_tensor_parallelism_matches_one_process_and_resumes(ranks, name, tmp_path):
+    assert ranks.run("fsdp2_over_tensor_parallelism", name, str(tmp_path))[0] == ["_StridedShard", "Shard"]
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_fsdp1_trains_but_a_norm_of_one_ranks_shards_is_refused(ranks, use_orig_params):
+    ranks.run("fsdp1", use_orig_params, size=2)
+
+
+def test_only_zeros_own_part_joins_its_process_group(ranks):
+    ranks.run("an_optimizer_made_while_zero_works", size=2)
+
+
 def test_unsupported_sharding_is_refused(ranks):
     ranks.run("refusals")
 

@@ -101,7 +101,6 @@ def test_a_parameter_without_a_gradient_has_no_state_and_frozen_integers_are_let
         ({"betas": (0.9, 1.0)}, r"betas\[1\]"),
         ({"differentiable": True}, "differentiable=True is not supported"),
         ({"state_dtype": "int8"}, "a group cannot set it"),
-        ({"params": [torch.zeros(2, device="meta")]}, "supports only the CPU and NVIDIA"),
     ],
 )
 def test_a_bad_group_changes_nothing(settings, message):

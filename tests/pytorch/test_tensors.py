@@ -128,7 +128,6 @@ def to_meta(param):
         (lambda p: setattr(p, "data", p.data[:1].expand(9)), "share memory"),
         (lambda p: setattr(p, "data", p.data.double()), "is float32 but the parameter is float64"),
         (lambda p: setattr(p.grad, "data", p.grad.data[:5]), "has shape"),
-        (lambda p: setattr(p, "grad", torch._neg_view(p.grad)), "lazily negated"),
         (to_meta, "supports only the CPU and NVIDIA"),
     ],
 )
@@ -143,19 +142,74 @@ def test_a_tensor_gone_bad_is_refused_before_any_write(spoil, message):
     assert optimizer.state_dict()["state"][0]["step"] == 4
 
 
-def test_other_devices_and_tensors_without_memory_are_refused():
+def fake():
     with torch._subclasses.FakeTensorMode():
-        elsewhere, fake = torch.empty(2, device="mps"), torch.empty(2)
-    for param, message in [
-        (elsewhere, "is on the device mps.*only the CPU and NVIDIA"),
-        (torch.empty(2, device="meta"), "is on the device meta.*only the CPU and NVIDIA"),
-        (fake, "no memory of its own"),
-        (torch.eye(2).to_sparse(), "must be dense"),
-        (torch.nn.UninitializedParameter(), "not initialized"),
-        (torch.zeros(2, dtype=torch.float8_e5m2), "Use float32"),
-    ]:
-        with pytest.raises((TypeError, ValueError), match=f'the parameter "0" .*{message}'):
-            ft.AdamW([param])
+        return torch.empty(2)
+
+
+ODD = {
+    "is on the device meta": lambda: torch.empty(2, device="meta"),
+    "no memory of its own": fake,
+    "must be dense": lambda: torch.eye(2).to_sparse(),
+    "Use float32": lambda: torch.zeros(2, dtype=torch.float8_e5m2),
+    "lazily conjugated": lambda: torch.ones(2, dtype=torch.complex64).conj(),
+}
+
+
+@pytest.mark.parametrize("message", ODD)
+def test_a_parameter_that_cannot_be_stepped_is_refused_only_once_it_has_a_gradient(message):
+    odd, (good,) = ODD[message](), make_params([(3,)])
+    start, good.grad = good.detach().clone(), torch.ones(3)
+    optimizer = ft.Optimizer([("odd", odd), ("good", good)], fo.rules.ema(fo.rules.sgd(lr={"odd": 0.0, "*": 1.0})))
+    optimizer.step()
+    with optimizer.evaluating():
+        optimizer.load_state_dict(optimizer.state_dict())
+    odd.grad = odd.clone()
+    with pytest.raises((TypeError, ValueError), match=f'the parameter "odd" .*{message}'):
+        optimizer.step()
+    assert torch.equal(good, start - 1)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adagrad", "Rprop"])
+def test_frozen_parameters_may_be_anything(name):
+    freed, tied = torch.ones(4), torch.ones(4)
+    frozen = [torch.zeros(2, dtype=torch.float8_e4m3fn), torch.ones(1).expand(5), freed, tied, tied[1:]]
+    freed.untyped_storage().resize_(0)
+    ours, theirs = twins(name, **{"initial_accumulator_value": 0.5} if name == "Adagrad" else {})
+    ours.add_param_group({"params": frozen})
+    for step in range(2):
+        for own, other in zip(params_of(ours), params_of(run(theirs, 1, step)), strict=False):
+            own.grad = other.grad
+        ours.step()
+    torch.testing.assert_close(params_of(ours)[:3], params_of(theirs))
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_lazy_module_trains_with_an_optimizer_that_was_made_before_its_first_forward(resumes):
+    both = []
+    for module in (ft, torch.optim):
+        torch.manual_seed(0)
+        model = torch.nn.LazyLinear(2)
+        optimizer = module.AdamW(model.parameters(), lr=0.1)
+        optimizer.step()
+        if resumes:
+            optimizer.load_state_dict(run(torch.optim.AdamW(make_params([(2, 3), (2,)]), lr=0.1), 2).state_dict())
+        for step in range(3):
+            optimizer.zero_grad()
+            model(noise((4, 3), step)).square().sum().backward()
+            optimizer.step()
+        both.append(optimizer)
+    assert_alike(*both)
+
+
+def test_an_integer_parameter_that_becomes_a_float_is_trained():
+    param = torch.nn.Parameter(torch.arange(3), requires_grad=False)
+    optimizer = ft.SGD([param], lr=1.0)
+    optimizer.step()
+    param.data = param.data.float()
+    param.grad = torch._neg_view(torch.ones(3))
+    optimizer.step()
+    assert param.tolist() == [1, 2, 3]
 
 
 def test_a_parameter_listed_twice_is_refused_by_both_names():
