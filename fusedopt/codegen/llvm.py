@@ -342,7 +342,7 @@ class Writer:
         instructions = list(instructions)
         for call in filter(None, map(_INTRINSIC_CALL.search, instructions)):
             result, function, arguments = call.groups()
-            types = [_LEADING_TYPE.findall(argument)[0] for argument in arguments.split(", ")]
+            types = [_LEADING_TYPE.findall(argument)[0] for argument in arguments.split(", ") if argument]
             self.declarations.add(f"{result} {function}({', '.join(types)})")
         return instructions
 

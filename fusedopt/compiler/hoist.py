@@ -33,7 +33,7 @@ class Hoisted:
         wanted = [node for node in nodes if node.extent == STEP and not self.is_literal(node)]
         self.scalars = {node: i for i, node in enumerate(dict.fromkeys([*wanted, *trace.fills.values()]))}
         self._guards, self._nodes = trace.guards, live([*trace.guards, *self.scalars])
-        self.prepare, self.evaluate = _compile(self._nodes, trace.guards, list(self.scalars))
+        self.prepare, self.evaluate = compile_on_host(self._nodes, trace.guards, list(self.scalars))
 
     def is_literal(self, node: Node) -> bool:
         return node.op == "const" and node in self._inline
@@ -78,7 +78,7 @@ def label_of(node: Node, depth: int = 3) -> str:
     return spelled if len(spelled) <= 40 and "hoisted" not in spelled else "hoisted"
 
 
-def _compile(nodes: list[Node], guards: dict[Node, bool], outputs: list[Node]) -> list[Callable[..., Any]]:
+def compile_on_host(nodes: list[Node], guards: dict[Node, bool], outputs: list[Node]) -> list[Callable[..., Any]]:
     """The text holds only numbered names, so nothing of the user's is ever run as code."""
     early, late, counted, constants = list[str](), list[str](), set[Node](), {}
     for node in nodes:

@@ -50,6 +50,13 @@ _POWERS: dict[float, Callable[[Value], Value]] = {
 }
 
 
+def spell(node: Node, value_of: Callable[[Node], Value]) -> Value:
+    """An op of the language, in primitives."""
+    if node.op == "pow" and node.args[1].op == "const" and node.args[1].attr in _POWERS:
+        return _POWERS[node.args[1].attr](value_of(node.args[0]))
+    return _SPELLINGS[node.op](*map(value_of, node.args))
+
+
 class Storage(NamedTuple):
     """How one tensor's arrays are stored."""
 
@@ -122,10 +129,8 @@ class _Lowering:
             return loaded.ne(0.0) if node.dtype == "bool" else loaded.to(dtype)
         if node.op == "arange":
             return leaf(self._graph, "position", "uint32", 0).to(dtype)
-        if node.op == "pow" and node.args[1].op == "const" and node.args[1].attr in _POWERS:
-            return _POWERS[node.args[1].attr](self._get(node.args[0], dtype))
         if node.args:
-            return _SPELLINGS[node.op](*(self._get(arg, dtype) for arg in node.args))
+            return spell(node, lambda arg: self._get(arg, dtype))
         if node.op in ("uniform", "normal"):
             noise: Value = getattr(self._noise, node.op)(repr(node.attr), dtype)
             return noise

@@ -28,10 +28,23 @@ def trace(layers: Sequence[Layer], functions: Sequence[Callable[..., Any]], situ
     An array, or a wrapper's `lr * ratio`, has no one value for `if lr < 0: raise` to test. Such an `if` is tried both
     ways: if one way raises at once it is a range check, and the trace takes the other.
     """
+    return _traced(layers, functions, situation)[0]
+
+
+def is_range_check(
+    layers: Sequence[Layer], functions: Sequence[Callable[..., Any]], situation: Situation, guard: int
+) -> bool:
+    """Whether the rule raises at once if the guard of that number, on the path of `situation`, goes the other way."""
+    return Tracer(layers, functions, situation, _traced(layers, functions, situation)[1]).fails(guard)
+
+
+def _traced(
+    layers: Sequence[Layer], functions: Sequence[Callable[..., Any]], situation: Situation
+) -> tuple[Trace, list[bool]]:
     assumed: list[bool] = []
     while True:
         try:
-            return Tracer(layers, functions, situation, assumed).run()
+            return Tracer(layers, functions, situation, assumed).run(), assumed
         except Undecided as undecided:
             failing = [way for way in (True, False) if Tracer(layers, functions, situation, [*assumed, way]).fails()]
             if len(failing) != 1:
@@ -112,8 +125,9 @@ class Tracer:
             shaped=recorder.first_shaped,
         )
 
-    def fails(self) -> bool:
-        """Whether the rule raises right after the last assumed branch."""
+    def fails(self, contrary: int | None = None) -> bool:
+        """Whether the rule raises right after the last assumed branch, or after the `contrary` one."""
+        self._recorder.contrary = contrary
         try:
             self.run()
         except (ValueError, RuleError, Undecided) as error:
