@@ -86,6 +86,9 @@ class Mailbox:
     def send(self) -> None:
         """Later launches see `words` as they are now. The host may change them again at once."""
 
+    def forget(self) -> None:
+        """A kernel writes over what was sent, so the next `send` must send all again."""
+
 
 class Launch(NamedTuple):
     kernel: Kernel

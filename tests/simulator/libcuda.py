@@ -93,6 +93,7 @@ class Library:
     def _cuModuleLoadData(self, module, ptx):
         if int(re.search(rb"\.target sm_(\d+)", ptx)[1]) > CAPABILITIES[self._device()] or not ptx.isascii():
             raise Fault("the device cannot run this PTX")
+        machine.refuse_in_a_capture("a module was loaded")
         module.value = next(machine.handles)
         self._kernels[module.value] = self._device(), Kernel(thread.source), re.findall(rb"\.entry (\w+)", ptx)
 
@@ -154,6 +155,12 @@ class Library:
     def _cuMemcpyAsync(self, result, source, size, stream):
         machine.copy(result, source, size, self._stream(stream))
 
+    def _cuThreadExchangeStreamCaptureMode(self, mode):
+        mode.value, machine.rules.capture_mode = machine.rules.capture_mode, mode.value
+
+    def _cuStreamCreate(self, handle, flags):
+        handle.value = machine.Stream(self._device(), is_aside=flags == 1).ptr
+
     def _cuStreamSynchronize(self, stream):
         self._stream(stream).synchronize()
 
@@ -174,6 +181,7 @@ class Library:
         (other, mark), stream = self._events[event], self._stream(handle)
         if stream.graph is not None:
             raise Fault("a capture cannot depend on work outside it")
+        stream.is_aside = False
         stream.enqueue(lambda: other.run_to(mark))
 
     def _cuEventQuery(self, event):

@@ -27,9 +27,16 @@ class Fault(AssertionError):
 
 class Rules(threading.local):
     may_wait = True
+    capture_mode = 0
 
 
 rules = Rules()
+
+
+def refuse_in_a_capture(what):
+    """Unless the thread's mode is the relaxed one."""
+    if rules.capture_mode != 2 and any(stream.graph is not None for stream in list(streams.values())):
+        raise Fault(f"{what} during a capture")
 
 
 @contextlib.contextmanager
@@ -43,7 +50,8 @@ def no_waiting(but_for_earlier_work=False):
 
 
 class Stream:
-    def __init__(self, ordinal, ptr=None):
+    def __init__(self, ordinal, ptr=None, is_aside=False):
+        self.is_aside = is_aside  # it waits for no other, so neither does whoever waits for it
         self.ordinal, self.ptr = ordinal, next(handles) if ptr is None else ptr
         self.work = collections.deque()
         self.queued = self.done = self.launches = 0
@@ -68,9 +76,10 @@ class Stream:
     def synchronize(self, mark=None):
         """The host waits."""
         mark = self.queued if mark is None else mark
-        if any(stream.graph is not None for stream in list(streams.values())):
-            raise Fault("the host waited during a capture")
-        if rules.may_wait is not True and mark > rules.may_wait.get(self, 0):
+        refuse_in_a_capture("the host waited")
+        if self.graph is not None:
+            raise Fault("the host waited for a stream that is being captured")
+        if rules.may_wait is not True and not self.is_aside and mark > rules.may_wait.get(self, 0):
             raise Fault("the host waited for the device")
         self.run_to(mark)
 

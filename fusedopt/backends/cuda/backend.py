@@ -1,9 +1,10 @@
 """The CUDA back end's side of the protocol."""
 
+import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,22 +15,23 @@ from .. import dlpack
 from ..host import dtype_named
 from ..llvm.nvptx import annotated_ptx
 from ..overlap import reach
-from ..protocol import ITEMSIZE, Backend, Launch, Mailbox, Unusable, View
+from ..protocol import ITEMSIZE, Launch, Mailbox, Unusable, View
 from ..routines import Routines
+from ..streams import StreamBackend
 from . import driver
-from .launches import MOST_BLOCKS, Arguments, DeviceMailbox, function_for
+from .launches import MOST_BLOCKS, Arguments, DeviceMailbox, Ready, function_for
 from .libraries import Library, library_for
 from .queue import Queue
+from .sorting import FEWEST_KEYS, sorting
 
 _ALIGNMENT = 256
 _SPARES, _SPARE_BYTES = 256, 8  # places for the totals of reports
 
 
-class CudaBackend(Backend):
+class CudaBackend(StreamBackend):
     name = "cuda"
     suffix = "ll"
     target = nvptx.TARGET
-    queued = True
 
     def __init__(self, library: Library) -> None:
         self.library = library
@@ -40,7 +42,8 @@ class CudaBackend(Backend):
         self._guest_types: set[type] = set()  # of the arrays of other libraries that it has seen
         self._guests: list[Any] = []
         self._spare: list[View] = []
-        self.captured: list[object] = []  # whatever holds memory that a graph uses: it may be replayed at any time
+        self._skip = 0  # the address of the word that launches look at first
+        self.captured = []
 
     @classmethod
     def for_array(cls, array: object, threads: int | None) -> "CudaBackend":
@@ -58,6 +61,9 @@ class CudaBackend(Backend):
         if view.address % ITEMSIZE[view.dtype] and view.nbytes:
             raise Unusable(f"starts at an address that {self.device} cannot read {view.dtype} from. Pass a copy.")
         return view
+
+    def own(self, array: object) -> View | None:
+        return self.library.view(array)
 
     def _view_guest(self, array: object) -> View:
         place = dlpack.place_of(array)
@@ -115,30 +121,68 @@ class CudaBackend(Backend):
                 self._device.copy(view.address, raw.ctypes.data, raw.size, turn.stream)
 
     def fetch_later(self, view: View) -> Callable[[], np.ndarray]:
-        return functools.partial(self._download, self.snapshot(view))
+        copy = self.snapshot(view)
+        with self.queue.turn() as turn:
+            if turn.is_captured:  # each replay makes the copy again
+                return functools.partial(self._download, copy)
+            made = driver.Event(self._device)
+            made.record(turn.stream)
+        return functools.cache(functools.partial(self._read_aside, copy, made))
+
+    def _read_aside(self, view: View, written: driver.Event) -> np.ndarray:
+        """It waits for that event, and not for what the user has queued since."""
+        values = np.empty(view.shape, view.dtype)
+        self._device.copy_aside(values.ctypes.data, view.address, view.nbytes, written)
+        return values
+
+    def is_capturing(self) -> bool:
+        return self.queue.is_capturing()
+
+    def peek(self, view: View) -> np.ndarray:
+        return self._read_aside(view, self.queue.done) if self.is_capturing() else self._download(view)
+
+    def poke(self, view: View, values: np.ndarray) -> None:
+        if self.is_capturing():
+            self._device.copy_aside(view.address, values.ctypes.data, view.nbytes, self.queue.done)
+        else:
+            self.write(view, values)
+
+    def sort_rows(self, indices: View, rows: int, capacity: int, index: Mapping[str, int]) -> None:
+        keys = self.allocate([8 * max(capacity, FEWEST_KEYS)])[0]
+        self.launch(sorting(self._device, indices, rows, capacity, keys, index))
 
     def snapshot(self, view: View) -> View:
-        """A copy on the device of a small, flat view."""
         with self.queue.turn() as turn:
             room = self._spare.pop() if self._spare and view.nbytes <= _SPARE_BYTES else self.allocate([view.nbytes])[0]
             self._device.copy(room.address, view.address, view.nbytes, turn.stream)
         self.captured += [room] * turn.is_captured
         return room.part(0, view.dtype, view.shape, view.strides)
 
-    def prepare(self, launches: Sequence[Launch], table: Mailbox, skip: View | None = None) -> Callable[[], object]:
-        """They do nothing if the 64-bit word `skip` is not zero by the time that they run."""
+    def prepare(self, launches: Sequence[Launch], table: Mailbox) -> Callable[[], object]:
         ready = []
         for kernel, start, jobs, tiles, _ in (launch for launch in launches if launch.tiles):
             if tiles > MOST_BLOCKS:
                 raise ValueError(f"{tiles:,} tiles are too many for a launch. Make the arrays contiguous.")
             if kernel not in self._functions:
                 self._functions[kernel] = function_for(self._device, nvptx.render(kernel, annotated=False))
-            arguments = Arguments([table.view.address + 8 * start, jobs, skip.address if skip else 0])
+            arguments = Arguments([table.view.address + 8 * start, jobs, 0])
             ready.append((self._functions[kernel], tiles, kernel.team, arguments))
-        return functools.partial(self.launch, ready)
+        return functools.partial(self._run, ready)
 
-    def launch(self, launches: Sequence[tuple[int, int, int, Arguments]]) -> None:
-        """Each is a function, its numbers of blocks and of threads, and its arguments."""
+    def _run(self, launches: Sequence[Ready]) -> None:
+        for *_, arguments in launches:
+            arguments.words[2] = self._skip
+        self.launch(launches)
+
+    @contextlib.contextmanager
+    def unless(self, word: View) -> Iterator[None]:
+        self._skip = word.address
+        try:
+            yield
+        finally:
+            self._skip = 0
+
+    def launch(self, launches: Sequence[Ready]) -> None:
         with self.queue.turn() as turn:
             for function, blocks, threads, arguments in launches:
                 self._device.launch(function, blocks, threads, turn.stream, arguments.pointers)

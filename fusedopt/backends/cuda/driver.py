@@ -1,10 +1,12 @@
 """NVIDIA's driver, through ctypes. Nothing is loaded until `device` is first called."""
 
+import contextlib
 import ctypes
+import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -32,6 +34,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuCtxSynchronize": (),
     "cuMemsetD8Async": (c_uint64, c_ubyte, c_size_t, c_void_p),
     "cuMemcpyAsync": (c_uint64, c_uint64, c_size_t, c_void_p),
+    "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
+    "cuStreamCreate": (POINTER(c_void_p), c_uint),
     "cuStreamSynchronize": (c_void_p,),
     "cuStreamIsCapturing": (c_void_p, POINTER(c_int)),
     "cuStreamWaitEvent": (c_void_p, c_void_p, c_uint),
@@ -48,6 +52,8 @@ CUDA_ERROR_NOT_READY = 600
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
 CU_EVENT_DISABLE_TIMING = 2
+CU_STREAM_NON_BLOCKING = 1
+CU_STREAM_CAPTURE_MODE_RELAXED = 2
 CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTALLOC_DEVICEMAP = 1, 2
 
 _UPDATE = "Install a newer NVIDIA driver."
@@ -128,10 +134,27 @@ class Device:
         self._context = self._context or self.driver.get(c_void_p, "cuDevicePrimaryCtxRetain", self._handle)
         return _Current(self.driver, self._context)
 
+    @contextlib.contextmanager
+    def beside_captures(self) -> Iterator[None]:
+        """Makes it current, for calls that touch no captured stream. A capture in progress would refuse them."""
+        mode = c_int(CU_STREAM_CAPTURE_MODE_RELAXED)
+        with self.current():
+            self.driver.call("cuThreadExchangeStreamCaptureMode", byref(mode))
+            try:
+                yield
+            finally:
+                self.driver.status("cuThreadExchangeStreamCaptureMode", byref(mode))
+
+    @functools.cached_property
+    def _side_stream(self) -> int:
+        stream: int = self.driver.get(c_void_p, "cuStreamCreate", CU_STREAM_NON_BLOCKING)
+        return stream
+
     def load(self, ptx: bytes, name: str) -> int:
         """A kernel's handle. Its module is never unloaded: that would wait for the device, and a graph may hold it."""
-        module = self.driver.get(c_void_p, "cuModuleLoadData", ptx)
-        function: int = self.driver.get(c_void_p, "cuModuleGetFunction", module, name.encode())
+        with self.beside_captures():
+            module = self.driver.get(c_void_p, "cuModuleLoadData", ptx)
+            function: int = self.driver.get(c_void_p, "cuModuleGetFunction", module, name.encode())
         return function
 
     def launch(self, function: int, blocks: int, threads: int, stream: int, arguments: Any) -> None:
@@ -162,6 +185,13 @@ class Device:
         """Either address may be the host's. Memory of the host that is not pinned has been read when this returns."""
         self.driver.call("cuMemcpyAsync", result, source, size, stream)
 
+    def copy_aside(self, result: int, source: int, size: int, after: "Event") -> None:
+        """Wait for an event, and then for a copy, which neither waits for the users' streams nor joins their graphs."""
+        with self.beside_captures():
+            after.wait()
+            self.copy(result, source, size, self._side_stream)
+            self.wait_for(self._side_stream)
+
     def wait_for(self, stream: int) -> None:
         self.driver.call("cuStreamSynchronize", stream)
 
@@ -175,7 +205,7 @@ class Device:
 
     def _release(self, name: str, *handles: int) -> None:
         if self.driver.process == os.getpid():
-            with self.current():
+            with self.beside_captures():
                 self.driver.status(name, *handles)
 
 

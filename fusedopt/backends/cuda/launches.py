@@ -22,12 +22,7 @@ MOST_PUTS = 256  # a driver queues about a thousand launches before it blocks
 
 def function_for(device: Device, source: str, counted: bool = True) -> int:
     """The kernel that some IR defines. We keep its PTX, and the driver keeps its own cache of what it makes of that."""
-    key = cache_key(source, device.capability)
-
-    def load(code: bytes) -> int:
-        with device.current():
-            return device.load(code, ENTRY)
-
+    key, load = cache_key(source, device.capability), functools.partial(device.load, name=ENTRY)
     return cache.compiled(key, lambda: ptx(source, device.capability).encode(), load, counted=counted, scope=device)
 
 
@@ -46,6 +41,9 @@ class Arguments:
         self.pointers = (ctypes.c_void_p * len(words))(*range(first, first + 8 * len(words), 8))
 
 
+Ready = tuple[int, int, int, Arguments]  # a function, its numbers of blocks and of threads, and its arguments
+
+
 class DeviceMailbox(Mailbox):
     """Its words travel as the arguments of a kernel, which the driver copies at once.
 
@@ -60,12 +58,14 @@ class DeviceMailbox(Mailbox):
         self._starts = range(0, 8 * words, 8 * PUT_WORDS)
         self._sent: dict[int, bytes] = {}
 
+    def forget(self) -> None:
+        self._sent = {}
+
     def send(self) -> None:
         queue, text, sent = self._queue, self.words.tobytes(), self._sent
         with queue.turn() as turn:
             pieces = {start: text[start : start + 8 * PUT_WORDS] for start in self._starts}
-            # A graph may be replayed at any time, and then overwrites what was sent since.
-            new = [start for start, piece in pieces.items() if queue.was_captured or sent.get(start) != piece]
+            new = [start for start, piece in pieces.items() if turn.is_captured or sent.get(start) != piece]
             self._sent = {}  # unknown, should this be cut short
             if len(new) > MOST_PUTS and not turn.is_captured:
                 queue.device.copy(self.view.address, self.words.ctypes.data, len(text), turn.stream)

@@ -10,7 +10,6 @@ from .libraries import Library
 class Queue:
     def __init__(self, device: Device, library: Library) -> None:
         self.device, self.library = device, library
-        self.was_captured = False
         self.last: int | None = None  # the stream of the latest work, which `done` marks the end of
         self._kept: collections.deque[tuple[Event, Any]] = collections.deque()
         with device.current():
@@ -52,9 +51,8 @@ class Turn:
         try:
             self.stream = queue.library.stream()
             self.is_captured = queue.device.is_capturing(self.stream)
-            if self.is_captured:  # a capture can depend on nothing outside it: whoever starts one waits first
-                queue.was_captured = True
-            elif queue.last not in (None, self.stream):
+            # A capture can depend on nothing outside it: whoever starts one waits first.
+            if not self.is_captured and queue.last not in (None, self.stream):
                 queue.done.hold_up(self.stream)
         except BaseException:
             self._current.__exit__()
