@@ -8,7 +8,7 @@ import numpy as np
 from ..backends.overlap import find_overlap, reach, unwritable
 from ..backends.protocol import ABSENT, UNSEEN, Backend, Unusable, View
 from .hyper import Inputs
-from .sparse import Index, Rows, capacity_for, list_rows
+from .sparse import DeviceIndex, Index, Rows, capacity_for, list_rows
 from .tensors import FLOATS, Tensor
 
 
@@ -31,13 +31,14 @@ class Arrays:
         self._matcher = backend.matcher(len(self._written), count * lenient)
         self._layouts: list[Hashable] = [None] * len(self._written)
         self._reaches = np.zeros((2, len(self._written)), np.int64)
-        self._indexes: dict[tuple[int, int], Index] = {}
         self._presence, self._is_checked, self._used = b"", False, np.zeros(0, np.intp)
+        self._indexes: dict[tuple[int, int, bool], Any] = {}
+        self.leaves_indices = False  # whether a device checks those that it holds
         self.views: list[View | None] = [None] * len(self._written)  # only their layouts are kept up to date
         self.positions = self._matcher.positions
         self.moves = 0  # grows whenever a position changes
         self.present: list[int] = []  # the tensors with gradients; a new list whenever they or their layouts change
-        self.sparse: dict[int, Index] = {}
+        self.sparse: dict[int, Index | DeviceIndex] = {}
         self.spent: list[Any] = []  # users' gradients that kernels read a copy of, and that must be zeroed too
         self.planned: list[dict[Any, Any]] = [{} for _ in tensors]  # for each tensor; emptied when its layout changes
         self._places: dict[int, dict[tuple[str, Hashable], int]] = {}
@@ -82,9 +83,11 @@ class Arrays:
         if is_gradient and isinstance(arrays[i], np.generic | float):  # arithmetic on a 0-d array gives a scalar
             arrays[i] = np.array(arrays[i], tensor.compute if type(arrays[i]) is float else None)
         if is_gradient and isinstance(arrays[i], Rows):
-            arrays[i], (indices, view, spent) = list_rows(arrays[i], tensor, self._zero_grads, arrays)
-            key = i, capacity_for(len(indices))
-            index = self._indexes.get(key) or self._indexes.setdefault(key, Index(tensor.backend, key[1]))
+            arrays[i], listed = list_rows(arrays[i], tensor, self._zero_grads, arrays, self.leaves_indices)
+            indices, view, spent = listed
+            key = i, capacity_for(indices.shape[0]), isinstance(indices, View)
+            if not (index := self._indexes.get(key)):
+                index = self._indexes[key] = DeviceIndex(tensor, key[1]) if key[2] else Index(tensor.backend, key[1])
             layout: Hashable = index, view.dtype, view.shape[1:], view.strides
             index.fill(indices)
             self.spent += [spent] * (spent is not None)

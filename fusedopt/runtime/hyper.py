@@ -219,6 +219,16 @@ def number_in(array: Any) -> Any:
     return (array if hasattr(array, "item") else array.get()).item()
 
 
+class Held:
+    """A number in a 0-d array, which is held by reference, as any array is. To the host it is a schedule."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    def __call__(self, steps: int) -> Any:
+        return number_in(self.array)
+
+
 def plain(hyper: Mapping[str, Any]) -> dict[str, Any]:
     """Copies of those that hold no schedule and no array, in Python's own types."""
 
@@ -250,7 +260,7 @@ def clean(name: str, value: Any) -> Any:
     if isinstance(value, np.generic) and value.dtype.kind != "c":
         return clean(name, bool(value) if isinstance(value, np.bool_) else float(value))
     if _is_array(value) and not value.shape:
-        return lambda _: number_in(value)  # held by reference, as any array is
+        return Held(value)
     if not isinstance(value, numbers.Real):
         raise TypeError(
             f"{name} cannot be of type {type(value).__name__}. Give a number, a tuple, a bool, a string, None, "

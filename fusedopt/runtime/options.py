@@ -25,6 +25,7 @@ class Options:
     rounding: str = "nearest"
     seed: int = 0
     hogwild: bool = False
+    capturable: bool = False  # whether a step on a CUDA device can go into a graph
 
     @property
     def blockwise(self) -> bool:
@@ -34,7 +35,7 @@ class Options:
     @classmethod
     def checked(cls, **given: Any) -> "Options":
         options = vars(cls(**given))
-        for name in ("zero_grads", "skip_nonfinite", "hogwild"):
+        for name in ("zero_grads", "skip_nonfinite", "hogwild", "capturable"):
             if not isinstance(options[name], bool | np.bool_):
                 raise TypeError(f"{name} must be True or False, not {options[name]!r}.")
         if isinstance(options["state_dtype"], type | np.dtype):

@@ -9,10 +9,11 @@ from ..compiler.moments import second_moments
 from ..compiler.pipeline import Pipeline
 from ..compiler.plan import Stage
 from ..language.capture import snapshot
+from ..language.graph import Node
 from ..language.recorder import Reads
 from ..language.rule import Layer, title_of
 from ..language.trace import Situation, Trace
-from ..language.tracer import trace
+from ..language.tracer import is_range_check, trace
 from .hyper import Values
 from .step import Step
 from .tensors import FLOATS, Tensor
@@ -23,8 +24,8 @@ MAX_PATHS = 256  # remembered for one kind of tensor; past that, the oldest is t
 class Path:
     """One way through a rule."""
 
-    def __init__(self, title: str, traced: Trace, form: Hashable) -> None:
-        self.title, self.trace, self.form = title, traced, form
+    def __init__(self, title: str, traced: Trace, form: Hashable, is_check: Callable[[int], bool]) -> None:
+        self.title, self.trace, self.form, self._is_check = title, traced, form, functools.cache(is_check)
         self.hoisted = Hoisted(traced)
         self._pipelines: dict[Hashable, Pipeline] = {}
 
@@ -35,6 +36,10 @@ class Path:
     def is_second_moment(self, slot: str) -> bool | None:
         """None if the path does not tell."""
         return slot in self.second_moments if slot in self.trace.stores else None
+
+    def is_range_check(self, guard: Node) -> bool:
+        """Whether its other outcome only raises an error."""
+        return self._is_check(list(self.trace.guards).index(guard))
 
     def pipeline(self, key: Hashable, mode: str, stages: Callable[[], list[Stage]]) -> Pipeline:
         """Made once for each key."""
@@ -74,7 +79,8 @@ class Paths:
                     return path
         counts, eps = step.counts.by_tensor[tensor.index].tolist(), FLOATS[tensor.dtype]
         situation = Situation(tensor.name, shape, eps, values.named, counts, step.grad_scale, step.evaluating)
-        path = Path(title_of(self._layers), trace(self._layers, self._functions, situation), values.form)
+        given = self._layers, self._functions, situation
+        path = Path(title_of(self._layers), trace(*given), values.form, functools.partial(is_range_check, *given))
         known = self._known.setdefault((kind, path.trace.reads.of(shape)), [])
         known[:] = [path, *known[: MAX_PATHS - 1]]
         return path

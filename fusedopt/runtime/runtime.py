@@ -15,14 +15,17 @@ from ..compiler.plan import Stage, plan_step
 from ..language.extents import ELEMENT
 from . import journal
 from .arrays import Arrays
+from .device import Device, device_for
+from .held import DeviceStep
 from .hyper import Changes, Group, Hyperparameters, Settings, grouped
 from .interrupts import new_lock, uninterrupted
 from .options import Options, refuse_unsound
 from .paths import MAX_PATHS, Path, Paths
 from .program import Action, Program, Total
+from .replays import refuse_missing_state
 from .report import NOTHING_TO_REPORT, Report
 from .scalars import Scalars
-from .sparse import Rows, room_for_update
+from .sparse import Index, Rows, room_for_update
 from .state import State, Work
 from .step import Counts, Step
 from .tables import Entry, Memory
@@ -82,8 +85,9 @@ class Runtime:
         self.seed = options.seed
         self.lock = new_lock()
         self.hyper = Hyperparameters(groups, tensors)
-        self.counts = Counts(len(tensors), max(len(group.layers) for group in groups))
-        self.state = State(tensors, groups, options, self.counts)
+        self._counts = Counts(len(tensors), max(len(group.layers) for group in groups))
+        self.state = State(tensors, groups, options, self._counts)
+        self._device = device_for(tensors, self._counts, self.state, options.capturable)
         self.evaluators: set[object] = set()  # see evaluation.py
         self.backups: list[Any] | None = None  # the training weights, while the parameters hold others
         self._turns = contextlib.nullcontext() if options.hogwild else self.lock
@@ -99,24 +103,48 @@ class Runtime:
         self._sharing: object = None  # how the latest program shared its step-wide values out
         self._local: Any = threading.local() if self.options.hogwild else SimpleNamespace()
 
-    def step(self, grads: list[Any], grad_scale: Any = 1.0, overrides: Mapping[str, Any] | None = None) -> Report:
+    @property
+    def counts(self) -> Counts:
+        """Unless `is_settled`, this waits for a device to say which steps it has taken."""
+        if self._device and not self._device.is_settled:
+            with self.lock:
+                self._device.settle()
+        return self._counts
+
+    @property
+    def is_settled(self) -> bool:
+        return not self._device or self._device.is_settled
+
+    def is_capturing(self) -> bool:
+        return bool(self._device and self._device.is_capturing())
+
+    def step(
+        self, grads: list[Any], grad_scale: Any = 1.0, overrides: Mapping[str, Any] | None = None, skip: Any = None
+    ) -> Report:
         with self._turns:
-            step = self.begin(grad_scale, overrides)
+            step = self.begin(grad_scale, overrides, skip)
             self.apply(step, grads, ends=True)
             return self.end(step)
 
-    def begin(self, grad_scale: Any = 1.0, overrides: Mapping[str, Any] | None = None) -> Step:
-        """Fix the hyperparameters of a step, with `overrides` in force for it alone."""
-        return Step(self.hyper.changed(overrides) if overrides else self.hyper.settings, self.counts, grad_scale)
+    def begin(self, grad_scale: Any = 1.0, overrides: Mapping[str, Any] | None = None, skip: Any = None) -> Step:
+        """Fix the hyperparameters of a step, with `overrides` in force for it alone. Any `skip` but zero skips it."""
+        settings = self.hyper.changed(overrides) if overrides else self.hyper.settings
+        if self._device:
+            return self._device.begin(settings, self.counts, grad_scale, skip)
+        return Step(settings, self._counts, grad_scale, None, skip)
 
     def apply(self, step: Step, grads: list[Any], ends: bool = False, outputs: Sequence[Any] = ()) -> None:
         """Step the tensors that have gradients, all or none. With `ends`, the model's count moves along with theirs."""
+        if self._device and isinstance(step, DeviceStep) and not outputs:
+            return self._apply_on_device(self._device, step, grads, ends)
         space, arrays = self._receive(step, grads, outputs)
         with self.lock:
             program = self._ready(step, space)
             if self._framework and not self._framework.agree(program):
                 step.skipped = True
                 return
+            if step.skipped:
+                return self._skip(step, space, program, arrays)
             if program.predicate:
                 _run(program, program.reading, arrays)
                 backend, flag = program.predicate
@@ -130,10 +158,38 @@ class Runtime:
         deque(map(operator.call, program.writing[:-1]), 0)
         _finish(step, space, program)
 
+    def _apply_on_device(self, device: Device, step: DeviceStep, grads: list[Any], ends: bool) -> None:
+        """Whatever only the device knows, it decides on."""
+        with self.lock:
+            device.enter(step, ends)
+            if step.is_captured:
+                present = [tensor for tensor, grad in zip(self.tensors, grads, strict=True) if grad is not None]
+                refuse_missing_state(self.paths_of(step, present), self.state)
+            space, arrays = self._receive(step, grads)
+            program, rows = device.ready(step, lambda: self._ready(step, space))
+            decision, clear = device.prepare(step, program, rows, space.arrays, ends), None
+            if decision and decision.may_skip and self.options.zero_grads:
+                work = [(entry.tensor, None, _CLEAR) for entry in program.entries]
+                clear = device.clearing(program, lambda: self._program_for(step, work, space.arrays))
+                clear.load(space.arrays, self._counts)
+            if self._framework and not self._framework.agree(program):
+                step.skipped = True
+                return
+            if step.skipped:
+                return self._skip(step, space, program, arrays)
+            self.latest, self._last_step = program, step
+            program.commit.moves.words[-1] = step.has_ended = ends  # type: ignore[union-attr]
+            if not decision:
+                return self._write(step, space, program, arrays)
+            with uninterrupted():
+                _run(program, [lambda: device.run(step, program, decision, clear, ends)], arrays)
+                _finish(step, space, program, starts=False)
+
     def end(self, step: Step) -> Report:
         if not (step.has_ended or step.skipped):
-            self.counts.all[-1] += 1
-        return Report(step.totals, step.skipped) if step.totals or step.skipped else NOTHING_TO_REPORT
+            self._counts.all[-1] += 1
+        has_news = step.totals or step.skipped or step.verdicts
+        return Report(step.totals, step.skipped, step.verdicts) if has_news else NOTHING_TO_REPORT
 
     def check(self, grads: list[Any]) -> None:
         """Raise what a step from `grads` would."""
@@ -152,7 +208,7 @@ class Runtime:
             step = self.begin()
             self.apply(step, grads, True, outputs)
             for tensor, view in views.items():
-                if index := self._workspace("updates", step).arrays.sparse.get(tensor.index):
+                if isinstance(index := self._workspace("updates", step).arrays.sparse.get(tensor.index), Index):
                     rows = index.distinct()
                     outputs[tensor.index] = Rows(
                         rows, self.backend.array(view._replace(shape=(len(rows), *view.shape[1:])))
@@ -224,22 +280,27 @@ class Runtime:
         return [None] * len(params) + params + step.settings.arrays
 
     def _run_once(self, step: Step, work: Work, checked: Arrays, arrays: list[Any]) -> None:
+        program = self._program_for(step, work, checked)
+        program.load(checked, self._counts)
+        _run(program, program.writing, arrays)
+
+    def _program_for(self, step: Step, work: Work, checked: Arrays) -> Program:
         scalars = Scalars([tensor.index for tensor, _, _ in work], [path for _, path, _ in work], step)
         scalars.evaluate(step)
         entries = [Entry(*each, checked, self.options, self.seed) for each in work]
-        program = self._journal.record(lambda: Program(entries, scalars, {}, None, self._combine), step)
-        program.load(checked, self.counts)
-        _run(program, program.writing, arrays)
+        return self._journal.record(lambda: Program(entries, scalars, {}, None, self._combine), step)
 
     @property
     def _combine(self) -> Callable[[list[Total]], None] | None:
         return self._framework.combine if self._framework else None
 
     def _workspace(self, mode: str, step: Step) -> _Workspace:
-        spaces, key = self._local.__dict__, (mode, step.settings.inputs)
+        # A replay writes over its tables at any time, so a graph has its own.
+        spaces, key = {} if step.is_captured else self._local.__dict__, (mode, step.settings.inputs)
         if (space := spaces.get(key)) is None:
             options = mode == "updates", self.options.zero_grads, self._framework is not None
             space = spaces[key] = _Workspace(mode, Arrays(self.backend, self.tensors, key[1], *options))
+            space.arrays.leaves_indices = mode == "step" and self._device is not None
             if len(spaces) > MAX_PROGRAMS:
                 del spaces[next(iter(spaces))]
         return space
@@ -280,7 +341,7 @@ class Runtime:
             paths: dict[Tensor, Any] = {entry.tensor: entry.path for entry in program.unstarted}
             self.state.refuse_second_start(paths)
             self.state.start(step, paths, arrays.sparse, self.run_once)
-        program.load(arrays, self.counts)
+        program.load(arrays, self._counts)
         return program
 
     def _assemble(self, step: Step, space: _Workspace) -> Program:
@@ -293,7 +354,7 @@ class Runtime:
         if None in entries:
             new = {self.tensors[i]: path for i, path, entry in zip(present, paths, entries, strict=True) if not entry}
             for tensor, path in (pair for pair in new.items() if pair[0].index in arrays.sparse):
-                refuse_unsound(tensor, self.groups[tensor.group], path, True, self.options, self.counts)
+                refuse_unsound(tensor, self.groups[tensor.group], path, True, self.options, self._counts)
             self._provide(new)
             for tensor, path in new.items():
                 planned = arrays.planned[tensor.index]
@@ -301,7 +362,9 @@ class Runtime:
                     planned.clear()
                 planned[path] = Entry(tensor, path, self._pipeline(path, space.mode), arrays, self.options, self.seed)
             entries = [arrays.planned[i][path] for i, path in zip(present, paths, strict=True)]
-        return self._journal.record(lambda: Program(entries, scalars, space.memories, self.counts, self._combine), step)
+        return self._journal.record(
+            lambda: Program(entries, scalars, space.memories, self._counts, self._combine), step
+        )
 
     def _provide(self, paths: Mapping[Tensor, Path]) -> None:
         if self._framework:
@@ -363,11 +426,11 @@ def _run(program: Program, actions: Sequence[Action], arrays: list[Any]) -> None
             action()
 
 
-def _finish(step: Step, space: _Workspace, program: Program) -> None:
+def _finish(step: Step, space: _Workspace, program: Program, starts: bool = True) -> None:
     while space.arrays.spent:
         space.arrays.spent.pop()[...] = 0
     for name, (backend, view) in program.reports.items():
         step.totals.setdefault(name, []).extend([] if step.skipped else [backend.fetch_later(view)])
-    if not step.skipped:
+    if starts and not step.skipped:
         while program.unstarted:
             program.unstarted.pop().is_started = True

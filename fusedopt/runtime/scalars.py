@@ -18,6 +18,7 @@ class Scalars:
     def __init__(self, indices: list[int], paths: Sequence[Path | None], step: Step) -> None:
         depth, found = step.counts.depth, dict[Any, int]()
         counts = step.counts.by_tensor.take(indices, 0).T.tolist()
+        counts += [indices] * step.is_captured  # a step between replays may move some tensors' counts and not others'
         keys = zip(paths, map(step.settings.rows.__getitem__, indices), *counts, strict=True)
         rows = list(map(found.setdefault, keys, indices))
         self.indices, self.row_of = indices, dict(zip(indices, rows, strict=True))

@@ -12,6 +12,7 @@ from ..backends.dlpack import is_on_cuda
 from ..backends.host import is_masked, view_of
 from ..backends.overlap import unwritable
 from ..backends.protocol import Backend, Unusable, View
+from ..backends.streams import StreamBackend
 from ..compiler.layout import AHEAD, dense_strides
 from ..language.extents import Shape
 from .tensors import Tensor, new_arrays
@@ -30,14 +31,20 @@ def capacity_for(listed: int) -> int:
     return max(16, 1 << (listed - 1).bit_length())
 
 
+def _sizes(capacity: int) -> dict[str, int]:
+    # Prefetching reads a little past the last row, so `rows` and `starts` are padded, and every start is valid.
+    return {"row_count": 1, "rows": capacity + AHEAD, "starts": capacity + AHEAD + 1, "order": capacity + 1}
+
+
 class Index:
     """Through which kernels see up to `capacity` listed rows: how many are distinct, those rows, and where in `order`
     each one's values are.
     """
 
+    bad: View | None = None  # a word that is not zero if only the device knows that an index is out of range
+
     def __init__(self, backend: Backend, capacity: int) -> None:
-        # Prefetching reads a little past the last row, so `rows` and `starts` are padded, and every start is valid.
-        sizes = {"row_count": 1, "rows": capacity + AHEAD, "starts": capacity + AHEAD + 1, "order": capacity + 1}
+        sizes = _sizes(capacity)
         *firsts, end = itertools.accumulate(sizes.values(), initial=0)
         self.capacity, self._mailbox = capacity, backend.mailbox(end)
         self.positions = {name: self._mailbox.view.position + 8 * at for name, at in zip(sizes, firsts, strict=True)}
@@ -66,30 +73,55 @@ class Index:
         return self._rows[: self._count[0]].copy()
 
 
+class DeviceIndex:
+    """An `Index` that the device checks and sorts by itself. With an index out of range, it lists no rows."""
+
+    def __init__(self, tensor: Tensor, capacity: int) -> None:
+        sizes = _sizes(capacity) | {"bad": 1}
+        self._tensor, self.capacity = tensor, capacity
+        views = tensor.backend.allocate([8 * size for size in sizes.values()])
+        self.positions = {name: view.position for name, view in zip(sizes, views, strict=True)}
+        self.bad = views[-1].part(0, "int64", (1,), (1,))
+
+    def fill(self, indices: View) -> None:
+        backend = self._tensor.backend
+        assert isinstance(backend, StreamBackend)
+        backend.sort_rows(indices, self._tensor.shape[0], self.capacity, self.positions)
+
+
 class Listed(NamedTuple):
     """A sparse gradient that has been checked."""
 
-    indices: np.ndarray
+    indices: np.ndarray | View  # on a device, they are not checked yet
     view: View  # of the values, one row for each index
     spent: Any  # the user's values, if kernels get a copy and these must be zeroed as well
 
 
-def list_rows(rows: Rows, tensor: Tensor, zero_grads: bool, arrays: list[Any]) -> tuple[Any, Listed]:
-    """Check a gradient among the step's `arrays`. Gives the values that kernels will read: the user's, or a copy."""
+def list_rows(rows: Rows, tensor: Tensor, zero_grads: bool, arrays: list[Any], stays: bool) -> tuple[Any, Listed]:
+    """Check a gradient among the step's `arrays`. Gives the values that kernels will read: the user's, or a copy.
+
+    With `stays`, indices that a device can check by itself are left to it.
+    """
     if not tensor.shape:
         raise ValueError(f'"{tensor.name}" is 0-d, so it has no rows. Give it a dense gradient.')
     backend, on_device = tensor.backend, hasattr(rows.indices, "queue") or is_on_cuda(rows.indices)
     if on_device and not backend.queued:
         raise TypeError(f'the indices for "{tensor.name}" are on a device. Use fo.to_host. Nothing was updated.')
-    given = backend.fetch(rows.indices) if on_device else _as_array(rows.indices, "indices", tensor)
-    indices, values = _checked_indices(given, tensor.shape[0], tensor.name), rows.values
-    expected, flat = given.shape + tensor.shape[1:], indices.shape + tensor.shape[1:]
+    indices: np.ndarray | View | None = _left_on_device(rows.indices, tensor) if stays and on_device else None
+    given, values = rows.indices, rows.values
+    if indices is None:
+        given = backend.fetch(given) if on_device else _as_array(given, "indices", tensor)
+        indices = _checked_indices(given, tensor.shape[0], tensor.name)
+    shape, (listed,) = tuple(given.shape), indices.shape
+    if tensor.shape[0] * capacity_for(listed) >= 2**63:
+        raise ValueError(f'{listed} indices are too many for "{tensor.name}". Step in smaller batches.')
+    expected, flat = shape + tensor.shape[1:], (listed, *tensor.shape[1:])
     if isinstance(values, list | tuple | float):
         values = _as_array(values, "values", tensor)
         if values.dtype.kind in "OSUc":
             raise TypeError(f'the values for "{tensor.name}" must all be real numbers. Nothing was updated.')
         values = values.astype(tensor.compute, copy=False)
-        values = values if values.size or len(indices) else values.reshape(expected)
+        values = values if values.size or listed else values.reshape(expected)
     values = np.array(values) if isinstance(values, np.generic) else values
     must_upload = backend.queued and isinstance(values, np.ndarray)
     try:
@@ -98,14 +130,14 @@ def list_rows(rows: Rows, tensor: Tensor, zero_grads: bool, arrays: list[Any]) -
         raise error.kind(f'the gradient of "{tensor.name}" {error} Nothing was updated.') from None
     if view.shape != expected:
         raise ValueError(
-            f'the values for "{tensor.name}" have shape {view.shape}, but indices of shape {given.shape} into a '
+            f'the values for "{tensor.name}" have shape {view.shape}, but indices of shape {shape} into a '
             f"parameter of shape {tensor.shape} need {expected}. Nothing was updated."
         )
     # A layout leaves out the number of rows, and one row of a broadcast array repeats nothing.
     if zero_grads and (fault := unwritable(view, True)):
         raise ValueError(f'the gradient of "{tensor.name}" {fault} Nothing was updated.')
-    merged = None if must_upload else _as_one_axis(view, given.ndim)
-    if merged and not len(indices):  # with a stride of 0, a kernel would read a value before it looks for rows
+    merged = None if must_upload else _as_one_axis(view, len(shape))
+    if merged and not listed:  # with a stride of 0, a kernel would read a value before it looks for rows
         merged = merged._replace(strides=dense_strides(merged.shape))
     if merged:
         return values, Listed(indices, merged, None)
@@ -128,6 +160,13 @@ def room_for_update(tensor: Tensor, grad: object) -> tuple[str, Shape, Shape | N
     return tensor.compute, (capacity_for(math.prod(indices.shape)), *tensor.shape[1:]), None
 
 
+def _left_on_device(indices: Any, tensor: Tensor) -> View | None:
+    """As a flat view, if they are integers that the device's kernels can walk."""
+    assert isinstance(tensor.backend, StreamBackend)
+    view = tensor.backend.own(indices)
+    return _as_one_axis(view, len(view.shape)) if view and "int" in view.dtype and view.nbytes else None
+
+
 def _checked_indices(indices: np.ndarray, rows: int, name: str) -> np.ndarray:
     """A flat int64 copy, so that a later write to the user's array cannot get past the check."""
     if indices.size and indices.dtype.kind not in "iu":
@@ -139,8 +178,6 @@ def _checked_indices(indices: np.ndarray, rows: int, name: str) -> np.ndarray:
             f'index {bad} is out of range for "{name}", which has {rows} rows. '
             f"Indices must be from 0 to {rows - 1}. Nothing was updated."
         )
-    if rows * capacity_for(flat.size) >= 2**63:
-        raise ValueError(f'{flat.size} indices are too many for "{name}". Step in smaller batches.')
     return flat
 
 

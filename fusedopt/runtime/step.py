@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..language.graph import Node, live
-from .hyper import Settings, Values, number_in, resolve, values_of
+from .hyper import Settings, Values, clean, number_in, resolve, values_of
 from .tensors import Tensor
+
+ANY_SCALE = 2.0  # in place of one that the host does not read. All that it asks of a scale is whether it is 1
 
 
 class Counts:
@@ -33,17 +35,30 @@ class Counts:
 
 
 class Step:
-    evaluating = skipped = has_ended = False
+    evaluating = skipped = has_ended = is_captured = False
+    verdicts: Sequence[Callable[[], np.ndarray]] = ()  # of devices: not zero if they skipped it
 
     def __init__(
-        self, settings: Settings, counts: Counts, grad_scale: Any = 1.0, scheduled: dict[int, Any] | None = None
+        self,
+        settings: Settings,
+        counts: Counts,
+        grad_scale: Any = 1.0,
+        scheduled: dict[int, Any] | None = None,
+        skip: Any = None,
     ) -> None:
         """`scheduled` has the values, by `id`, of the schedules that need not be called."""
         self.settings, self.counts = settings, counts
+        if skip is not None and (number_in(skip) if hasattr(skip, "shape") else skip):
+            self.skipped, grad_scale = True, ANY_SCALE
         self.grad_scale = grad_scale if type(grad_scale) is float and grad_scale == 1.0 else _checked(grad_scale)
         self.totals: dict[str, list[Callable[[], np.ndarray]]] = {}  # of the reports, from each `apply`
         self.scheduled = scheduled = scheduled or {}
         self.values = _Resolved(settings.values, counts, scheduled) if settings.has_schedules else settings.values
+
+    def assume(self, schedule: int, name: str, value: float) -> None:
+        """Go by this value in place of that of the schedule with that `id`."""
+        self.scheduled[schedule] = clean(name, value)
+        self.values.clear()
 
     def values_for(self, tensor: Tensor) -> Values:
         return self.values[self.settings.rows[tensor.index]]
@@ -68,7 +83,7 @@ class _Resolved(dict[int, Values]):
 
 
 def _checked(grad_scale: Any) -> float:
-    if getattr(grad_scale, "shape", None) == ():
+    if getattr(grad_scale, "shape", None) in ((), (1,)):
         grad_scale = number_in(grad_scale)
     if not isinstance(grad_scale, numbers.Real):
         raise TypeError(f"grad_scale must be a number, not {type(grad_scale).__name__}. Nothing was updated.")

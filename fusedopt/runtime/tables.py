@@ -195,6 +195,12 @@ class Table:
             return [scratch + self.totals[model_key(operand.name)]] * len(entries)  # type: ignore[arg-type]
         return [scratch + self.own.get(entry, 0) for entry in entries] if role in _SCRATCH else None
 
+    def positions_of(self, row: int) -> tuple[int, int]:
+        """Where kernels read a row's count, and its step-wide values."""
+        scalars, first = self._scalars, self.memory.scalars.view.position
+        values = first + 8 * len(scalars.ranks) + ITEMSIZE[self.backend.target.wide] * scalars.offsets[row]
+        return first + 8 * scalars.ranks[row], values
+
     def load(self, arrays: Arrays, counts: Counts) -> None:
         """Send this step's addresses, step-wide values and counts to where kernels read them."""
         memory = self.memory
