@@ -34,8 +34,9 @@ class Pattern(NamedTuple):
     team: int
     lanes: int
     whole_blocks: bool  # each vector is whole blocks of block-wise state
-    # If set, the columns count through all dimensions in C order, and these operands lie in that order.
+    # If set, the columns count through the last `inner` dimensions in C order, and these operands lie in that order.
     in_order: frozenset[int] | None
+    inner: int = 1
 
 
 class Layout(NamedTuple):
@@ -72,7 +73,7 @@ def lay_out(body: Body, shape: Shape, strides: Mapping[Operand, Shape], target: 
     """An operand without `strides` is dense in C order over its extent. With `whole`, each sum leaves one part."""
     dimensions = _dimensions(body, shape, strides)
     codes = [body.operands.index(operand) for operand in body.blocks]
-    whole_blocks = len(dimensions) == 1 or dimensions[-1].size % BLOCK == 0
+    whole_blocks = all(dimension.strides[i] % BLOCK == 0 for dimension in dimensions[:-1] for i in codes)
     if codes and not whole_blocks and any(operand in body.writes for operand in body.blocks):
         return _in_c_order(body, dimensions, target)
     # Memory order, unless the parts of some sum would then be nearly as large as the tensor.
@@ -95,7 +96,7 @@ def _dimensions(body: Body, shape: Shape, given: Mapping[Operand, Shape]) -> lis
     strides = []
     for operand in body.operands:
         own = domain(operand.extent, shape)
-        steps = (not operand.blockwise and given.get(operand)) or dense_strides(own)
+        steps = given.get(operand) or dense_strides(own)
         strides.append([step * (size != 1) for step, size in zip(steps, own, strict=True)])
     full = [operand for operand in [*body.blocks, *body.writes, *body.reads] if operand.extent == body.extent]
     lead = strides[body.operands.index(full[0])] if full else list(dense_strides(shape))
@@ -166,16 +167,25 @@ def _tile(body: Body, dimensions: list[_Dimension], target: Target, whole: bool,
 
 def _in_c_order(body: Body, dimensions: list[_Dimension], target: Target) -> Layout:
     """Blocks must be written whole, but do not line up with the runs: each lane works out its own coordinates."""
-    sizes, strides = tuple(d.size for d in dimensions), [list(d.strides) for d in dimensions]
-    in_order = frozenset(i for i, own in enumerate(zip(*strides, strict=True)) if own == dense_strides(sizes))
-    ones = tuple(int(i in in_order) for i in range(len(body.operands)))
-    gathering = replace(target, interleaves=False)
-    flat = _tile(body, [_Dimension(math.prod(sizes), ones)], gathering, whole=False, whole_blocks=True)
+    dimensions = sorted(dimensions, key=lambda dimension: not dimension.listed)
+    codes, first = body.operands.index(body.blocks[0]), int(body.sparse)
+    while not _is_dense(dimensions[first:], codes):  # its rows are padded to whole blocks
+        first += 1
+    outer, inner = dimensions[:first], dimensions[first:]
+    in_order = frozenset(i for i in range(len(body.operands)) if _is_dense(inner, i))
+    run = _Dimension(math.prod(d.size for d in inner), tuple(int(i in in_order) for i in range(len(body.operands))))
+    flat = _tile(body, [*outer, run], replace(target, interleaves=False), whole=False, whole_blocks=True)
+    strides = [[flat.fields["stride", i, d] for i in range(len(body.operands))] for d in range(first)]
+    strides += [list(dimension.strides) for dimension in inner]
     return flat._replace(
-        pattern=flat.pattern._replace(steps=_steps(strides), in_order=in_order),
+        pattern=flat.pattern._replace(steps=_steps(strides), in_order=in_order, inner=len(inner)),
         fields=flat.fields | _geometry(dimensions, strides),
-        slow=f"its state is in blocks of {BLOCK} in C order, which its runs of {sizes[-1]} do not line up with",
+        slow=f"its state is in blocks of {BLOCK} in C order, which its runs of {inner[-1].size} do not line up with",
     )
+
+
+def _is_dense(dimensions: list[_Dimension], operand: int) -> bool:
+    return tuple(d.strides[operand] for d in dimensions) == dense_strides(tuple(d.size for d in dimensions))
 
 
 def _steps(strides: list[list[int]]) -> tuple[tuple[int | None, ...], ...]:

@@ -65,7 +65,8 @@ class _Loops:
         self._body, self._pattern = body, pattern
         self._graph = _VectorGraph(pattern.lanes)
         self._rank = len(pattern.steps[0])
-        self._has_rows = self._rank > 1 and pattern.in_order is None
+        self._outside = self._rank - pattern.inner  # how many dimensions the columns do not count through
+        self._has_rows = self._outside > 0
         self._row = leaf(self._graph, "row", "int64", extent=ROW)
         self._column = leaf(self._graph, "column", "int64", extent=COLUMN)
         self._active = leaf(self._graph, "active", "bool", extent=COLUMN | LANES)
@@ -93,7 +94,7 @@ class _Loops:
     def _find_tile(self) -> None:
         rest = leaf(self._graph, "tile", "int64")
         for loop, name in [(COLUMN, "column"), (ROW, "row")][: 1 + self._has_rows]:
-            is_last = not self._has_rows or (loop == ROW and self._rank == 2)
+            is_last = not self._has_rows or (loop == ROW and self._outside == 1)
             tile = rest if is_last else rest.rem(self._field(f"{name}_tiles")).named(f"{name}_tile")
             rest //= self._field(f"{name}_tiles")
             listed = loop == ROW and self._body.sparse
@@ -102,12 +103,12 @@ class _Loops:
             end = smaller(first + self._field(f"tile_{name}s"), total).named(f"end_{name}")
             self._tiles[name], self._bounds[loop] = tile, (first.node, end.node)
         if self._has_rows:
-            self._outer = self._unravel(rest, self._rank - 2)
+            self._outer = self._unravel(rest, range(self._outside - 1))
 
-    def _unravel(self, index: Value, rank: int) -> list[Value]:
+    def _unravel(self, index: Value, dimensions: range) -> list[Value]:
         coordinates = []
-        for d in reversed(range(rank)):
-            coordinates.append(index.rem(self._field(("length", d))) if d else index)
+        for d in reversed(dimensions):
+            coordinates.append(index.rem(self._field(("length", d))) if d != dimensions[0] else index)
             index //= self._field(("length", d))
         return coordinates[::-1]
 
@@ -170,15 +171,13 @@ class _Loops:
             operand = next(first for first in self._body.blocks if first.name == operand.name)
         i, in_order = self._body.operands.index(operand), self._pattern.in_order
         steps, start = self._pattern.steps[i], self._start(operand, ahead)
-        if not any(step != 0 for step in (steps[-1:] if in_order is None else steps)):
+        if not any(step != 0 for step in steps[self._outside :]):
             return "one", self._column.like(0) if start is None else start
         if steps[-1] == 1 if in_order is None else i in in_order:
             access, offset = "run", self._column
         else:
-            columns = self._column + self._iota("int64")
-            coordinates = (
-                [(self._rank - 1, columns)] if in_order is None else enumerate(self._unravel(columns, self._rank))
-            )
+            inner = range(self._outside, self._rank)
+            coordinates = zip(inner, self._unravel(self._column + self._iota("int64"), inner), strict=True)
             terms = [at * self._field(("stride", i, d)) for d, at in coordinates if steps[d] != 0]
             access, offset = "each", sum(terms[1:], terms[0])
         return access, offset if start is None else start + offset

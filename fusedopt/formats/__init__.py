@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from .base import BLOCK, Buffer, Format
+from .base import BLOCK, Buffer, Format, padded
 from .floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Float, Narrow
 from .int4 import Int4
 from .int8 import Int8
@@ -43,5 +43,6 @@ __all__ = [
     "Narrow",
     "Rounding",
     "coded_format",
+    "padded",
     "plain_dtypes",
 ]

@@ -1,5 +1,6 @@
 """What every storage format tells the rest of the program."""
 
+import copy
 import functools
 import math
 from abc import ABC, abstractmethod
@@ -29,10 +30,19 @@ class Buffer(NamedTuple):
     stored: str  # as a kernel loads it: narrow floats travel as their bits
     per: int = 1  # how many values share one element: 1, `BLOCK`, or 2 of four bits, the first in the low bits
     follows: bool = False  # whether it takes its parameter's memory order, and not C order
+    split: int = 0  # see `Format.in_rows`
 
     def shape(self, of: Shape) -> Shape:
         """For state of the shape `of`."""
+        if self.split:
+            *outer, row = padded(of, self.split)
+            return (*outer, row // self.per)
         return of if self.per == 1 else (-(-math.prod(of) // self.per),)
+
+
+def padded(shape: Shape, split: int) -> Shape:
+    """With the axes after the first `split` as one row of whole blocks."""
+    return (*shape[:split], -(-math.prod(shape[split:]) // BLOCK) * BLOCK)
 
 
 class Format(ABC):
@@ -52,6 +62,10 @@ class Format(ABC):
     @property
     def short(self) -> "Format":
         """The same format, for a target on which 16-bit integers are quicker than 32-bit ones."""
+        return self
+
+    def in_rows(self, split: int) -> "Format":
+        """The same format, for state that may be cut along its first `split` axes: no block lies across those."""
         return self
 
     def __repr__(self) -> str:
@@ -84,18 +98,30 @@ class Blockwise(Format):
 
     def __init__(self, word: str = "uint32") -> None:
         self.word = Word(word)
+        self._in_rows = {0: self}
 
     @functools.cached_property
     def short(self) -> "Blockwise":
         return type(self)("uint16")
 
+    def in_rows(self, split: int) -> "Blockwise":
+        if split not in self._in_rows:  # which all of them share, as formats are told apart by identity
+            other = copy.copy(self)
+            other.buffers = tuple(buffer._replace(split=split) for buffer in self.buffers)
+            self._in_rows.setdefault(split, other)
+        return self._in_rows[split]
+
     def to_values(self, arrays: Sequence[NDArray[Any]], shape: Shape) -> NDArray[Any]:
-        values = np.empty(shape, np.float32)
+        split = self.buffers[0].split
+        values = np.empty(padded(shape, split) if split else shape, np.float32)
         self._by_chunks(lambda *stored: [self.decode(*stored)], self._flat(arrays), [(values.reshape(-1), 1)])
-        return values
+        return values[..., : math.prod(shape[split:])].reshape(shape) if split else values
 
     def from_values(self, values: NDArray[Any], floors: bool = False) -> list[NDArray[Any]]:
         arrays = [np.empty(buffer.shape(values.shape), buffer.dtype) for buffer in self.buffers]
+        if split := self.buffers[0].split:
+            row = math.prod(values.shape[split:])
+            values = np.pad(values.reshape(math.prod(values.shape[:split]), row), [(0, 0), (0, -row % BLOCK)])
         self._by_chunks(
             lambda x: self.encode(x.to("float32"), None, floors), [(values.reshape(-1), 1)], self._flat(arrays)
         )

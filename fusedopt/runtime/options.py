@@ -1,6 +1,7 @@
 """An optimizer's options, and the combinations that have no sound meaning."""
 
 import numbers
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..language.rule import suggest
 from .hyper import Group
 from .paths import Path
 from .step import Counts
+from .storage import Patterns, dtype_names, refuse_partial_blocks
 from .tensors import Tensor
 
 STATE_DTYPES, ROUNDINGS = tuple(formats.FORMATS), tuple(formats.ROUNDINGS)
@@ -21,16 +23,20 @@ STATE_DTYPES, ROUNDINGS = tuple(formats.FORMATS), tuple(formats.ROUNDINGS)
 class Options:
     zero_grads: bool = False
     skip_nonfinite: bool = False
-    state_dtype: str | None = None
+    state_dtype: str | Patterns | None = None
     rounding: str = "nearest"
     seed: int = 0
     hogwild: bool = False
     capturable: bool = False  # whether a step on a CUDA device can go into a graph
 
     @property
+    def patterns(self) -> Patterns:
+        return self.state_dtype if isinstance(self.state_dtype, Mapping) else {"*": self.state_dtype}
+
+    @property
     def blockwise(self) -> bool:
         """Whether some state may be in blocks."""
-        return self.state_dtype is not None and formats.FORMATS[self.state_dtype].blockwise
+        return any(name and formats.FORMATS[name].blockwise for name in self.patterns.values())
 
     @classmethod
     def checked(cls, **given: Any) -> "Options":
@@ -38,18 +44,20 @@ class Options:
         for name in ("zero_grads", "skip_nonfinite", "hogwild", "capturable"):
             if not isinstance(options[name], bool | np.bool_):
                 raise TypeError(f"{name} must be True or False, not {options[name]!r}.")
-        if isinstance(options["state_dtype"], type | np.dtype):
-            options["state_dtype"] = np.dtype(options["state_dtype"]).name
-        if options["state_dtype"] is not None:
-            one_of("state_dtype", options["state_dtype"], STATE_DTYPES)
+        options["state_dtype"] = dtype_names(options["state_dtype"])
+        for pattern, dtype in cls(**options).patterns.items():
+            if not isinstance(pattern, str):
+                raise TypeError(f'the keys of state_dtype are patterns such as "*/exp_avg", not {pattern!r}.')
+            if dtype is not None:
+                one_of("state_dtype" if pattern == "*" else f"state_dtype[{pattern!r}]", dtype, STATE_DTYPES)
         one_of("rounding", options["rounding"], ROUNDINGS)
         options["seed"] = whole_number("seed", options["seed"], 0)
         if options["hogwild"] and cls(**options).blockwise:
-            raise ValueError(f'state_dtype="{options["state_dtype"]}" cannot be used with hogwild, {_BLOCKS}')
+            raise ValueError(
+                f"state_dtype={options['state_dtype']!r} cannot be used with hogwild, as a block of such state is "
+                'written as a whole. Use "bfloat16".'
+            )
         return cls(**options)
-
-
-_BLOCKS = 'as a block of such state is written as a whole. Use state_dtype="bfloat16".'
 
 
 def one_of(name: str, value: object, allowed: tuple[str, ...]) -> None:
@@ -67,11 +75,10 @@ def whole_number(name: str, value: object, least: int) -> int:
 
 def refuse_unsound(tensor: Tensor, group: Group, path: Path, sparse: bool, options: Options, counts: Counts) -> None:
     sharded = bool(tensor.shard.axes)
-    if options.blockwise and (sparse or sharded):
-        what = f'Rows, which "{tensor.name}" got' if sparse else f'a sharded tensor, as "{tensor.name}" is'
-        raise ValueError(
-            f'state_dtype="{options.state_dtype}" cannot be used with {what}, {_BLOCKS} Nothing was updated.'
-        )
+    if options.blockwise and sharded and not tensor.split:
+        raise ValueError(f'state_dtype={options.state_dtype!r} cannot be used with "{tensor.name}", which is sharded.')
+    if options.blockwise and sparse:
+        refuse_partial_blocks(tensor, path.trace.slots, options.patterns)
     if sparse and sharded:
         raise ValueError(f'"{tensor.name}" is sharded, so its gradient must be dense. Nothing was updated.')
     if path.trace.shaped and (sparse or options.hogwild):

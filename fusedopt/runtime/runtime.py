@@ -28,6 +28,7 @@ from .scalars import Scalars
 from .sparse import Index, Rows, room_for_update
 from .state import State, Work
 from .step import Counts, Step
+from .storage import warn_of_unmatched
 from .tables import Entry, Memory
 from .tensors import Store, Tensor, describe, new_arrays
 
@@ -78,7 +79,7 @@ class Runtime:
         """`backend` is the first tensor's. What was traced and planned by an `earlier` runtime is not done again."""
         if options.hogwild and backend.queued:
             raise ValueError("hogwild works only on the CPU: steps on a device's queue take turns. Leave it out.")
-        if options.state_dtype == "float64" != backend.target.wide:
+        if "float64" in options.patterns.values() and backend.target.wide != "float64":
             raise ValueError(f'state_dtype="float64" needs float64, which {backend.device} lacks. Use "float32".')
         self.backend, self.params, self.tensors, self.groups, self.options = backend, params, tensors, groups, options
         self.named = {tensor.name: tensor for tensor in tensors}
@@ -96,6 +97,7 @@ class Runtime:
         self._paths = [self._rules.get(g.rule) or self._rules.setdefault(g.rule, Paths(g.layers)) for g in groups]
         self._last_paths: list[Any] = [None] * len(tensors)
         self._last_step: Step | None = earlier._last_step if earlier else None
+        self._patterns_checked: bool = earlier._patterns_checked if earlier else list(options.patterns) == ["*"]
         self._forget()
 
     def _forget(self) -> None:
@@ -366,7 +368,14 @@ class Runtime:
             lambda: Program(entries, scalars, space.memories, self._counts, self._combine), step
         )
 
+    def check_patterns(self) -> None:
+        """Once, before any state is made."""
+        if not self._patterns_checked:
+            warn_of_unmatched(self.options.patterns, self.paths_of(self.look_ahead()))
+            self._patterns_checked = True
+
     def _provide(self, paths: Mapping[Tensor, Path]) -> None:
+        self.check_patterns()
         if self._framework:
             self._framework.load_state(paths)
         self.state.provide(paths)
@@ -414,6 +423,7 @@ def runtime_for(
     step = runtime.look_ahead()
     runtime.checked_arrays(step, [*[None] * len(tensors), *runtime.params, *step.settings.arrays])
     runtime.paths_of(step)
+    runtime.check_patterns()
     return runtime
 
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from ..compiler.pipeline import Pipeline
 from ..compiler.plan import plan
-from ..formats import COMPANIONS, FORMATS, ROUNDINGS, Format
+from ..formats import ROUNDINGS, Format
 from ..language.errors import rule_error
-from ..language.extents import ELEMENT, MODEL, TENSOR, describe
+from ..language.extents import ELEMENT, MODEL, describe
 from ..language.graph import Node, live
 from ..language.recorder import MAX_OPERATIONS
 from ..language.trace import Slot
@@ -18,6 +18,7 @@ from .hyper import Group
 from .options import Options
 from .paths import Path
 from .step import Counts, Step
+from .storage import format_for
 from .tensors import UNBORN, Request, Store, Tensor, new_stores, spans_of
 
 Work = Sequence[tuple[Tensor, Path | None, Pipeline]]
@@ -42,13 +43,7 @@ class State:
         return tensor.slots.get(name) or self._model.get(self.key_of(tensor, name, slot))
 
     def format_of(self, tensor: Tensor, name: str, slot: Slot) -> Format:
-        if name in COMPANIONS and (companion := COMPANIONS[name].companion):
-            return companion.format
-        if slot.extent in (MODEL, TENSOR):
-            return FORMATS[tensor.backend.target.wide]
-        format = FORMATS[self._options.state_dtype or tensor.compute]
-        narrows = slot.extent == ELEMENT and slot.narrowable and math.prod(tensor.shape) >= format.smallest
-        return format if narrows or format.name == "float64" else FORMATS[tensor.compute]
+        return format_for(tensor, name, slot, self._options.patterns)
 
     def slots_of(self, tensor: Tensor, path: Path) -> dict[str, Slot]:
         """All that the tensor's step on that path needs."""

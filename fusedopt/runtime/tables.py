@@ -50,7 +50,7 @@ class Entry:
             second_moments=path.second_moments if path and options.blockwise else frozenset(),
         )
         held = {(*key, 0): view for key, view in views.items()}
-        held |= {("state", name, i): view for name, store in stores for i, view in enumerate(store.views)}
+        held |= {("state", n, i): view for n, store in stores for i, view in enumerate(store.walked(tensor.shape))}
         shape = (index.capacity, *tensor.shape[1:]) if index else tensor.shape
         strides = tuple([(key, view.strides) for key, view in held.items()])
         kind = Kind(tensor.backend.target, storage, shape, tensor.shard, strides)

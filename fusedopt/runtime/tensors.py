@@ -12,7 +12,7 @@ from ..backends.dlpack import is_immutable
 from ..backends.protocol import ITEMSIZE, Backend, Unusable, View
 from ..compiler.layout import dense_strides
 from ..compiler.shard import Shard
-from ..formats import Format
+from ..formats import Format, padded
 from ..language.extents import Shape
 from ..language.trace import Slot
 
@@ -30,6 +30,14 @@ class Store:
     born: int  # the count before its first step, or -1 if it was loaded. It is unused until the count is past this.
     filled: float = 0.0  # what it holds until then
 
+    def walked(self, parameter: Shape) -> Sequence[View]:
+        """The views with the shape and the strides that a kernel walks. For state in blocks, those count values."""
+        if not self.format.blockwise:
+            return self.views
+        shape, split = self.slot.shape_for(parameter), self.format.buffers[0].split
+        strides = dense_strides(padded(shape, split))[:split] + dense_strides(shape[split:])
+        return [view._replace(shape=shape, strides=strides) for view in self.views]
+
 
 @dataclass(eq=False)
 class Tensor:
@@ -42,6 +50,7 @@ class Tensor:
     backend: Backend
     group: int = 0
     home: int = 0  # if it is sharded, the process for which `shard.is_home` is true
+    split: int = 0  # how many leading axes hold all the cuts that any number of processes would make
     slots: dict[str, Store] = field(default_factory=dict)  # state of the model's extent is shared with other tensors
 
     @property

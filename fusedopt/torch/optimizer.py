@@ -16,6 +16,7 @@ from ..runtime.interrupts import new_lock, uninterrupted
 from ..runtime.keywords import with_values
 from ..runtime.options import Options
 from ..runtime.report import NOTHING_TO_REPORT, Report
+from ..runtime.storage import dtype_names
 from . import keys, saving
 from .backward import Backward, refuse_options
 from .binding import SKIPPED, Binding, Groups, Outdated, Setup
@@ -43,7 +44,7 @@ class Optimizer(torch.optim.Optimizer):
         params: ParamsT,
         rule: Any,
         *,
-        state_dtype: str | torch.dtype | None = None,
+        state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str = "nearest",
         skip_nonfinite: bool = False,
         max_grad_norm: float | None = None,
@@ -51,7 +52,6 @@ class Optimizer(torch.optim.Optimizer):
         in_backward: bool = False,
         **hyper: Any,
     ) -> None:
-        state_dtype = _dtype_name(state_dtype)
         options = Options.checked(state_dtype=state_dtype, rounding=rounding, skip_nonfinite=skip_nonfinite, seed=seed)
         if max_grad_norm is not None and (isinstance(max_grad_norm, bool) or not float(max_grad_norm) > 0):
             raise ValueError(f"max_grad_norm must be above 0, or None for no clipping, not {max_grad_norm!r}.")
@@ -99,7 +99,7 @@ class Optimizer(torch.optim.Optimizer):
         if isinstance(param_group, dict):
             whole = {"max_grad_norm": self._setup.max_grad_norm, "in_backward": self._setup.in_backward}
             for name, own in (vars(self._setup.options) | whole).items():
-                if name not in self.defaults and _dtype_name(param_group.get(name, own)) != own:
+                if name not in self.defaults and dtype_names(param_group.get(name, own)) != own:
                     raise ValueError(f"{name} holds for the whole optimizer, so a group cannot set it.")
             hyper = hyperparameters_of(param_group.get("rule", self._setup.rule))
             keys.read_keys(param_group, hyper, self.defaults)
@@ -355,7 +355,3 @@ class Optimizer(torch.optim.Optimizer):
 
 def _params_in(groups: Groups) -> list[torch.Tensor]:
     return [param for group in groups for param in group["params"]]
-
-
-def _dtype_name(value: Any) -> Any:
-    return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value

@@ -36,8 +36,8 @@ def narrowed(low, high, state_dtype, size):
     most, least = np.maximum(-low, high), np.maximum(np.maximum(low, -high), 0)
 
     def over_block(reduce, values, neutral):
-        blocks = np.pad(values.ravel(), (0, -size % INT8_BLOCK), constant_values=neutral).reshape(-1, INT8_BLOCK)
-        return reduce(blocks, axis=1).repeat(INT8_BLOCK)[:size].reshape(low.shape)
+        blocks = np.pad(values.ravel(), (0, -values.size % INT8_BLOCK), constant_values=neutral).reshape(-1, INT8_BLOCK)
+        return reduce(blocks, axis=1).repeat(INT8_BLOCK)[: values.size].reshape(low.shape)
 
     largest = over_block(np.max, most, 0)
     apart = largest / over_block(np.min, np.where(most == 0, np.inf, least), np.inf)

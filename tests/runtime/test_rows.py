@@ -222,11 +222,11 @@ def test_values_must_be_floats_apart_from_the_table():
 )
 @pytest.mark.parametrize("dense_steps", [0, 1, 2])
 def test_unsound_combinations_are_refused_by_name(rule, options, message, dense_steps):
-    run = Run(HOST, ones(64, 64), rule, **options)
+    run = Run(HOST, ones(64, 65), rule, **options)
     for _ in range(dense_steps):
-        run.step(ones(64, 64))
+        run.step(ones(64, 65))
     with run.refuses(ValueError, message):
-        run.step(fo.Rows([0], ones(1, 64)))
+        run.step(fo.Rows([0], ones(1, 65)))
 
 
 def test_memory_follows_the_batch_and_not_the_table():

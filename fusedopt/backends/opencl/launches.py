@@ -50,7 +50,9 @@ class Launcher:
             self._runs = [run for launch, program in self._launches for run in self._split(launch, program)]
             self._sends = self._table.sends
         for program, tiles, jobs, handles in self._runs:
-            self._timeline.enqueue(program.launch, tiles, (*jobs, *map(cl.MemoryObject.from_int_ptr, handles)))
+            # The values of a sparse gradient that lists no rows lie in no buffer.
+            buffers = [cl.MemoryObject.from_int_ptr(handle) if handle else None for handle in handles]
+            self._timeline.enqueue(program.launch, tiles, (*jobs, *buffers))
 
     def _split(self, launch: Launch, program: Program) -> Iterator[_Run]:
         words, view = launch.kernel.job_words, self._table.view
