@@ -14,6 +14,7 @@ nav:
       - catalogue.md
       - precision.md
       - checkpoints.md
+      - gpu.md
       - opencl.md
       - migrating.md
   - Your own rule:

@@ -1,9 +1,11 @@
 """The manual's code runs, its links lead somewhere, and its limits are the code's."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
+import simulator
 from compiler.test_elementary import ULPS, WAVES
 
 from fusedopt import cache, trees
@@ -33,6 +35,9 @@ def anchors(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
 def test_the_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if page.name == "gpu.md":
+        simulator.install()
+        monkeypatch.setitem(sys.modules, "cupy", simulator.cupy)
     namespace = {"__name__": "__main__"}
     for block in python_blocks(page):
         exec(compile(block, str(page), "exec"), namespace)
