@@ -28,7 +28,7 @@ def stores_of(runtime: Runtime, tensor: Tensor) -> dict[str, Store]:
 
 def shown(tensor: Tensor, store: Store) -> Any:
     """The live array or, for state in blocks, a read-only copy of the decoded values."""
-    backend = tensor.backend
+    backend = store.backend
     if not store.format.blockwise:
         return backend.array(store.views[0])
     values = store.format.to_values(

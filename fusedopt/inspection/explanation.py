@@ -7,6 +7,7 @@ import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from ..backends.protocol import Backend
 from ..compiler.buffers import Call, Move, Pass
 from ..compiler.plan import NONFINITE, Stage, model_key
 from ..language.extents import ELEMENT, MODEL, STEP, TENSOR, canonical, describe
@@ -16,7 +17,7 @@ from ..rules import checks
 from ..runtime.batches import LibraryCall, Transfer
 from ..runtime.journal import branch, some_names
 from ..runtime.paths import Path
-from ..runtime.program import Commit, Exchange, Program
+from ..runtime.program import Commit, Copy, Exchange, Program
 from ..runtime.runtime import Runtime
 from ..runtime.tables import Entry, KernelCall
 from ..runtime.tensors import Tensor
@@ -28,13 +29,11 @@ from .words import MOST_ITEMS, Text, counted, paragraphs, section, size, some, t
 def explain(runtime: Runtime) -> Text:
     """Of the latest step or, before any, of the next."""
     with runtime.lock:
-        program, backend = runtime.preview(), runtime.backend
+        program, backends = runtime.preview(), dict.fromkeys(tensor.backend for tensor in runtime.tensors)
         titles = ", ".join(dict.fromkeys(group.title for group in runtime.groups))
-        threads = f", up to {counted(backend.threads, 'thread')}" if hasattr(backend, "threads") else ""
         opening = [
             f"{titles}: {counted(len(runtime.tensors), 'tensor')}, {counted(_values(runtime.tensors), 'value')}.",
-            f"The {'latest' if runtime.latest else 'next'} step, with the {backend.name} back end on {backend.device}"
-            f"{threads}.",
+            f"The {'latest' if runtime.latest else 'next'} step, with {' and '.join(map(_backend, backends))}.",
         ]
         plans = _plans(program)
         return Text(
@@ -49,6 +48,11 @@ def explain(runtime: Runtime) -> Text:
                 section("Slow paths:", list(some(_slow_paths(runtime, program))) or ["none"]),
             )
         )
+
+
+def _backend(backend: Backend) -> str:
+    threads = f", up to {counted(backend.threads, 'thread')}" if hasattr(backend, "threads") else ""
+    return f"the {backend.name} back end on {backend.device}{threads}"
 
 
 def bytes_moved(program: Program) -> float:
@@ -181,6 +185,8 @@ def _instructions(program: Program) -> list[list[str]]:
             lines.append(instruction_line(each))
         elif isinstance(each, Transfer):
             lines.append(f"Transfer: {counted(len(each.moves), 'value')} between the shards and their homes")
+        elif isinstance(each, Copy):
+            lines.append(f"Copy: the model's state, from {each.other.device} to {each.backend.device}")
         elif isinstance(each, Commit):
             lines.append("Commit: advances the counts")
         else:

@@ -38,10 +38,22 @@ class Total(NamedTuple):
         return [table.backend.array(table.view(offset, self.size)) for table, offset in self.places]
 
 
+Combine = Callable[[list[Total]], Action]  # gives what carries out an `Exchange`
+
+
 class Exchange(NamedTuple):
     """The instruction that combines totals in place. All processes have the same ones, in the same order."""
 
     totals: list[Total]
+
+
+class Copy(NamedTuple):
+    """The instruction that brings a value of the model's state from one device to another."""
+
+    backend: Backend
+    view: View
+    other: Backend
+    source: View
 
 
 class Commit(NamedTuple):
@@ -51,7 +63,7 @@ class Commit(NamedTuple):
     moves: Counts
 
 
-Instruction = Scalars | KernelCall | LibraryCall | Transfer | Exchange | Commit
+Instruction = Scalars | KernelCall | LibraryCall | Transfer | Exchange | Copy | Commit
 
 
 class Program:
@@ -63,10 +75,10 @@ class Program:
         scalars: Scalars,
         memories: dict[Backend, Memory],
         counts: Counts | None = None,
-        combine: Callable[[list[Total]], None] | None = None,
+        combine: Combine | None = None,
         transfer: Callable[[list[Part]], None] | None = None,
     ) -> None:
-        """With `counts` it ends by advancing them. `combine` carries out an `Exchange`, and `transfer` a `Transfer`."""
+        """With `counts` it ends by advancing them. `transfer` carries out a `Transfer`."""
         self.entries, self.scalars = entries, scalars
         self.unstarted = [entry for entry in entries if not entry.is_started]
         self.instructions: list[Instruction] = [scalars]
@@ -80,7 +92,7 @@ class Program:
         self.tables = list(self._tables.values())
         self.calls = [each for each in self.instructions if isinstance(each, KernelCall)]
         self.reading, self.writing = self._link(memories, combine, transfer)
-        in_python = {LibraryCall, Transfer, Exchange}.intersection(map(type, self.instructions))
+        in_python = {LibraryCall, Transfer, Exchange, Copy}.intersection(map(type, self.instructions))
         self.is_native = all(backend.native for backend in self._tables) and not in_python
         totals = {key: (table.backend, table.view(at)) for table in self.tables for key, at in table.totals.items()}
         self.reports: dict[Any, tuple[Backend, View]] = {key: totals[key] for key in totals if isinstance(key, str)}
@@ -115,6 +127,7 @@ class Program:
             pipelines.sort(key=lambda pipeline: self._oldest(pipeline)[:2])
         parts: dict[Hashable, list[tuple[Stage, Table, Entry, Sum]]] = {}
         nexts: dict[Store, tuple[Table, int]] = {}
+        self.instructions += _replications(self.entries) if exchanges else []
         for ready, finished in turns(pipelines):
             sections, jobs = {stage for _, stage in ready if isinstance(stage, Section)}, Jobs()
             for passes, after in self._batches.turns(sections) if sections else ():
@@ -135,8 +148,12 @@ class Program:
                 self.writes_from = len(self.instructions)
         calls: dict[Any, KernelCall] = {}
         for store, (table, offset) in nexts.items():
-            _add(calls, table, utility_job(table.backend.target, 0, ("copy",), (1,), store.views[0].position, offset))
+            (view,) = store.views_on(table.backend)
+            _add(calls, table, utility_job(table.backend.target, 0, ("copy",), (1,), view.position, offset))
         self.instructions += calls.values()
+        for store, backend in ((store, table.backend) for store, (table, _) in nexts.items()):
+            if backend is not store.backend:
+                self.instructions.append(Copy(store.backend, store.views[0], backend, store.replicas[backend]))
 
     def _turn(self, jobs: Jobs, finished: list[Hashable], parts: dict[Hashable, list[Any]], exchanges: bool) -> None:
         """Run independent stages, and complete their sums and those totals of the model that are `finished`."""
@@ -214,12 +231,21 @@ class Program:
                     if isinstance(each, Commit):
                         actions.append(functools.partial(np.add, each.counts.all, each.moves.all, each.counts.all))
                     elif isinstance(each, Exchange):
-                        actions.append(functools.partial(combine, each.totals))
+                        actions.append(combine(each.totals))
+                    elif isinstance(each, Copy):
+                        actions.append(functools.partial(each.backend.copy, each.view, each.other, each.source))
                     elif isinstance(each, LibraryCall):
                         actions.append(each.prepare(self.scalars))
                     elif isinstance(each, Transfer):
                         actions.append(functools.partial(transfer, each.parts()))
         return halves
+
+
+def _replications(entries: Sequence[Entry]) -> list[Copy]:
+    """A replica that a skipped step did not write is copied back, so each starts as the true value."""
+    pairs = ((store, entry.tensor.backend) for entry in entries for store in entry.tensor.slots.values())
+    away = dict.fromkeys(pair for pair in pairs if pair[1] is not pair[0].backend)
+    return [Copy(backend, store.views_on(backend)[0], store.backend, store.views[0]) for store, backend in away]
 
 
 def _add(calls: dict[Any, KernelCall], table: Table, job: Job, number: int = 0, entries: Sequence[Entry] = ()) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import operator
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Protocol
 
@@ -21,7 +21,7 @@ from .hyper import Changes, Group, Hyperparameters, Settings, grouped
 from .interrupts import new_lock, uninterrupted
 from .options import Options, refuse_unsound
 from .paths import MAX_PATHS, Path, Paths
-from .program import Action, Program, Total
+from .program import Action, Combine, Program
 from .replays import refuse_missing_state
 from .report import NOTHING_TO_REPORT, Report
 from .scalars import Scalars
@@ -50,8 +50,8 @@ class Framework(Protocol):
         """Whether all processes go on to run their programs."""
 
     @property
-    def combine(self) -> Callable[[list[Total]], None] | None:
-        """What carries out an `Exchange`, if the tensors are on several devices or processes."""
+    def combine(self) -> Combine | None:
+        """None unless the tensors are on several devices or processes."""
 
 
 class _Workspace:
@@ -293,7 +293,7 @@ class Runtime:
         return self._journal.record(lambda: Program(entries, scalars, {}, None, self._combine), step)
 
     @property
-    def _combine(self) -> Callable[[list[Total]], None] | None:
+    def _combine(self) -> Combine | None:
         return self._framework.combine if self._framework else None
 
     def _workspace(self, mode: str, step: Step) -> _Workspace:

@@ -63,7 +63,8 @@ class Entry:
             words, (streams, fields) = job.words.copy(), (job.looped.streams, job.looped.fields)
             for column, operand in enumerate(streams, 1):
                 if operand.role == "state":
-                    words[column] = tensor.slots[operand.name].views[operand.buffer].position  # type: ignore[index]
+                    store = tensor.slots[operand.name]  # type: ignore[index]
+                    words[column] = store.views_on(tensor.backend)[operand.buffer].position
                 elif operand.role in _ARRAYS:
                     words[column] = places[operand.role, operand.name]  # until `Table.load` knows its address
                 elif index and operand.role in index.positions:

@@ -13,7 +13,7 @@ from ..backends.protocol import ITEMSIZE, Backend, Unusable, View
 from ..compiler.layout import dense_strides
 from ..compiler.shard import Shard
 from ..formats import Format, padded
-from ..language.extents import Shape
+from ..language.extents import ELEMENT, Shape
 from ..language.trace import Slot
 
 FLOATS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}  # and their epsilons
@@ -27,8 +27,16 @@ class Store:
     slot: Slot
     format: Format
     views: tuple[View, ...]  # one for each of the format's buffers
+    backend: Backend  # that holds them
     born: int  # the count before its first step, or -1 if it was loaded. It is unused until the count is past this.
     filled: float = 0.0  # what it holds until then
+    replicas: dict[Backend, View] = field(default_factory=dict)  # of the model's state, for tensors on other devices
+
+    def views_on(self, backend: Backend) -> tuple[View, ...]:
+        """What kernels there use. A program brings a replica up to date before it reads it."""
+        if backend is not self.backend and backend not in self.replicas:
+            (self.replicas[backend],) = new_arrays(backend, [(view.dtype, view.shape, None) for view in self.views])
+        return self.views if backend is self.backend else (self.replicas[backend],)
 
     def walked(self, parameter: Shape) -> Sequence[View]:
         """The views with the shape and the strides that a kernel walks. For state in blocks, those count values."""
@@ -94,21 +102,25 @@ def describe(backend: Backend, index: int, name: str, array: object) -> Tensor:
 
 def new_stores(requests: Sequence[Request]) -> list[Store]:
     """Zeroed state, not yet attached to its tensors. It takes its parameter's memory order, so both are one run."""
-    arrays: dict[Backend, list[tuple[str, Shape, Shape | None]]] = {}
-    for tensor, slot, format, _ in requests:
+    arrays: dict[tuple[Backend, bool], list[tuple[str, Shape, Shape | None]]] = {}
+    places = [(tensor.backend, slot.extent == ELEMENT) for tensor, slot, _, _ in requests]
+    for (tensor, slot, format, _), place in zip(requests, places, strict=True):
         shape, like = slot.shape_for(tensor.shape), tensor.strides if slot.is_like_parameter else None
-        own = arrays.setdefault(tensor.backend, [])
+        own = arrays.setdefault(place, [])
         own += [(buffer.dtype, buffer.shape(shape), like if buffer.follows else None) for buffer in format.buffers]
-    views = {backend: iter(new_arrays(backend, own)) for backend, own in arrays.items()}
+    views = {place: iter(new_arrays(place[0], own, place[1])) for place, own in arrays.items()}
     return [
-        Store(slot, format, tuple([next(views[tensor.backend]) for _ in format.buffers]), born)
-        for tensor, slot, format, born in requests
+        Store(slot, format, tuple([next(views[place]) for _ in format.buffers]), tensor.backend, born)
+        for (tensor, slot, format, born), place in zip(requests, places, strict=True)
     ]
 
 
-def new_arrays(backend: Backend, arrays: Sequence[tuple[str, Shape, Shape | None]]) -> list[View]:
+def new_arrays(
+    backend: Backend, arrays: Sequence[tuple[str, Shape, Shape | None]], is_state: bool = False
+) -> list[View]:
     """For each dtype, shape, and strides whose order to follow: zeros."""
-    blocks = backend.allocate([math.prod(shape) * ITEMSIZE[dtype] for dtype, shape, _ in arrays]) if arrays else []
+    allocate = backend.allocate_state if is_state else backend.allocate
+    blocks = allocate([math.prod(shape) * ITEMSIZE[dtype] for dtype, shape, _ in arrays]) if arrays else []
     return [
         block.part(0, dtype, shape, dense_strides(shape, like))
         for block, (dtype, shape, like) in zip(blocks, arrays, strict=True)

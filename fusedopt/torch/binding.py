@@ -1,6 +1,7 @@
 """A runtime for an optimizer's parameter groups as they are now. When they change, it is replaced."""
 
 import contextlib
+import functools
 import itertools
 import operator
 import weakref
@@ -18,13 +19,15 @@ from ..rules import clip_by_global_norm
 from ..runtime.hyper import Group, hyperparameters_of
 from ..runtime.options import Options
 from ..runtime.paths import Path
-from ..runtime.program import Exchange, Program, Total
+from ..runtime.program import Combine, Exchange, Program
 from ..runtime.report import Report
 from ..runtime.runtime import Runtime
 from ..runtime.tensors import Tensor
-from .backend import TorchBackend
+from .backend import unsupported
 from .backward import Backward
+from .devices import Devices
 from .distributed import FSDP1, Disagreement, Peers, is_cut_by_fsdp1
+from .exchange import Combination
 from .keys import for_one_step
 from .members import Idle, Member, kind_of
 from .meshes import is_dtensor, is_elsewhere, local_of
@@ -46,6 +49,7 @@ class Setup:
     max_grad_norm: float | None
     merged: dict[Any, int] = field(default_factory=dict)  # parameters whose first axes kernels see as one
     in_backward: bool = False
+    offload: bool = False
 
 
 class Outdated(Exception):
@@ -72,7 +76,7 @@ class Binding:
         self._groups, self._densifies = groups, densifies
         self._listed = [list(group["params"]) for group in groups]
         self._rules = [group.get("rule") for group in groups]
-        self._backend: TorchBackend = earlier._backend if earlier else TorchBackend()
+        self.devices: Devices = earlier.devices if earlier else Devices(setup.offload)
         names = _names(zero.param_groups if zero else groups, first)
         self.peers = Peers([zero.process_group], True) if zero else Peers.sharing(itertools.chain(*self._listed))
         self.members: list[Member] = []
@@ -83,9 +87,7 @@ class Binding:
                 if is_elsewhere(param):
                     continue
                 try:
-                    self.members.append(
-                        Member(len(self.members), name, param, group, self._backend, self.peers, merged)
-                    )
+                    self.members.append(Member(len(self.members), name, param, group, self.devices, self.peers, merged))
                 except (TypeError, ValueError):
                     if param.grad is not None:
                         raise
@@ -104,9 +106,16 @@ class Binding:
         for i, group in enumerate(zero.param_groups[: len(self._groups)] if zero else ()):
             for param in group["params"][:1]:
                 shape = tuple(param.shape) or (1,)
-                arrays.append(empty := torch.empty((0, *shape[1:]), dtype=torch.float32, device="cpu"))
+                device = "cpu" if unsupported(param) else param.device
+                arrays.append(empty := torch.empty((0, *shape[1:]), dtype=torch.float32, device=device))
                 layout = "float32", (0, *shape[1:]), empty.stride(), Shard(shape, (0,) * len(shape), (), False)
-                tensors.append(Tensor(len(tensors), f"<{len(tensors)}>", *layout, self._backend, i))
+                tensors.append(Tensor(len(tensors), f"<{len(tensors)}>", *layout, self.devices.backend_of(empty), i))
+        # Totals meet on the first GPU. All ranks must use the same kind of device, so under ZeRO all parameters count.
+        everyones = [param for group in zero.param_groups for param in group["params"]] if zero else arrays
+        gpu = next((param for param in everyones if param.is_cuda and not unsupported(param)), None)
+        self._hub = self.devices.cpu if gpu is None else self.devices.backend_of(gpu)
+        is_spread = self.peers or any(tensor.backend is not self._hub for tensor in tensors)
+        self.combine: Combine | None = functools.partial(Combination, self._hub, self.peers) if is_spread else None
         self._stand_ins, self._has_caught_up = arrays[len(self.members) :], False
         rules = [as_rule(group.get("rule", setup.rule)) for group in self._groups]
         self._defaults = list(map(hyperparameters_of, rules))
@@ -123,7 +132,7 @@ class Binding:
             groups[idle.group].absent.append(idle.name)
         # Through a proxy, so that dropping the optimizer frees its state at once.
         self.runtime: Runtime = Runtime(
-            self._backend,
+            tensors[0].backend if tensors else self._hub,
             arrays,
             tensors,
             groups,
@@ -143,12 +152,12 @@ class Binding:
         return True
 
     def has_same_kinds(self) -> bool:
-        """Whether the parameters still have their dtypes, shapes and placements."""
+        """Whether the parameters still have their dtypes, shapes, devices and placements."""
         return all(kind_of(each.param) == each.kind for each in (*self.members, *self.idle))
 
     def follow(self, groups: Groups) -> None:
         """Take up the hyperparameters, which schedulers replace or write in place, and torch's number of threads."""
-        self._groups, self._backend.threads = groups, torch.get_num_threads()
+        self._groups, self.devices.cpu.threads = groups, torch.get_num_threads()
         changes = list(map(self._changes, groups, self._defaults, self._followed))
         if any(changes):
             self.runtime.hyper.set_by_group(
@@ -233,6 +242,7 @@ class Binding:
         return report
 
     def diagnose(self) -> Any:
+        self.devices.wait_for_offloaded()
         pairs = zip(self.members, self.gradients(), strict=True)
         grads = [grad if grad is None else self._gradient(member, grad) for member, grad in pairs]
         present = [member.tensor for member, grad in zip(self.members, grads, strict=True) if grad is not None]
@@ -264,15 +274,11 @@ class Binding:
         if not (peers := self.peers):
             return True
         exchanges = (each.totals for each in program.instructions if isinstance(each, Exchange))
-        return peers.vote([list(map(peers.outline, totals)) for totals in exchanges])
-
-    @property
-    def combine(self) -> Callable[[list[Total]], None] | None:
-        return self.peers.combine if self.peers else None
+        return peers.vote([[self._hub.name, *map(peers.outline, totals)] for totals in exchanges])
 
 
 DIFFERENTIABLE = (
-    "differentiable=True is not supported: fusedopt.torch steps CPU tensors in place, outside autograd. "
+    "differentiable=True is not supported: fusedopt.torch steps tensors in place, outside autograd. "
     "Leave it out, or use torch.optim."
 )
 

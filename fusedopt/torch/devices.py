@@ -106,8 +106,9 @@ class TorchCudaBackend(CudaBackend):
         return as_array(array)
 
     def take(self, views: Sequence[View], arrays: Sequence[Any]) -> bool:
-        if not all(isinstance(array, Unfetched) for array in arrays):
-            return False
+        for view, array in zip(views, arrays, strict=True):  # the host rounds, so that all back ends do it alike
+            if not isinstance(array, Unfetched) or view.dtype not in (_name(array.tensor.dtype), "float32", "float64"):
+                return False
         with self.queue.turn() as turn, torch.inference_mode():
             turn.refuse_capture()
             for view, array in zip(views, arrays, strict=True):
@@ -129,6 +130,10 @@ def copy(result: torch.Tensor, source: torch.Tensor) -> None:
         result.copy_(source, non_blocking=result.is_cuda)
 
 
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 class Devices:
     def __init__(self, offload: bool) -> None:
         self.cpu, self._offload = TorchBackend(), offload
@@ -141,3 +146,8 @@ class Devices:
         if (ordinal := tensor.get_device()) not in self.cuda:
             self.cuda[ordinal] = TorchCudaBackend(ordinal, self._offload)
         return self.cuda[ordinal]
+
+    def wait_for_offloaded(self) -> None:
+        """torch takes such state for any CPU tensor, and would read or write it while kernels still do."""
+        for backend in self.cuda.values() if self._offload else ():
+            backend.wait()

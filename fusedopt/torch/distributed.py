@@ -7,13 +7,13 @@ import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from ..backends.protocol import Unusable
 from ..compiler.shard import Shard
 from ..runtime.program import Total
+from . import hosts
 from .meshes import block_of, is_dtensor, splits_of
 
 Exchanges = Sequence[object]  # what a rank will exchange in a step, in terms whose `repr` is the same on all
@@ -96,8 +96,7 @@ class Peers:
         self.has_voted = True
         digest = zlib.crc32(repr(exchanges).encode())
         votes = torch.tensor([failed * (dist.get_rank() + 1), skips, digest, -digest], device="cpu")
-        for number in self._widest:
-            dist.all_reduce(votes, dist.ReduceOp.MAX, self.groups[number])
+        self.all_reduce(votes, "max")
         culprit, any_skips, highest, minus_lowest = votes.tolist()
         if culprit and not failed:
             raise RuntimeError(f"the step failed on rank {culprit - 1}, whose error says why. Nothing was updated.")
@@ -111,9 +110,7 @@ class Peers:
     def gather(self, own: Any) -> list[Any]:
         """Within a partition."""
         (group,) = self.groups
-        everyones = [None] * dist.get_world_size(group)
-        dist.all_gather_object(everyones, own, group)
-        return everyones
+        return hosts.all_gather(own, group)
 
     def routes(self, total: Total) -> list[tuple[int, ...]]:
         """For each of its places, the groups that it is reduced along."""
@@ -126,31 +123,7 @@ class Peers:
         size = total.tensor.shard.shape if total.tensor and len(total.tensor.shard.axes) > 1 else total.size
         return total.kind, size, sorted(set(self.routes(total)))
 
-    def combine(self, totals: Sequence[Total]) -> None:
-        """Parts that take the same route travel together. A total with several routes is then the sum of those."""
-        arrays = [total.arrays for total in totals]
-        parts: dict[tuple[str, tuple[int, ...]], list[np.ndarray]] = {}
-        for total, own in zip(totals, arrays, strict=True):
-            for route, array in zip(self.routes(total), own, strict=True):
-                parts.setdefault((total.kind, route), []).append(array)
-        for kind, route in sorted(key for key in parts if key[1]):
-            self._all_reduce(kind, route, parts[kind, route])
-        for total, own in zip(totals, arrays, strict=True):
-            if len(own) > 1:
-                whole = (np.maximum if total.kind == "max" else np.add).reduce(own)
-                for array in own:
-                    array[:] = whole
-
-    def _all_reduce(self, kind: str, route: tuple[int, ...], arrays: list[np.ndarray]) -> None:
-        values = np.concatenate(arrays)
-        if kind == "max":  # an all-reduce may drop a NaN, so flags for them travel along
-            is_nan = np.isnan(values)
-            values = np.stack([np.where(is_nan, -np.inf, values), is_nan])
-        for number in route:
-            operation = dist.ReduceOp.MAX if kind == "max" else dist.ReduceOp.SUM
-            dist.all_reduce(torch.from_numpy(values), operation, self.groups[number])
-        values = np.where(values[1], np.nan, values[0]) if kind == "max" else values
-        start = 0
-        for array in arrays:
-            array[:] = values[start : start + len(array)]
-            start += len(array)
+    def all_reduce(self, values: torch.Tensor, kind: str, route: tuple[int, ...] | None = None) -> None:
+        """Along those groups, or over all ranks."""
+        for number in self._widest if route is None else route:
+            hosts.all_reduce(values, dist.ReduceOp.MAX if kind == "max" else dist.ReduceOp.SUM, self.groups[number])

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..backends.protocol import Backend, Unusable
+from ..backends.protocol import Unusable
 from ..language.extents import ELEMENT, stored_shape, varies
 from ..language.trace import Slot
 from ..runtime.sparse import Rows
 from ..runtime.tensors import FLOATS, Tensor
 from .backend import unsupported, view_of
+from .devices import Devices
 from .distributed import Peers, shard_of
 from .meshes import is_dtensor, local_of, splits_of
 
@@ -21,7 +22,7 @@ def kind_of(param: Any) -> object:
     if torch.nn.parameter.is_lazy(param) or param.is_nested:  # they have no shape
         return type(param)
     placed = is_dtensor(param) and (param.device_mesh, param.placements)
-    return type(param), param.dtype, param.shape, param.layout, placed
+    return type(param), param.dtype, param.shape, param.layout, param.device, placed
 
 
 class Idle(NamedTuple):
@@ -35,7 +36,7 @@ class Idle(NamedTuple):
 
 class Member:
     def __init__(
-        self, index: int, name: str, param: Any, group: int, backend: Backend, peers: Peers | None, merged: int = 1
+        self, index: int, name: str, param: Any, group: int, devices: Devices, peers: Peers | None, merged: int = 1
     ) -> None:
         """Kernels see the first `merged` axes as one."""
         self.name, self.param, self.merged = name, param, merged
@@ -51,6 +52,7 @@ class Member:
             shard = shard_of(param, view.shape, peers)
         except Unusable as error:
             raise error.kind(f'the parameter "{name}" {error}') from None
+        backend = devices.backend_of(param)
         self.tensor = Tensor(index, name, view.dtype, view.shape, view.strides, shard, backend, group)
         self.kind = kind_of(param)
         self.is_plain = not (self.is_distributed or param.is_complex() or merged > 1)
@@ -72,10 +74,8 @@ class Member:
         if self.is_misplaced(grad):
             grad = grad.redistribute(self.param.device_mesh, self.param.placements)
         grad = (local_of(grad) if self.is_distributed else grad).resolve_neg()
-        if grad.is_sparse and grad.is_cpu and grad.sparse_dim() == self.merged and not densify:
-            indices = grad._indices().numpy()
-            rows = indices[0] if self.merged == 1 else np.ravel_multi_index(tuple(indices), self._shape[: self.merged])
-            return Rows(rows, _real(grad._values().resolve_conj()))
+        if grad.is_sparse and grad.sparse_dim() == self.merged and not densify:
+            return Rows(_rows(grad._indices(), self._shape[: self.merged]), _real(grad._values().resolve_conj()))
         grad = _real((grad.to_dense() if grad.is_sparse else grad).resolve_conj())
         return grad.flatten(0, self.merged - 1) if self.merged > 1 else grad
 
@@ -95,7 +95,12 @@ class Member:
         placements = [at if hasattr(at, "dim") and varies(extent, at.dim) else Replicate() for at in self._placements]
         whole = stored_shape(extent, self.tensor.shard.shape)[: state.ndim]
         strides = tuple(math.prod(whole[axis + 1 :]) for axis in range(len(whole)))
-        return DTensor.from_local(state, self.param.device_mesh, placements, shape=torch.Size(whole), stride=strides)
+        mesh, layout = self.param.device_mesh, dict[str, Any](shape=torch.Size(whole), stride=strides)
+        if state.device.type == mesh.device_type:
+            return DTensor.from_local(state, mesh, placements, **layout)
+        # `from_local` would copy offloaded state to the mesh's device, and a load into that copy would be lost.
+        spec = DTensor.from_local(torch.empty_like(state, device="meta"), mesh, placements, **layout)._spec
+        return DTensor(state, spec, requires_grad=False)
 
     def inward(self, state: Any, slot: Slot, who: str) -> torch.Tensor:
         """This rank's part of state that is sharded as the parameter is, or whole."""
@@ -125,6 +130,16 @@ def _cuts(tensor: Any) -> list[tuple[int, tuple[int, ...]]] | None:
         return [(split.axis, split.ranks) for split in splits_of(tensor)]
     except Unusable:
         return None
+
+
+def _rows(indices: torch.Tensor, shape: tuple[int, ...]) -> Any:
+    """Along the sparse axes, seen as one. A GPU's stay there, and one that is out of range becomes -1."""
+    if indices.is_cpu:
+        return indices.numpy()[0] if len(shape) == 1 else np.ravel_multi_index(tuple(indices.numpy()), shape)
+    rows = indices[0]
+    for own, size in zip(indices[1:], shape[1:], strict=True):
+        rows = (rows * size + own).masked_fill((own < 0) | (own >= size), -1)
+    return rows
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

@@ -24,7 +24,7 @@ from ..runtime.paths import Path
 from ..runtime.runtime import Runtime
 from ..runtime.step import Counts, Step
 from ..runtime.tensors import UNBORN, Store, Tensor
-from .backend import as_array, as_tensor
+from .backend import Unfetched, as_tensor
 from .members import Member
 
 # For a format's first buffer. Under the slot's bare name, torch.optim would load the codes and take them for values.
@@ -130,7 +130,8 @@ class Mirror:
                 counts[home] = np.maximum(counts[home], runtime.counts.by_tensor[tensor.index])
                 for name, store in stores_of(runtime, tensor).items():
                     if store.slot.extent == MODEL:
-                        shared[home, name] = Saved(store.slot, (runtime.backend.array(store.views[0]),))
+                        value = store.backend.fetch(store.backend.array(store.views[0]))
+                        shared[home, name] = Saved(store.slot, (value,))
         return Progress(runtime.counts.steps, counts, shared)
 
     def catch_up(self, ranks: Sequence[Progress]) -> None:
@@ -142,7 +143,7 @@ class Mirror:
         for (home, name), saved in (pair for rank in ranks for pair in rank.shared.items()):
             stand_in = runtime.groups[home].tensors[-1]
             if store := runtime.state.held(stand_in, name, saved.slot):
-                runtime.backend.write(store.views[0], saved.arrays[0].reshape(store.views[0].shape))
+                store.backend.write(store.views[0], saved.arrays[0].reshape(store.views[0].shape))
                 store.born = -1
             else:
                 self._add({stand_in: {name: saved}})
@@ -164,7 +165,7 @@ class Mirror:
                     keys_of(name, store.format), store.format.buffers, store.views, strict=True
                 ):
                     if key not in shown:
-                        values = as_tensor(tensor.backend.array(view))
+                        values = as_tensor(store.backend.array(view))
                         new[key] = member.outward(values, store.slot) if buffer.per == 1 else values
             if new:
                 own = self.entries.setdefault(member.param, {})
@@ -251,7 +252,7 @@ def _saved(member: Member, name: str, slot: Slot, own: Mapping[str, Any]) -> Sav
     values = member.inward(values, slot, who)
     if str(values.dtype).removeprefix("torch.") not in (allowed := plain_dtypes(name)):
         raise TypeError(f"{who} is {values.dtype}, but must be {'floating point' if allowed[1:] else allowed[0]}.")
-    return Saved(slot, (as_array(values),))
+    return Saved(slot, (Unfetched(values),))
 
 
 def _coded(member: Member, name: str, slot: Slot, own: Mapping[str, Any], format: Format, who: str) -> Saved:
@@ -264,5 +265,5 @@ def _coded(member: Member, name: str, slot: Slot, own: Mapping[str, Any], format
             raise TypeError(f"{who} is {format}, so {key!r} must be a {buffer.dtype} tensor that holds values.")
         if buffer.per > 1 and values.shape != shape:
             raise ValueError(f"{who} has {key!r} of shape {tuple(values.shape)}, but needs {shape}.")
-        arrays.append(as_array(member.inward(values, slot, who) if buffer.per == 1 else values))
+        arrays.append(Unfetched(member.inward(values, slot, who) if buffer.per == 1 else values))
     return Saved(slot, tuple(arrays), format)

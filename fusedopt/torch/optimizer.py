@@ -20,17 +20,19 @@ from ..runtime.storage import dtype_names
 from . import keys, saving
 from .backward import Backward, refuse_options
 from .binding import SKIPPED, Binding, Groups, Outdated, Setup
+from .devices import OutOfMemoryError
 from .distributed import enclosing_zero
 from .meshes import is_dtensor
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Steps CPU parameters by `rule`, whose hyperparameters are the keys of `param_groups`.
+    """Steps CPU and CUDA parameters by `rule`, whose hyperparameters are the keys of `param_groups`.
 
     Keywords set them. A wrapper's may go by its bare name, here or in a group, if no other has that name.
     A group may name its own `"rule"`. `max_grad_norm` clips all gradients together, in the step, and leaves them as
     they are. With `in_backward`, gradients are applied and freed during `backward()`, and `step()` ends the step.
-    The other options are those of `fusedopt.Optimizer`.
+    With `offload`, the state of CUDA parameters is kept in pinned host memory. The other options are those of
+    `fusedopt.Optimizer`.
     """
 
     report: Report = NOTHING_TO_REPORT  # of the latest step
@@ -50,13 +52,16 @@ class Optimizer(torch.optim.Optimizer):
         max_grad_norm: float | None = None,
         seed: int = 0,
         in_backward: bool = False,
+        offload: bool = False,
         **hyper: Any,
     ) -> None:
         options = Options.checked(state_dtype=state_dtype, rounding=rounding, skip_nonfinite=skip_nonfinite, seed=seed)
         if max_grad_norm is not None and (isinstance(max_grad_norm, bool) or not float(max_grad_norm) > 0):
             raise ValueError(f"max_grad_norm must be above 0, or None for no clipping, not {max_grad_norm!r}.")
+        if not isinstance(offload, bool):
+            raise TypeError(f"offload must be True or False, not {offload!r}.")
         self._setup = Setup(with_values(rule, hyper), options, None if max_grad_norm is None else float(max_grad_norm))
-        self._setup.in_backward = bool(in_backward)
+        self._setup.in_backward, self._setup.offload = bool(in_backward), offload
         self._prepare()
         self._add_groups(params)
         if zero := enclosing_zero(_params_in(self.param_groups)):
@@ -83,6 +88,8 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def state(self) -> defaultdict[torch.Tensor, Any]:
         """As in torch. Once someone has had it, each step looks for edits."""
+        if self._binding:
+            self._binding.devices.wait_for_offloaded()
         if not self._is_state_out:
             with self._lock:
                 if self._binding:
@@ -97,7 +104,7 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch. If the group is refused, nothing changes."""
         if isinstance(param_group, dict):
-            whole = {"max_grad_norm": self._setup.max_grad_norm, "in_backward": self._setup.in_backward}
+            whole = {name: getattr(self._setup, name) for name in ("max_grad_norm", "in_backward", "offload")}
             for name, own in (vars(self._setup.options) | whole).items():
                 if name not in self.defaults and dtype_names(param_group.get(name, own)) != own:
                     raise ValueError(f"{name} holds for the whole optimizer, so a group cannot set it.")
@@ -177,10 +184,12 @@ class Optimizer(torch.optim.Optimizer):
                         loss = closure()
                 self.report = self._step(hyper, part)
                 return loss
-            except Exception:
+            except Exception as error:
                 peers = self._binding and self._binding.peers
                 if peers and not peers.has_voted:
                     peers.vote(failed=True)
+                if type(error) is MemoryError and any(param.is_cuda for param in _params_in(self.param_groups)):
+                    raise OutOfMemoryError(f"CUDA out of memory. {error}") from None
                 raise
 
     def _step(self, hyper: Mapping[str, Any], part: Backward | None) -> Report:
@@ -230,6 +239,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _bind(self, groups: Groups, state: dict[Any, Any], steps: int | None) -> Binding:
         binding = Binding(self._setup, groups, state, self._zero(), self._binding, self._densifies)
+        binding.devices.wait_for_offloaded()
         binding.mirror.adopt(self._binding.mirror if self._binding else None, steps)
         return binding
 

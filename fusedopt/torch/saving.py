@@ -61,7 +61,8 @@ def _alias(value: Any) -> Any:
     """The runtime's memory in a storage of its own, which `share_memory_` can move without taking the state along."""
     if isinstance(value, dict):
         return {key: _alias(item) for key, item in value.items()}
-    is_ours = type(value) is torch.Tensor and not unsupported(value) and not value.untyped_storage().resizable()
+    is_plain = type(value) is torch.Tensor and value.is_cpu and not unsupported(value)
+    is_ours = is_plain and not value.untyped_storage().resizable()
     return as_tensor(as_array(value)) if is_ours else value
 
 

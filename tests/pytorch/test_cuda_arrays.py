@@ -1,21 +1,13 @@
 """`fo.Optimizer` on torch's CUDA tensors, on the simulated driver."""
 
-import pytest
 import simulator
 import torch
-from pytorch.posing import posing
 from pytorch.twins import noise
 
 import fusedopt as fo
 
 
-@pytest.fixture(autouse=True)
-def _posing():
-    with posing():
-        yield
-
-
-def test_state_comes_from_torchs_allocator_and_the_step_joins_its_stream():
+def test_state_comes_from_torchs_allocator_and_the_step_joins_its_stream(simulated):
     weight, twin = noise((5, 7), 0).to("cuda:1"), torch.nn.Parameter(noise((5, 7), 0))
     ours, theirs = fo.Optimizer({"w": weight}, fo.rules.adamw(lr=0.1)), torch.optim.AdamW([twin], lr=0.1)
     with simulator.Stream(1):

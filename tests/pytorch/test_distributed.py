@@ -36,6 +36,19 @@ def test_zero_resumes_and_grows_under_a_rule_that_goes_by_its_count(ranks, name)
     ranks.run("zero_with_a_counting_rule", name, size=3)
 
 
+@pytest.mark.parametrize(
+    ("name", "offloaded"),
+    [("clipped AdamW", own) for own in (None, "parameters", "state")] + [("Adafactor", None), ("Prodigy", None)],
+)
+def test_shards_on_simulated_gpus_match_one_process_and_resume(ranks, name, offloaded):
+    ranks.run("shards_on_gpus", name, offloaded, size=3)
+
+
+def test_zero_on_simulated_gpus(ranks):
+    ranks.run("zero_on_gpus", "Prodigy", size=3)
+    ranks.run("an_error_on_one_gpu", size=3)
+
+
 def test_stochastic_rounding_keeps_ddp_replicas_identical(ranks):
     first, *others = ranks.run("ddp_with_stochastic_rounding", size=3)
     assert others == [first, first]

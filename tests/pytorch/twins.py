@@ -27,7 +27,7 @@ def give_grads(optimizer, step):
     """They depend only on the step, and on each parameter's place and shape."""
     for i, param in enumerate(params_of(optimizer)):
         grad = noise(param.shape, 1000 * (step + 1) + i, torch.complex64 if param.is_complex() else torch.float32)
-        grad = grad.to(param.dtype)
+        grad = grad.to(param.device, param.dtype)
         param.grad = grad.to_sparse() if isinstance(optimizer, torch.optim.SparseAdam) else grad
 
 
