@@ -32,12 +32,17 @@ class Buffer(NamedTuple):
     follows: bool = False  # whether it takes its parameter's memory order, and not C order
     split: int = 0  # see `Format.in_rows`
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether it has none of its state's axes."""
+        return self.per > 1 and not self.split
+
     def shape(self, of: Shape) -> Shape:
         """For state of the shape `of`."""
         if self.split:
             *outer, row = padded(of, self.split)
             return (*outer, row // self.per)
-        return of if self.per == 1 else (-(-math.prod(of) // self.per),)
+        return (-(-math.prod(of) // self.per),) if self.is_flat else of
 
 
 def padded(shape: Shape, split: int) -> Shape:

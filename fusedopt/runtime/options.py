@@ -75,8 +75,6 @@ def whole_number(name: str, value: object, least: int) -> int:
 
 def refuse_unsound(tensor: Tensor, group: Group, path: Path, sparse: bool, options: Options, counts: Counts) -> None:
     sharded = bool(tensor.shard.axes)
-    if options.blockwise and sharded and not tensor.split:
-        raise ValueError(f'state_dtype={options.state_dtype!r} cannot be used with "{tensor.name}", which is sharded.')
     if options.blockwise and sparse:
         refuse_partial_blocks(tensor, path.trace.slots, options.patterns)
     if sparse and sharded:

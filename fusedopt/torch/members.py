@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ..backends.protocol import Unusable
+from ..formats import Buffer
 from ..language.extents import ELEMENT, stored_shape, varies
 from ..language.trace import Slot
 from ..runtime.sparse import Rows
@@ -57,6 +58,10 @@ class Member:
         self.kind = kind_of(param)
         self.is_plain = not (self.is_distributed or param.is_complex() or merged > 1)
         self._placements = param.placements if self.is_distributed else ()
+        if merged == 1:  # a mesh of one rank cuts nothing, but its checkpoints must suit a larger one
+            self.tensor.split = max(
+                (at.dim % param.ndim + 1 for at in self._placements if hasattr(at, "dim")), default=0
+            )
         self._is_complex, self._shape = param.is_complex(), tuple(param.shape)
 
     def memory(self) -> torch.Tensor:
@@ -79,9 +84,9 @@ class Member:
         grad = _real((grad.to_dense() if grad.is_sparse else grad).resolve_conj())
         return grad.flatten(0, self.merged - 1) if self.merged > 1 else grad
 
-    def outward(self, state: torch.Tensor, slot: Slot) -> torch.Tensor:
+    def outward(self, state: torch.Tensor, slot: Slot, buffer: Buffer) -> torch.Tensor:
         """Local state, in the form in which torch's optimizers keep it."""
-        if slot.shape is not None:
+        if slot.shape is not None or buffer.is_flat:
             return state
         extent = slot.extent
         if extent == ELEMENT and self.merged > 1:
@@ -93,7 +98,7 @@ class Member:
         from torch.distributed.tensor import DTensor, Replicate
 
         placements = [at if hasattr(at, "dim") and varies(extent, at.dim) else Replicate() for at in self._placements]
-        whole = stored_shape(extent, self.tensor.shard.shape)[: state.ndim]
+        whole = buffer.shape(stored_shape(extent, self.tensor.shard.shape))[: state.ndim]
         strides = tuple(math.prod(whole[axis + 1 :]) for axis in range(len(whole)))
         mesh, layout = self.param.device_mesh, dict[str, Any](shape=torch.Size(whole), stride=strides)
         if state.device.type == mesh.device_type:
@@ -102,7 +107,7 @@ class Member:
         spec = DTensor.from_local(torch.empty_like(state, device="meta"), mesh, placements, **layout)._spec
         return DTensor(state, spec, requires_grad=False)
 
-    def inward(self, state: Any, slot: Slot, who: str) -> torch.Tensor:
+    def inward(self, state: Any, slot: Slot, who: str, buffer: Buffer | None = None) -> torch.Tensor:
         """This rank's part of state that is sharded as the parameter is, or whole."""
         if slot.shape is not None:
             if state.shape != slot.shape:
@@ -111,6 +116,8 @@ class Member:
         extent = slot.extent
         shard, local = self.tensor.shard, stored_shape(extent, self.tensor.shape)
         given, expected = tuple(state.shape), stored_shape(extent, shard.shape)
+        if buffer:
+            local, expected = buffer.shape(local), buffer.shape(expected)
         if is_dtensor(state):
             if _cuts(state) != [cut for cut in _cuts(self.param) or () if varies(extent, cut[0])]:
                 raise ValueError(f"{who} is not sharded as its parameter is. Pass its .full_tensor().")

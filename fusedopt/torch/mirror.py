@@ -26,6 +26,7 @@ from ..runtime.step import Counts, Step
 from ..runtime.tensors import UNBORN, Store, Tensor
 from .backend import Unfetched, as_tensor
 from .members import Member
+from .meshes import is_dtensor
 
 # For a format's first buffer. Under the slot's bare name, torch.optim would load the codes and take them for values.
 CODES = ":codes"
@@ -166,7 +167,7 @@ class Mirror:
                 ):
                     if key not in shown:
                         values = as_tensor(store.backend.array(view))
-                        new[key] = member.outward(values, store.slot) if buffer.per == 1 else values
+                        new[key] = member.outward(values, store.slot, buffer)
             if new:
                 own = self.entries.setdefault(member.param, {})
                 for key in [key for key in own if key not in new and slot_of(str(key)) in map(slot_of, new)]:
@@ -256,14 +257,27 @@ def _saved(member: Member, name: str, slot: Slot, own: Mapping[str, Any]) -> Sav
 
 
 def _coded(member: Member, name: str, slot: Slot, own: Mapping[str, Any], format: Format, who: str) -> Saved:
-    if member.tensor.shard.axes or slot.extent != ELEMENT:
-        raise ValueError(f"{who} is {format}, which it cannot be here. Load it whole, with another state_dtype, first.")
-    arrays = []
-    for key, buffer in zip(keys_of(name, format), format.buffers, strict=True):
-        values, shape = own.get(key), buffer.shape(slot.shape_for(member.tensor.shard.shape))
-        if not isinstance(values, torch.Tensor) or values.is_meta or values.dtype != getattr(torch, buffer.dtype):
+    """It may have been saved from a parameter that was sharded along other axes, or not at all."""
+    if slot.extent != ELEMENT:
+        raise ValueError(f"{who} is {format}, which only state with a value for each element can be.")
+    parts: dict[str, Any] = {key: own.get(key) for key in keys_of(name, format)}
+    for (key, part), buffer in zip(parts.items(), format.buffers, strict=True):
+        if not isinstance(part, torch.Tensor) or part.is_meta or part.dtype != getattr(torch, buffer.dtype):
             raise TypeError(f"{who} is {format}, so {key!r} must be a {buffer.dtype} tensor that holds values.")
-        if buffer.per > 1 and values.shape != shape:
-            raise ValueError(f"{who} has {key!r} of shape {tuple(values.shape)}, but needs {shape}.")
-        arrays.append(Unfetched(member.inward(values, slot, who) if buffer.per == 1 else values))
-    return Saved(slot, tuple(arrays), format)
+    tensor, arrays = member.tensor, list(parts.values())
+    whole, cuts = (slot.shape, ()) if slot.shape is not None else (tensor.shard.shape, tensor.shard.axes)
+    split = max(arrays[-1].ndim - 1, 0) if slot.shape is None else 0
+    format = format.in_rows(split)
+    for (key, part), buffer in zip(parts.items(), format.buffers, strict=True):
+        if (buffer.per > 1 or split or cuts) and part.shape != buffer.shape(whole):
+            raise ValueError(f"{who} has {key!r} of shape {tuple(part.shape)}, but needs {buffer.shape(whole)}.")
+    if slot.shape is None and split != tensor.split and not any(map(is_dtensor, arrays)):
+        if math.prod(whole[max(split, tensor.split) :]) % format.block == 0:  # the same blocks, in another shape
+            format = format.in_rows(tensor.split)
+            arrays = [array.reshape(buffer.shape(whole)) for array, buffer in zip(arrays, format.buffers, strict=True)]
+        elif cuts:
+            values = as_tensor(format.to_values([np.asarray(Unfetched(array)) for array in arrays], whole))
+            return Saved(slot, (Unfetched(member.inward(values, slot, who).clone()),))
+    pairs = zip(arrays, format.buffers, strict=True)
+    local = [array if buffer.is_flat else member.inward(array, slot, who, buffer) for array, buffer in pairs]
+    return Saved(slot, tuple(map(Unfetched, local)), format)

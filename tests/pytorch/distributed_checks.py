@@ -331,6 +331,59 @@ def sharded_stochastic_rounding():
     assert_alike(params_of(optimizer), params_of(alone), tolerance=0)
 
 
+# Rows of whole blocks, rows that are padded, an empty shard on three ranks, a cut within the rows, and no rows.
+NARROW_SHAPES = [(65, 64), (29, 3, 7, 7), (2, 2049), (4, 35, 32), (4100,)]
+
+
+def narrow_optimizers(state_dtype):
+    placements = [[Shard(int(len(shape) == 3))] for shape in NARROW_SHAPES]
+    return placed(mesh(), placements, NARROW_SHAPES, lambda params: ft.AdamW(params, state_dtype=state_dtype))
+
+
+def decoded(optimizer):
+    """The whole of its state, by way of an optimizer in one process."""
+    saved = optimizer.state_dict()
+    saved["state"] = {i: {key: whole(value) for key, value in own.items()} for i, own in saved["state"].items()}
+    wide = ft.AdamW(make_params(NARROW_SHAPES))
+    wide.load_state_dict(saved)
+    return list(wide.state_dict()["state"].values())
+
+
+def narrow_state(state_dtype, first, folder):
+    """Two steps, from the checkpoint in `folder` if they are not the first. Returns the weights."""
+    optimizer, alone = narrow_optimizers(state_dtype)
+    model = torch.nn.ParameterList(params_of(optimizer))
+    saved = {"model": model.state_dict(), "optimizer": get_optimizer_state_dict(model, optimizer)}
+    if first:
+        dist.checkpoint.load(saved, checkpoint_id=f"{folder}/{first}")
+        set_optimizer_state_dict(model, optimizer, saved["optimizer"])
+    for step in (first, first + 1):
+        step_spread(optimizer, alone, step)
+        optimizer.step()
+    saved["optimizer"] = get_optimizer_state_dict(model, optimizer)
+    dist.checkpoint.save(saved, checkpoint_id=f"{folder}/{first + 2}")
+    return [whole(param).detach().numpy() for param in model]
+
+
+def narrow_state_beside_one_process(state_dtype, tolerance):
+    optimizer, alone = narrow_optimizers(state_dtype)
+    wide = run(torch.optim.AdamW(make_params(NARROW_SHAPES)), 3).state_dict()["state"]
+    for step in range(3):
+        step_spread(optimizer, alone, step)
+        optimizer.step()
+        alone.step()
+    assert_alike(params_of(optimizer)[::3], params_of(alone)[::3], tolerance=0)  # which have the same blocks
+    for own, exact in zip(decoded(optimizer), wide.values(), strict=True):
+        for slot in ("exp_avg", "exp_avg_sq"):
+            assert 0 < (own[slot] - exact[slot]).norm() < tolerance * exact[slot].norm()
+
+    optimizer.load_state_dict(alone.state_dict())
+    for i, (own, other) in enumerate(zip(decoded(optimizer), decoded(alone), strict=True)):
+        for slot in ("exp_avg", "exp_avg_sq"):
+            assert (own[slot] - other[slot]).norm() <= (i % 3 > 0) * tolerance * other[slot].norm()
+    return [{key: tuple(value.shape) for key, value in own.items()} for own in optimizer.state.values()]
+
+
 def trouble_on_one_rank():
     """After each kind of trouble, no rank has moved and all can go on."""
 
@@ -376,8 +429,6 @@ def nan_reaches_every_shard():
 
 
 def refusals():
-    with pytest.raises(ValueError, match="cannot be used with a sharded tensor"):
-        ft.AdamW([spread(torch.zeros(6), mesh(), [Shard(0)])], state_dtype="int8")
     summed = torch.nn.Parameter(DTensor.from_local(torch.zeros(4), mesh(), [Partial()]))
     optimizer, summed.grad = ft.AdamW([summed]), torch.ones_like(summed)
     with pytest.raises(ValueError, match="must hold one block"):

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 from pytorch.ranks import Ranks
 
@@ -56,6 +57,24 @@ def test_stochastic_rounding_keeps_ddp_replicas_identical(ranks):
 
 def test_stochastic_rounding_of_shards_gives_the_bits_of_one_process(ranks):
     ranks.run("sharded_stochastic_rounding", size=3)
+
+
+@pytest.mark.parametrize(
+    ("state_dtype", "tolerance", "codes", "width"), [("int8", 0.1, "codes", 160), ("int4", 0.35, "int4", 80)]
+)
+def test_narrow_shards_hold_what_one_process_does_and_load_from_it(ranks, state_dtype, tolerance, codes, width):
+    shapes = ranks.run("narrow_state_beside_one_process", state_dtype, tolerance, size=3)[0]
+    assert shapes[1][f"exp_avg:{codes}"] == (29, width)
+    assert shapes[4]["exp_avg"] == (4100,)
+
+
+@pytest.mark.parametrize("state_dtype", ["int8", "int4"])
+def test_narrow_state_resumes_on_another_number_of_ranks_bit_for_bit(ranks, state_dtype, tmp_path):
+    def weights(sizes):
+        folder = str(tmp_path / "".join(map(str, sizes)))
+        return [ranks.run("narrow_state", state_dtype, 2 * i, folder, size=n)[0] for i, n in enumerate(sizes)][-1]
+
+    np.testing.assert_equal(weights([3, 1, 2]), weights([1, 1, 1]))
 
 
 def test_a_skip_or_an_error_on_one_rank_reaches_all(ranks):
