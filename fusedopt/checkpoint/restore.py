@@ -103,7 +103,7 @@ def stores_from(runtime: Runtime, slots: Mapping[Tensor, Mapping[str, Saved]]) -
             wanted.setdefault(key, (Request(tensor, saved.slot, format, born=-1), saved))
     stores = dict(zip(wanted, new_stores([request for request, _ in wanted.values()]), strict=True))
     for store, (request, saved) in zip(stores.values(), wanted.values(), strict=True):
-        _write(request.tensor, store, saved, saved.slot.shape_for(request.tensor.shape))
+        _write(request.tensor, store, saved, request.tensor.shape_of(saved.slot))
     return {t: {name: stores[keys[t, name]] for name in own if (t, name) in keys} for t, own in slots.items()}
 
 

@@ -20,6 +20,7 @@ class Placement(NamedTuple):
     bfloat16: bool  # whether the back end's products are faster in it
     strided: bool  # whether any of the tensor's arrays is not one run in C order
     local: Shape | None  # for a sharded tensor, the shape of this process's part
+    is_home: bool  # whether this process works on the whole matrix
 
 
 @dataclass(eq=False)

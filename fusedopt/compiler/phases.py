@@ -4,6 +4,7 @@ Calls keep the rule's order. A buffer is filled just before it is needed, and it
 read for the last time. State and the parameter are written last of all, so that everything reads their old values.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -58,7 +59,7 @@ def plan_phases(section: Section, placement: Placement) -> Phases:
         order.phases.append(Phase())
     order.make([buffer for group in writes for task in group for buffer in task.needs], tasks.totals)
     order.phases[-1].before += map(order.fused, writes)
-    return Phases(order.phases, *_lay_out(order.phases))
+    return Phases(order.phases, *_lay_out(order.phases, placement.is_home))
 
 
 def _groups(tasks: Iterable[Task]) -> list[list[Task]]:
@@ -224,20 +225,21 @@ class _Rewriter:
         return rewritten
 
 
-def _lay_out(phases: Sequence[Phase]) -> tuple[int, int]:
+def _lay_out(phases: Sequence[Phase], is_home: bool) -> tuple[int, int]:
     """Give each buffer its offset. The tensors of a batch are in step only at a call, so that is all that counts."""
     for buffer in (buffer for phase in phases if phase.call for buffer in phase.call.touched):
         buffer.batched = True
     lives: dict[Buffer, tuple[int, int]] = {}
     moment = 0
     for number, phase in enumerate(phases):
-        for each in (*phase.before, *([phase.call] if phase.call else [])):
-            moment += 1
+        for previous, each in itertools.pairwise([None, *phase.before, *([phase.call] if phase.call else [])]):
+            assert each
+            moment += not (isinstance(previous, Move) and isinstance(each, Move))  # those are made together
             for buffer in (buffer for buffer in each.touched if buffer.total is None):
                 now = 2 * number + isinstance(each, Call) if buffer.batched else moment
                 lives[buffer] = lives.get(buffer, (now,))[0], now
     used = [buffer for phase in phases if phase.call for buffer in phase.call.touched]
-    private = {buffer: life for buffer, life in lives.items() if not buffer.batched}
+    private = {buffer: life for buffer, life in lives.items() if not buffer.batched and (is_home or buffer.local)}
     return _first_fit({buffer: lives[buffer] for buffer in used}), _first_fit(private)
 
 

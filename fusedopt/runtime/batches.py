@@ -6,13 +6,13 @@ Tensors whose calls are alike are a batch: their buffers lie side by side, and e
 import functools
 import itertools
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..backends.protocol import View
-from ..compiler.buffers import Call, Factor, Move, Ref
+from ..compiler.buffers import Call, Factor, Move, Pass, Ref
 from ..compiler.pipeline import Plan
 from ..compiler.plan import Stage
 from ..language.ops import OPS
@@ -85,6 +85,12 @@ class Transfer:
 
     moves: list[tuple[Table, Entry, Move]]
 
+    @functools.cached_property
+    def outline(self) -> str:
+        """What all processes must agree on."""
+        moves = [(entry.tensor, move) for _, entry, move in self.moves]
+        return repr([(t.index, t.shard.shape, t.home, m.gathers, m.extent, m.source.buffer.dtype) for t, m in moves])
+
     def parts(self) -> list[Part]:
         parts = []
         for table, entry, move in self.moves:
@@ -134,8 +140,7 @@ class Batches:
                 # All write together, once the round's calls are over.
                 due = members if number == last else [member for member in members if number < len(member[3]) - 1]
                 now = [(*member[:3], member[3][-1 if number == last else number]) for member in due]
-                for depth in range(max(len(phase.before) for *_, phase in now)):
-                    yield _turn([(t, entry, phase.before[depth]) for t, _, entry, phase in now if phase.before[depth:]])
+                yield from _before_calls([(table, entry, deque(phase.before)) for table, _, entry, phase in now])
                 calls: dict[int, LibraryCall] = {}
                 for table, batch, entry, phase in now:
                     if phase.call and entry.tensor.shard.is_home:
@@ -143,15 +148,22 @@ class Batches:
                 yield [], [*calls.values()]
 
 
-def _turn(work: Sequence[tuple[Table, Entry, Stage | Move]]) -> tuple[Jobs, list[LibraryCall | Transfer]]:
-    jobs: dict[tuple[Stage, Plan, Table], list[Entry]] = {}
-    moves = []
-    for table, entry, each in work:
-        if isinstance(each, Move):
-            moves.append((table, entry, each))
-        else:
-            jobs.setdefault((each, entry.plan, table), []).append(entry)
-    return [(*key, entries) for key, entries in jobs.items()], [Transfer(moves)] if moves else []
+def _before_calls(
+    queues: Sequence[tuple[Table, Entry, deque[Pass | Move]]],
+) -> Iterator[tuple[Jobs, list[LibraryCall | Transfer]]]:
+    """A move waits until no tensor has a pass left to run, so that as many as can be are one transfer."""
+    while queues := [each for each in queues if each[2]]:
+        jobs: dict[tuple[Stage, Plan, Table], list[Entry]] = {}
+        for table, entry, queue in queues:
+            if isinstance(stage := queue[0], Pass):
+                jobs.setdefault((stage, entry.plan, table), []).append(entry)
+                queue.popleft()
+        moves = []
+        for table, entry, queue in queues if not jobs else ():
+            while queue and isinstance(move := queue[0], Move):
+                moves += [(table, entry, move)] if entry.tensor.shard.axes else []  # a stand-in has nothing to move
+                queue.popleft()
+        yield [(*key, entries) for key, entries in jobs.items()], [Transfer(moves)] if moves else []
 
 
 def _cost(entry: Entry) -> int:

@@ -85,8 +85,6 @@ def refuse_unsound(tensor: Tensor, group: Group, path: Path, sparse: bool, optio
             f"{group.title} works on whole matrices ({path.trace.shaped}), so it cannot be used with {what}. "
             "Give such tensors an element-wise rule. Nothing was updated."
         )
-    if path.trace.shaped and tensor.shard.axes:
-        raise ValueError(f'{group.title} works on whole matrices, but "{tensor.name}" is sharded. Nothing was updated.')
     ran, so_far = path.trace.ran, counts.by_tensor[tensor.index]
     for depth, layer in enumerate(group.layers[:-1] if sparse else ()):
         waits = ran[depth] and (not ran[depth + 1] or so_far[depth] != so_far[depth + 1])

@@ -76,9 +76,9 @@ class Program:
         memories: dict[Backend, Memory],
         counts: Counts | None = None,
         combine: Combine | None = None,
-        transfer: Callable[[list[Part]], None] | None = None,
+        transfer: Callable[[list[Part]], Action] | None = None,
     ) -> None:
-        """With `counts` it ends by advancing them. `transfer` carries out a `Transfer`."""
+        """With `counts` it ends by advancing them. `transfer` gives what carries out a `Transfer`."""
         self.entries, self.scalars = entries, scalars
         self.unstarted = [entry for entry in entries if not entry.is_started]
         self.instructions: list[Instruction] = [scalars]
@@ -237,7 +237,7 @@ class Program:
                     elif isinstance(each, LibraryCall):
                         actions.append(each.prepare(self.scalars))
                     elif isinstance(each, Transfer):
-                        actions.append(functools.partial(transfer, each.parts()))
+                        actions.append(transfer(each.parts()))
         return halves
 
 

@@ -15,6 +15,7 @@ from ..compiler.plan import Stage, plan_step
 from ..language.extents import ELEMENT
 from . import journal
 from .arrays import Arrays
+from .batches import Part
 from .device import Device, device_for
 from .held import DeviceStep
 from .hyper import Changes, Group, Hyperparameters, Settings, grouped
@@ -52,6 +53,9 @@ class Framework(Protocol):
     @property
     def combine(self) -> Combine | None:
         """None unless the tensors are on several devices or processes."""
+
+    def transfer(self, parts: list[Part]) -> Action:
+        """What carries out a `Transfer`."""
 
 
 class _Workspace:
@@ -290,11 +294,11 @@ class Runtime:
         scalars = Scalars([tensor.index for tensor, _, _ in work], [path for _, path, _ in work], step)
         scalars.evaluate(step)
         entries = [Entry(*each, checked, self.options, self.seed) for each in work]
-        return self._journal.record(lambda: Program(entries, scalars, {}, None, self._combine), step)
+        return self._journal.record(lambda: Program(entries, scalars, {}, None, *self._hooks), step)
 
     @property
-    def _combine(self) -> Combine | None:
-        return self._framework.combine if self._framework else None
+    def _hooks(self) -> tuple[Any, ...]:
+        return (self._framework.combine, self._framework.transfer) if self._framework else ()
 
     def _workspace(self, mode: str, step: Step) -> _Workspace:
         # A replay writes over its tables at any time, so a graph has its own.
@@ -364,9 +368,7 @@ class Runtime:
                     planned.clear()
                 planned[path] = Entry(tensor, path, self._pipeline(path, space.mode), arrays, self.options, self.seed)
             entries = [arrays.planned[i][path] for i, path in zip(present, paths, strict=True)]
-        return self._journal.record(
-            lambda: Program(entries, scalars, space.memories, self._counts, self._combine), step
-        )
+        return self._journal.record(lambda: Program(entries, scalars, space.memories, self._counts, *self._hooks), step)
 
     def check_patterns(self) -> None:
         """Once, before any state is made."""

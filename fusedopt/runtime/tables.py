@@ -76,12 +76,15 @@ class Entry:
 
 def _placement(tensor: Tensor, views: Iterable[View]) -> Placement:
     formats = [store.format.name for store in tensor.slots.values() if store.slot.extent == ELEMENT]
+    is_whole = tensor.shard.owner and not tensor.shard.axes
     return Placement(
         compute="float64" if "float64" in formats else tensor.compute,
         wide=tensor.backend.target.wide,
         bfloat16=tensor.backend.routines.bfloat16,
-        strided=not all(is_dense(view.shape, view.strides) for view in views),
-        local=tensor.shape if tensor.shard.axes else None,
+        # A shard's own arrays are read only along its own axes. So all ranks plan alike, whatever their strides.
+        strided=is_whole and not all(is_dense(view.shape, view.strides) for view in views),
+        local=None if is_whole else tensor.shape,
+        is_home=tensor.shard.is_home,
     )
 
 

@@ -70,6 +70,10 @@ class Tensor:
         """Whether `rounding` applies to it."""
         return ITEMSIZE[self.dtype] == 2
 
+    def shape_of(self, slot: Slot) -> Shape:
+        """State of a shape of its own is not sharded: all of it lives at the tensor's home."""
+        return slot.shape_for(self.shape) if slot.shape is None or self.shard.is_home else (0,)
+
     def noise_key(self, seed: int) -> int:
         """By name, so that adding or reordering tensors changes no other's noise."""
         text = f"{seed}:{self.name}".encode(errors="backslashreplace")
@@ -105,7 +109,7 @@ def new_stores(requests: Sequence[Request]) -> list[Store]:
     arrays: dict[tuple[Backend, bool], list[tuple[str, Shape, Shape | None]]] = {}
     places = [(tensor.backend, slot.extent == ELEMENT) for tensor, slot, _, _ in requests]
     for (tensor, slot, format, _), place in zip(requests, places, strict=True):
-        shape, like = slot.shape_for(tensor.shape), tensor.strides if slot.is_like_parameter else None
+        shape, like = tensor.shape_of(slot), tensor.strides if slot.is_like_parameter else None
         own = arrays.setdefault(place, [])
         own += [(buffer.dtype, buffer.shape(shape), like if buffer.follows else None) for buffer in format.buffers]
     views = {place: iter(new_arrays(place[0], own, place[1])) for place, own in arrays.items()}

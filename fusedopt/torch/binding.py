@@ -14,8 +14,9 @@ import torch
 from .. import inspection
 from ..compiler.shard import Shard
 from ..inspection.words import MOST_ITEMS, Verdict, paragraphs, section, some
-from ..language.rule import Rule, as_rule
+from ..language.rule import Rule, as_rule, layers_of, title_of
 from ..rules import clip_by_global_norm
+from ..runtime.batches import Transfer
 from ..runtime.hyper import Group, hyperparameters_of
 from ..runtime.options import Options
 from ..runtime.paths import Path
@@ -28,6 +29,7 @@ from .backward import Backward
 from .devices import Devices
 from .distributed import FSDP1, Disagreement, Peers, is_cut_by_fsdp1
 from .exchange import Combination
+from .homes import Homes, choose_homes
 from .keys import for_one_step
 from .members import Idle, Member, kind_of
 from .meshes import is_dtensor, is_elsewhere, local_of
@@ -108,7 +110,8 @@ class Binding:
                 shape = tuple(param.shape) or (1,)
                 device = "cpu" if unsupported(param) else param.device
                 arrays.append(empty := torch.empty((0, *shape[1:]), dtype=torch.float32, device=device))
-                layout = "float32", (0, *shape[1:]), empty.stride(), Shard(shape, (0,) * len(shape), (), False)
+                shard = Shard(shape, (0,) * len(shape), (), owner=False, is_home=False)
+                layout = "float32", (0, *shape[1:]), empty.stride(), shard
                 tensors.append(Tensor(len(tensors), f"<{len(tensors)}>", *layout, self.devices.backend_of(empty), i))
         # Totals meet on the first GPU. All ranks must use the same kind of device, so under ZeRO all parameters count.
         everyones = [param for group in zero.param_groups for param in group["params"]] if zero else arrays
@@ -118,6 +121,9 @@ class Binding:
         self.combine: Combine | None = functools.partial(Combination, self._hub, self.peers) if is_spread else None
         self._stand_ins, self._has_caught_up = arrays[len(self.members) :], False
         rules = [as_rule(group.get("rule", setup.rule)) for group in self._groups]
+        if self.peers:
+            choose_homes(self.members, [title_of(layers_of(own)) for own in rules], earlier.members if earlier else ())
+        self.transfer = Homes(self.members).prepare
         self._defaults = list(map(hyperparameters_of, rules))
         self._followed: list[dict[str, Any]] = [{} for _ in rules]  # the values that the runtime has
         self._followed = list(map(self._changes, self._groups, self._defaults, self._followed))
@@ -274,7 +280,8 @@ class Binding:
         if not (peers := self.peers):
             return True
         exchanges = (each.totals for each in program.instructions if isinstance(each, Exchange))
-        return peers.vote([[self._hub.name, *map(peers.outline, totals)] for totals in exchanges])
+        transfers = [each.outline for each in program.instructions if isinstance(each, Transfer)]
+        return peers.vote([*([self._hub.name, *map(peers.outline, totals)] for totals in exchanges), *transfers])
 
 
 DIFFERENTIABLE = (

@@ -24,6 +24,11 @@ def local_of(tensor: Any) -> torch.Tensor:
         return tensor.to_local()
 
 
+def whole_of(value: Any) -> Any:
+    """All of a `DTensor`, for which all of its ranks must call, or any other value itself."""
+    return value.detach().full_tensor() if is_dtensor(value) else value
+
+
 def is_elsewhere(tensor: Any) -> bool:
     """Whether it is on a mesh that this rank is no part of."""
     return is_dtensor(tensor) and tensor.device_mesh.get_coordinate() is None

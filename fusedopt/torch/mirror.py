@@ -18,7 +18,7 @@ import torch
 from ..checkpoint.restore import Saved, stores_from
 from ..checkpoint.view import count_names, counts_of, stores_of
 from ..formats import CODED, Format, coded_format, plain_dtypes
-from ..language.extents import ELEMENT, MODEL
+from ..language.extents import ELEMENT, MODEL, Shape
 from ..language.trace import Slot
 from ..runtime.paths import Path
 from ..runtime.runtime import Runtime
@@ -26,7 +26,7 @@ from ..runtime.step import Counts, Step
 from ..runtime.tensors import UNBORN, Store, Tensor
 from .backend import Unfetched, as_tensor
 from .members import Member
-from .meshes import is_dtensor
+from .meshes import is_dtensor, whole_of
 
 # For a format's first buffer. Under the slot's bare name, torch.optim would load the codes and take them for values.
 CODES = ":codes"
@@ -101,7 +101,7 @@ class Mirror:
         for tensor, path in (pair for pair in paths.items() if pair[0].index >= len(self._members)):
             for name, slot in path.trace.slots.items():
                 if name in path.trace.started and not self._runtime.state.held(tensor, name, slot):
-                    zeros = np.zeros(slot.shape_for(tensor.shape), np.float32)
+                    zeros = np.zeros(tensor.shape_of(slot), np.float32)
                     found.setdefault(tensor, {})[name] = Saved(slot, (zeros,))
         self._add(found)
 
@@ -110,7 +110,8 @@ class Mirror:
         for tensor, path in paths.items() if self.entries else ():
             for member in self._members[tensor.index : tensor.index + 1]:
                 for name, slot in state.slots_of(tensor, path).items():
-                    if not state.held(tensor, name, slot) and (saved := _saved(member, name, slot, self._own(member))):
+                    read = _saved_at_home if tensor.shard.axes and slot.shape is not None else _saved
+                    if not state.held(tensor, name, slot) and (saved := read(member, name, slot, self._own(member))):
                         found.setdefault(tensor, {})[name] = saved._replace(
                             is_second_moment=path.is_second_moment(name)
                         )
@@ -175,6 +176,17 @@ class Mirror:
                 own |= new
                 shown |= new
         self._remember()
+
+    def at_home(self, member: Member) -> dict[str, tuple[torch.Tensor, Shape]]:
+        """The entries of a sharded parameter that only its home has values in, with the shapes that they have there."""
+        stores = member.tensor.slots.items() if member.tensor.shard.axes else ()
+        shown = self._shown[member.tensor.index]
+        return {
+            key: (shown[key], buffer.shape(store.slot.shape))
+            for name, store in sorted(stores)
+            for key, buffer in zip(keys_of(name, store.format), store.format.buffers, strict=True)
+            if store.slot.shape is not None and key in shown
+        }
 
     def show_counts(self) -> None:
         self._counted[:] = self._runtime.counts.by_tensor
@@ -254,6 +266,15 @@ def _saved(member: Member, name: str, slot: Slot, own: Mapping[str, Any]) -> Sav
     if str(values.dtype).removeprefix("torch.") not in (allowed := plain_dtypes(name)):
         raise TypeError(f"{who} is {values.dtype}, but must be {'floating point' if allowed[1:] else allowed[0]}.")
     return Saved(slot, (Unfetched(values),))
+
+
+def _saved_at_home(member: Member, name: str, slot: Slot, own: Mapping[str, Any]) -> Saved | None:
+    """State of a shape of its own, of a sharded parameter. Every rank checks it, and only its home keeps it."""
+    own = {key: whole_of(own[key]) for key in sorted(own, key=str) if slot_of(str(key)) == name}
+    if member.tensor.shard.is_home:
+        return _saved(member, name, slot, own)
+    is_placeholder = any(isinstance(values, torch.Tensor) and not values.numel() for values in own.values())
+    return Saved(slot, (np.zeros(0, np.float32),)) if is_placeholder or _saved(member, name, slot, own) else None
 
 
 def _coded(member: Member, name: str, slot: Slot, own: Mapping[str, Any], format: Format, who: str) -> Saved:

@@ -310,6 +310,8 @@ class Optimizer(torch.optim.Optimizer):
 
         def complete(_: object, saved: dict[str, Any]) -> None:
             saving.complete(saved, self.param_groups, binding)
+            if self._binding:
+                saving.spread(saved, self.param_groups, self._binding)
             if self._lists_state:
                 saving.add_notes(saved, self.param_groups, self._setup.rule, self._steps_taken())
             # What is handed out cannot change what the state is, so steps need not look for edits because of it.

@@ -13,6 +13,7 @@ from ..language.rule import Definition, Rule, as_rule, layers_of, title_of
 from ..runtime import options
 from .backend import as_array, as_tensor, unsupported
 from .binding import Binding, Groups
+from .homes import cut_up
 from .mirror import slot_of
 
 # An optimizer that was pickled whole names the class of its options by the module that it was in then.
@@ -55,6 +56,15 @@ def complete(saved: dict[str, Any], groups: Groups, binding: Binding | None) -> 
         with contextlib.suppress(Exception):  # a schedule that has run out, or a bad rate, must not cost a checkpoint
             for member, names in binding.mirror.unstarted(binding.runtime.begin()).items():
                 state[keys[id(member.param)]] |= dict.fromkeys(names)  # `None` tells it from state that was lost
+
+
+def spread(saved: dict[str, Any], groups: Groups, binding: Binding) -> None:
+    """Cut up the state that one rank holds for all, as a distributed checkpoint takes plain tensors to be replicas."""
+    pairs = zip(groups, saved["param_groups"], strict=True)
+    keys = {id(p): key for group, packed in pairs for p, key in zip(group["params"], packed["params"], strict=True)}
+    for member in binding.members if binding.peers else ():
+        if (own := saved["state"].get(keys.get(id(member.param)))) and (held := binding.mirror.at_home(member)):
+            own |= cut_up(member, {key: pair for key, pair in held.items() if key in own})
 
 
 def _alias(value: Any) -> Any:

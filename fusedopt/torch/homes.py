@@ -1,0 +1,217 @@
+"""Rules over matrices on sharded parameters: each matrix has a home, the one rank that works on the whole of it.
+
+Values go there and back by all-to-all. State of a shape of its own lives only there, and is cut up for a checkpoint.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ..backends.protocol import ITEMSIZE, View
+from ..language.extents import Shape, varies
+from ..runtime.batches import Part
+from ..runtime.program import Action
+from ..runtime.tensors import Tensor
+from .backend import as_tensor
+from .members import Member
+from .meshes import Split, block_of, local_of, splits_of
+
+_ALIGNMENT = 8  # of each piece of a message, so that dtypes can mix
+
+Messages = list[list[torch.Tensor]]  # the pieces for each rank of a group
+
+
+def choose_homes(members: Sequence[Member], rules: Sequence[Hashable], earlier: Iterable[Member]) -> None:
+    """Give each matrix, the costliest first, to the rank that has the least work. One that had a home keeps it.
+
+    Which of the groups' `rules` work on matrices is not yet known, so the work of each is balanced on its own.
+    """
+    before = {id(member.param): member for member in earlier}
+    sharded = [member for member in members if member.tensor.shard.axes]
+    kept = {m: old.tensor.home for m in sharded if (old := before.get(id(m.param))) and old.kind == m.kind}
+    loads: dict[Hashable, list[int]] = {}
+    for member in sorted(sharded, key=lambda member: (member not in kept, -_cost(member.tensor))):
+        tensor, splits = member.tensor, splits_of(member.param)
+        key = rules[tensor.group], tuple(sorted(split.ranks for split in splits)), member.param.requires_grad
+        load = loads.setdefault(key, [0] * math.prod(len(split.ranks) for split in splits))
+        tensor.home = kept.get(member, load.index(min(load)))
+        load[tensor.home] += _cost(tensor)
+        places, shard = _places(tensor, splits), tensor.shard
+        tensor.shard = shard._replace(is_home=all(split.place == places[split.dim] for split in splits))
+
+
+def _cost(tensor: Tensor) -> int:
+    rows, columns = tensor.shard.shape[0], math.prod(tensor.shard.shape[1:])
+    return rows * columns * min(rows, columns)
+
+
+def _places(tensor: Tensor, splits: Sequence[Split]) -> dict[int, int]:
+    """Its home's coordinate along each dimension of the mesh that cuts it."""
+    sizes = dict(sorted((split.dim, len(split.ranks)) for split in splits))
+    return dict(zip(sizes, map(int, np.unravel_index(tensor.home, list(sizes.values()))), strict=True))
+
+
+@dataclass
+class _Value:
+    """What travels between `local` on every rank and `whole` at the home."""
+
+    shape: Shape  # of the whole
+    splits: list[Split]  # an axis of -1 is not cut: all ranks along that dimension have the same
+    places: dict[int, int]
+    device: torch.device  # of the collectives
+    local: torch.Tensor
+    whole: torch.Tensor | None
+
+
+class Homes:
+    def __init__(self, members: Sequence[Member]) -> None:
+        self._members = members
+        self._rooms: dict[torch.device, torch.UntypedStorage] = {}
+
+    def prepare(self, parts: list[Part]) -> Action:
+        """What carries out a `Transfer`. All the memory that it needs is taken now."""
+        route = _Route(self._rooms)
+        for gathers in (True, False):
+            route.add([self._value(part, route) for part in parts if part.gathers == gathers], gathers)
+        return route.run
+
+    def _value(self, part: Part, route: "_Route") -> _Value:
+        tensor, param = part.tensor, self._members[part.tensor.index].param
+        shape = tuple(n if varies(part.extent, axis) else 1 for axis, n in enumerate(tensor.shard.shape))
+        splits = [split if varies(part.extent, split.axis) else split._replace(axis=-1) for split in splits_of(param)]
+        local, whole = (view and route.tensor(tensor, view) for view in (part.local, part.whole))
+        assert local is not None
+        return _Value(shape, splits, _places(tensor, splits), _device(param), local, whole)
+
+
+def cut_up(member: Member, state: Mapping[str, tuple[torch.Tensor, Shape]]) -> dict[str, Any]:
+    """Copies of state that lives at the home, given with its shapes there, as `DTensor`s. All ranks must call."""
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    tensor, mesh, device, values, spread = member.tensor, member.param.device_mesh, _device(member.param), [], {}
+    splits = sorted(splits_of(member.param), key=lambda split: split.dim)
+    places = _places(tensor, splits)
+    for key, (held, shape) in state.items():
+        axis = int(np.argmax(shape)) if shape else -1
+        cuts = [split._replace(axis=axis) for split in splits]
+        local = held.new_empty(block_of(shape, cuts)[1] if shape else (), device=device)
+        values.append(_Value(shape, cuts, places, device, local, held if tensor.shard.is_home else None))
+        placements = [Shard(axis) if shape and dim in places else Replicate() for dim in range(mesh.ndim)]
+        whole = torch.empty(shape, device="meta")
+        spread[key] = DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
+    route = _Route({})
+    route.add(values, gathers=False)
+    route.run()
+    return spread
+
+
+def _device(param: Any) -> torch.device:
+    """That of the collectives. A shard that FSDP2 has offloaded is on the CPU, which NCCL cannot reach."""
+    own, wanted = local_of(param).device, param.device_mesh.device_type
+    return own if own.type == wanted else torch.device(wanted)
+
+
+class _Route:
+    """The copies and collectives of one transfer. Routes run one at a time, so all use the same `rooms`."""
+
+    def __init__(self, rooms: dict[torch.device, torch.UntypedStorage]) -> None:
+        self._rooms, self._used = rooms, dict[torch.device, int]()
+        self._actions: list[Callable[[], object]] = []
+
+    def run(self) -> None:
+        with torch.no_grad():
+            for action in self._actions:
+                action()
+
+    def tensor(self, tensor: Tensor, view: View) -> torch.Tensor:
+        """torch has no negative strides, so such a view, which is only ever read, is copied."""
+        backwards = [axis for axis, stride in enumerate(view.strides) if stride < 0]
+        start = sum((view.shape[axis] - 1) * view.strides[axis] for axis in backwards) * ITEMSIZE[view.dtype]
+        forwards = view.part(start, view.dtype, view.shape, tuple(map(abs, view.strides)))
+        with torch.inference_mode(False):  # or a later step outside that mode could not write it
+            values = as_tensor(tensor.backend.array(forwards))
+        for axis in backwards:
+            order = torch.arange(view.shape[axis] - 1, -1, -1, device=values.device)
+            source, values = values, self._new(view.shape, values.dtype, values.device)
+            self._actions.append(functools.partial(torch.index_select, source, axis, order, out=values))
+        return values
+
+    def add(self, values: Sequence[_Value], gathers: bool) -> None:
+        """Undo the cuts from the last, or make them from the first: one all-to-all for each cut and process group."""
+        blocks = list(map(self._blocks, values))
+        levels = range(max((len(value.splits) for value in values), default=0))
+        for level in reversed(levels) if gathers else levels:
+            # The pieces of the blocks that this rank puts together, and its pieces of the blocks that others do.
+            messages: dict[tuple[Any, torch.device], tuple[Messages, Messages]] = {}
+            for value, own in zip(values, blocks, strict=True):
+                if level >= len(value.splits) or own[level + 1] is None:
+                    continue
+                split, (joined, piece) = value.splits[level], own[level : level + 2]
+                if gathers and split.axis < 0:
+                    self._copy([] if joined is None else [(joined, piece)])
+                    continue
+                empty: Any = ([[] for _ in split.ranks], [[] for _ in split.ranks])
+                at_home, away = messages.setdefault((split.group, value.device), empty)
+                away[value.places[split.dim]].append(piece)
+                for place in range(len(split.ranks)) if joined is not None else ():
+                    at_home[place].append(_piece(joined, split._replace(place=place)))
+            for (group, device), (at_home, away) in messages.items():
+                self._all_to_all(*((away, at_home) if gathers else (at_home, away)), group, device)
+
+    def _blocks(self, value: _Value) -> list[Any]:
+        """This rank's block before each cut and after the last. None where another rank has that block."""
+        blocks: list[Any] = [value.whole]
+        for level in range(1, len(value.splits)):
+            is_here = all(split.place == value.places[split.dim] for split in value.splits[level:])
+            _, shape = block_of(value.shape, [split for split in value.splits[:level] if split.axis >= 0])
+            blocks.append(self._new(shape, value.local.dtype, value.device) if is_here else None)
+        return [*blocks, value.local]
+
+    def _all_to_all(self, sent: Messages, received: Messages, group: Any, device: torch.device) -> None:
+        outbox, sent_sizes, outgoing = self._packed(sent, device)
+        inbox, received_sizes, incoming = self._packed(received, device)
+        self._copy([(place, piece) for piece, place in outgoing])
+        self._actions.append(lambda: dist.all_to_all_single(inbox, outbox, received_sizes, sent_sizes, group))
+        self._copy(incoming)
+
+    def _packed(self, messages: Messages, device: torch.device) -> tuple[torch.Tensor, list[int], list[Any]]:
+        """One buffer, the bytes of each rank's message, and each piece with its place in the buffer."""
+        sizes = [sum(_aligned(piece.nbytes) for piece in pieces) for pieces in messages]
+        buffer, pairs, at = self._new((sum(sizes),), torch.uint8, device), [], 0
+        for piece in (piece for pieces in messages for piece in pieces if piece.numel()):
+            pairs.append((piece, buffer[at : at + piece.nbytes].view(piece.dtype).view(piece.shape)))
+            at += _aligned(piece.nbytes)
+        return buffer, sizes, pairs
+
+    def _copy(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """Each pair is a target and its source."""
+        if pairs:
+            self._actions.append(functools.partial(torch._foreach_copy_, *map(list, zip(*pairs, strict=True))))
+
+    def _new(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """When a room grows, the tensors that earlier routes have in it move along."""
+        start = self._used.get(device, 0)
+        end = self._used[device] = start + _aligned(math.prod(shape) * dtype.itemsize)
+        with torch.inference_mode(False):
+            tensor = torch.empty(0, dtype=dtype, device=device)
+            room = self._rooms.setdefault(device, tensor.new_empty(0).untyped_storage())
+            if room.nbytes() < end:
+                room.resize_(end)
+            return tensor.set_(room, start // dtype.itemsize, shape)
+
+
+def _piece(block: torch.Tensor, split: Split) -> torch.Tensor:
+    if split.axis < 0:
+        return block
+    offset, shape = block_of(tuple(block.shape), [split])
+    return block.narrow(split.axis, offset[split.axis], shape[split.axis])
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT

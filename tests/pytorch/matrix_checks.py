@@ -1,0 +1,180 @@
+"""What each rank does in `test_sharded_matrices.py`. Each compares its part with a run that it takes on its own."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from pytorch.distributed_checks import assert_alike, mesh, train, train_my_part
+from pytorch.twins import noise
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+import fusedopt as fo
+import fusedopt.torch as ft
+
+
+@fo.rule
+def own_rule(p, g, s):
+    """Mixes values of the shards, of the home and of the model, in both directions."""
+    if p.ndim < 2:
+        return p - 0.1 * g
+    n = p.shape[-1]
+    s.init(gram=fo.eye(n), shape=(n, n))
+    s.init(trace=1.0, shape=())
+    s.init(rows=0.0, per="row")
+    s.rows += fo.mean(g**2, per="row")
+    s.gram = 0.9 * s.gram + g.mT @ (g / fo.norm(g, per="column"))
+    s.trace += fo.sum(fo.diagonal(s.gram))
+    s.m = 0.5 * s.m + (g * fo.rsqrt(s.rows)) @ s.gram[::-1] / s.trace
+    s.report("gram", s.gram)
+    return p - (s.m + p[::-1] + fo.sum(g @ g.mT, per="row") + 0.1 * fo.normal()) / (9 + fo.norm(s.m, per="model"))
+
+
+RULES = {
+    "muon": fo.rules.muon(lr=0.05),
+    "normuon": fo.rules.normuon(),
+    "shampoo": fo.rules.shampoo(lr=0.02, precondition_frequency=2, matrix_eps=1e-4),
+    "soap": fo.rules.soap(lr=0.02, precondition_frequency=2, max_precondition_dim=4),
+    "galore": fo.rules.ema(fo.rules.galore(lr=0.05, rank=2, update_proj_gap=2)),
+    "own": own_rule(),
+}
+
+
+def network():
+    """On three ranks its shards are uneven, and its last matrix has fewer rows than there are ranks."""
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(4, 7), torch.nn.Tanh(), torch.nn.Linear(7, 5), torch.nn.Tanh(), torch.nn.Linear(5, 2)
+    return torch.nn.Sequential(*layers).double()
+
+
+def optimizer_for(model, name):
+    matrices, others = ([p for p in model.parameters() if p.ndim == ndim] for ndim in (2, 1))
+    groups = [{"params": matrices}, {"params": others, "rule": fo.rules.adamw()}]
+    return ft.Optimizer(groups, RULES[name], max_grad_norm=0.5, skip_nonfinite=True)
+
+
+def trained_alone(name, steps):
+    model = network()
+    train(model, optimizer := optimizer_for(model, name), steps)
+    return model, optimizer
+
+
+def fsdp2(name):
+    model = fully_shard(network(), mesh=mesh())
+    optimizer = optimizer_for(model, name)
+    train_my_part(model, optimizer, 4)
+
+    # Whole state, gathered from the homes, goes back to them.
+    gathered = StateDictOptions(full_state_dict=True)
+    weights, saved = get_state_dict(model, optimizer, options=gathered)
+    optimizer = optimizer_for(model, name)
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=saved, options=gathered)
+    train_my_part(model, optimizer, 2, 4)
+    alone, reference = trained_alone(name, 6)
+    assert_alike(model.parameters(), alone.parameters(), 1e-9)
+    assert dict(optimizer.report) == pytest.approx(dict(reference.report))
+
+
+def in_backward(name):
+    """Each tensor is a bucket of its own, so its shards travel between FSDP2's own collectives."""
+    model, alone = network(), network()
+    for module in (*model[::2], model):
+        fully_shard(module, mesh=mesh())
+    optimizer = ft.Optimizer(model.parameters(), RULES[name], in_backward=True)
+    with mock.patch("fusedopt.torch.backward.BUCKET_BYTES", 1):
+        train_my_part(model, optimizer, 4)
+        model(noise((4, 4), 9, torch.float64)).sum().backward()
+        assert all(param.grad is None for param in model.parameters())
+        optimizer.step()
+    train(alone, reference := ft.Optimizer(alone.parameters(), RULES[name]), 4)
+    reference.zero_grad()
+    alone(noise((4, 4), 9, torch.float64)).sum().backward()
+    reference.step()
+    assert_alike(model.parameters(), alone.parameters(), 1e-9)
+
+
+def resumed(name, folder, first):
+    """Three more steps of the run in that folder."""
+    model = fully_shard(network(), mesh=mesh())
+    optimizer = optimizer_for(model, name)
+    if first:
+        state = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
+        dcp.load(state, checkpoint_id=f"{folder}/{first}")
+        set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
+    train_my_part(model, optimizer, 3, first)
+    dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=f"{folder}/{first + 3}")
+    assert_alike(model.parameters(), trained_alone(name, first + 3)[0].parameters(), 1e-9)
+
+
+def twins(shapes, on, placements, dtype=torch.float64):
+    wholes = [torch.nn.Parameter(noise(shape, i, dtype)) for i, shape in enumerate(shapes)]
+    return [torch.nn.Parameter(distribute_tensor(p.detach().clone(), on, placements)) for p in wholes], wholes
+
+
+def step(optimizer, number):
+    for i, param in enumerate(p for group in optimizer.param_groups for p in group["params"]):
+        grad = noise(param.shape, 100 * number + i + 50, param.dtype)
+        is_sharded = hasattr(param, "placements")
+        param.grad = distribute_tensor(grad, param.device_mesh, param.placements) if is_sharded else grad
+    optimizer.step()
+
+
+def two_dimensions(placements):
+    placements = [Replicate() if axis is None else Shard(axis) for axis in placements]
+    pair = twins([(5, 3), (1, 3), (5, 3), (5, 3), (5, 3)], dist.init_device_mesh("cpu", (2, 2)), placements)
+    for params in pair:
+        optimizer = ft.Optimizer(params, own_rule)
+        for number in range(3):
+            step(optimizer, number)
+            optimizer.load_state_dict(optimizer.state_dict())
+    assert_alike(*pair, 1e-9)
+
+
+def work_and_traffic():
+    """The shapes of the bases that this rank keeps, before and after a group is added, and a step's collectives."""
+    pair = twins([(4, 4)] * 3 + [(8, 8), (8, 8), (4, 4), (8, 8), (4, 4), (4, 4), (16, 16)], mesh(), [Shard(0)])
+    for params in pair[::-1]:
+        optimizer = ft.Optimizer(params[:-1], fo.rules.soap)
+        step(optimizer, 0)
+        with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as collective:
+            step(optimizer, 1)
+        before = [len(optimizer.state[p]["basis_0"]) for p in params[:-1]]
+        optimizer.add_param_group({"params": params[-1:]})
+        step(optimizer, 2)
+    assert_alike(*pair, 1e-9)
+    assert before == [len(optimizer.state[p]["basis_0"]) for p in pair[0][:-1]]
+    return sorted(filter(None, before)), collective.call_count
+
+
+def muon_in_bfloat16():
+    pair = twins([(7, 16), (16, 7), (2, 5)], mesh(), [Shard(0)], torch.float32)
+    for params in pair:
+        optimizer = ft.Muon(params, lr=0.1)
+        for number in range(3):
+            step(optimizer, number)
+    assert_alike(*pair, 1e-6)
+
+
+def a_missing_gradient_on_one_rank():
+    params, wholes = twins([(5, 3), (4, 6)], mesh(), [Shard(0)])
+    optimizer = ft.Optimizer(params, fo.rule(lambda p, g, s: p - g @ g.mT @ g))
+    for param in params[dist.get_rank() == 1 :]:
+        param.grad = param.detach().clone()
+    with pytest.raises(RuntimeError, match="Nothing was updated"):
+        optimizer.step()
+    assert_alike(params, wholes, 0)
+
+
+def zero(name):
+    """There are more ranks than matrices."""
+    model, alone = torch.nn.parallel.DistributedDataParallel(network()), network()
+    make = functools.partial(ft.Optimizer, rule=RULES[name], max_grad_norm=0.5)
+    optimizer = ZeroRedundancyOptimizer([model.module[0].weight, model.module[2].weight], optimizer_class=make)
+    train_my_part(model, optimizer, 4)
+    train(alone, make([alone[0].weight, alone[2].weight]), 4)
+    assert_alike(model.parameters(), alone.parameters(), 1e-9)

@@ -1,0 +1,51 @@
+"""Rules over matrices on real gloo processes. `matrix_checks.py` has what each rank does."""
+
+from pathlib import Path
+
+import pytest
+from pytorch.ranks import Ranks
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    ranks = Ranks(4, tmp_path_factory.mktemp("ranks"), Path(__file__).with_name("matrix_checks.py"))
+    yield ranks
+    ranks.close()
+
+
+@pytest.mark.parametrize("name", ["muon", "normuon", "shampoo", "soap", "galore", "own"])
+def test_fsdp2_with_uneven_and_empty_shards_matches_one_process(ranks, name):
+    ranks.run("fsdp2", name, size=3)
+
+
+@pytest.mark.parametrize("name", ["normuon", "soap"])
+def test_stepping_in_backward_matches_one_process(ranks, name):
+    ranks.run("in_backward", name, size=3)
+
+
+def test_muon_matches_one_process_where_products_round_to_bfloat16(ranks):
+    ranks.run("muon_in_bfloat16", size=3)
+
+
+def test_each_matrix_has_one_home_work_is_even_and_shards_travel_together(ranks):
+    assert ranks.run("work_and_traffic", size=3) == [([4, 4, 8], 4)] * 3
+
+
+def test_ranks_that_would_move_other_matrices_refuse_the_step(ranks):
+    ranks.run("a_missing_gradient_on_one_rank", size=3)
+
+
+@pytest.mark.parametrize("name", ["muon", "soap"])
+def test_zero_with_an_idle_rank_matches_one_process(ranks, name):
+    ranks.run("zero", name, size=3)
+
+
+@pytest.mark.parametrize("name", ["soap", "own"])
+def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(ranks, name, tmp_path):
+    for run, size in enumerate((3, 2, 1, 4)):
+        ranks.run("resumed", name, str(tmp_path), 3 * run, size=size)
+
+
+@pytest.mark.parametrize("axes", [(None, 0), (0, 1), (0, 0)], ids=str)
+def test_a_mesh_of_two_dimensions_matches_one_process(ranks, axes):
+    ranks.run("two_dimensions", axes)
