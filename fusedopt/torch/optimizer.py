@@ -151,12 +151,15 @@ class Optimizer(torch.optim.Optimizer):
             self._backward.check(runtime)
             self._backward.watch(_params_in(groups))
 
-    @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None, **hyper: Any) -> Any:
         """Update the parameters that have gradients. Returns what `closure` does.
 
         `hyper` holds for this step only. A value for each element is a dict from parameter, or from name, to tensor.
         """
+        return self._uncompiled(closure, hyper)
+
+    @torch.compiler.disable  # not on `step`: torch 2.6 would compile that without its `self`
+    def _uncompiled(self, closure: Callable[[], Any] | None, hyper: Mapping[str, Any]) -> Any:
         if not self._backward:
             return self._take(closure, hyper)
         # Outside the lock: the backward pass of a device runs on another thread, which takes it.
