@@ -11,6 +11,8 @@ from .hyper import Inputs
 from .sparse import DeviceIndex, Index, Rows, capacity_for, list_rows
 from .tensors import FLOATS, Tensor
 
+MAX_LAYOUTS = 32  # of one tensor's gradient, whose plans are kept
+
 
 class Arrays:
     """Of one thread's steps. They come as one list: the gradients, the parameters, `inputs`, and any outputs."""
@@ -40,7 +42,8 @@ class Arrays:
         self.present: list[int] = []  # the tensors with gradients; a new list whenever they or their layouts change
         self.sparse: dict[int, Index | DeviceIndex] = {}
         self.spent: list[Any] = []  # users' gradients that kernels read a copy of, and that must be zeroed too
-        self.planned: list[dict[Any, Any]] = [{} for _ in tensors]  # for each tensor; emptied when its layout changes
+        self.planned: list[dict[Any, Any]] = [{} for _ in tensors]  # for each tensor, as its arrays are laid out now
+        self._by_layouts: dict[int, dict[Hashable, dict[Any, Any]]] = {}  # the same, for layouts that it had before
         self._places: dict[int, dict[tuple[str, Hashable], int]] = {}
         for place, (index, name) in enumerate(inputs, 2 * count):
             self._places.setdefault(index, {})["input", name] = place
@@ -101,7 +104,7 @@ class Arrays:
             self._check(view, i, tensor, sparse=bool(index))
             self._matcher.forget(i)
             self._presence = b""
-            self.planned[tensor.index].clear()
+            self._replan(tensor.index, i, layout)
             self.sparse.pop(i, None)
             self.sparse |= {i: index} if index else {}
         self.views[i], self.positions[i] = view, view.position
@@ -109,6 +112,16 @@ class Arrays:
         self._layouts[i] = layout
         if not index:
             self._matcher.expect(i, arrays[i], view)
+
+    def _replan(self, index: int, i: int, layout: Hashable) -> None:
+        """A sparse gradient goes back and forth between a few capacities, so what was planned for each is kept."""
+        if self.planned[index] or index in self._by_layouts:
+            known = self._by_layouts.setdefault(index, {})
+            if i != index or len(known) >= MAX_LAYOUTS:
+                known.clear()
+            else:
+                known[self._layouts[i]] = self.planned[index]
+            self.planned[index] = known.get(layout, {})
 
     def _check(self, view: View, i: int, tensor: Tensor, sparse: bool) -> None:
         role, fault = i // len(self._tensors), None

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ from .tables import Entry, KernelCall, Memory, Table
 from .tensors import Store, Tensor
 
 Action = Callable[[], object]
+
+_index = operator.attrgetter("index")
 
 
 class Total(NamedTuple):
@@ -104,8 +107,8 @@ class Program:
 
     def _enter(self, entries: Sequence[Entry]) -> None:
         by_plan: dict[tuple[Plan, Backend], list[Entry]] = {}
-        for entry in entries:
-            by_plan.setdefault((entry.plan, entry.tensor.backend), []).append(entry)
+        for key, run in itertools.groupby(entries, operator.attrgetter("plan", "backend")):
+            by_plan.setdefault(key, []).extend(run)
         batched = []
         for (plan, backend), own in by_plan.items():
             table = self._tables.get(backend) or self._tables.setdefault(backend, Table(backend, self.scalars))
@@ -208,10 +211,10 @@ class Program:
     def _moves(self, counts: Counts) -> Counts:
         moves = Counts(*counts.by_tensor.shape)
         for members in self._members.values():
-            entries = [entry for own in members.values() for entry in own]
+            entries = list(itertools.chain(*members.values()))
             assert entries[0].path
             ran = entries[0].path.trace.ran
-            moves.by_tensor[[entry.index for entry in entries], : len(ran)] = ran
+            moves.by_tensor[np.fromiter(map(_index, entries), np.intp, len(entries)), : len(ran)] = ran
         return moves
 
     def _link(self, memories: dict[Backend, Memory], combine: Any, transfer: Any) -> tuple[list[Action], list[Action]]:

@@ -1,5 +1,6 @@
 """Fills the table that kernels read: a row of words for each job of each tensor that takes part."""
 
+import itertools
 import math
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
@@ -31,10 +32,14 @@ _SCRATCH = ("temporary", "partial", "total", "source", "result")
 class Entry:
     """A tensor on a pipeline: its plan's jobs, with the addresses and keys that stay the same from step to step."""
 
+    # A step evicts them from the cache, and the next program reads each several times.
+    __slots__ = ("backend", "index", "is_started", "path", "pipeline", "plan", "tensor", "words")
+
     def __init__(
         self, tensor: Tensor, path: Path | None, pipeline: Pipeline, arrays: Arrays, options: Options, seed: int
     ) -> None:
         self.tensor, self.index, self.path, self.pipeline = tensor, tensor.index, path, pipeline
+        self.backend = tensor.backend
         self.is_started = False  # whether its step has been taken, so that its state has had its starting values
         places, index = arrays.places(tensor.index), arrays.sparse.get(tensor.index)
         views = {key: view for key, place in places.items() if (view := arrays.views[place])}
@@ -155,26 +160,26 @@ class Table:
             larger = [max(need, min(2 * had, had + 2**16)) if need > had else had for need, had in sizes]
             memory = memories[self.backend] = Memory(self.backend, (larger[0], larger[1], larger[2]))
         self.memory, self._numbers = memory, memory.scalars.words[count_words:].view(wide)[: self._scalars.size]
-        launches, patched, start = [], list[int](), 0
+        launches, patched, start = [], np.zeros(len(self._words), bool), 0
         for own in work:
             launches.append(self._fill_call(own, start, patched))
             start += launches[-1].jobs * launches[-1].kernel.job_words
-        self._patched = np.array(patched, np.intp)
+        self._patched = patched.nonzero()[0]
         self._places = self._words[self._patched]
         return launches
 
-    def _fill_call(self, work: list[tuple[Job, int, Sequence[Entry]]], start: int, patched: list[int]) -> Launch:
+    def _fill_call(self, work: list[tuple[Job, int, Sequence[Entry]]], start: int, patched: np.ndarray) -> Launch:
         looped, firsts, tiles, values = work[0][0].looped, list[int](), 0, 0
         for job, _, entries in work:
             count = len(entries) or 1
             firsts += range(tiles, tiles + count * job.layout.tiles, job.layout.tiles)
             tiles, values = tiles + count * job.layout.tiles, values + count * job.values
         width = looped.kernel.job_words
-        end, listed = start + width * len(firsts), [entry for _, _, own in work for entry in own or (None,)]
+        end, listed = start + width * len(firsts), list(itertools.chain(*(own or (None,) for _, _, own in work)))
         self._words[start:end:width] = firsts
         for at, operand in enumerate(looped.streams, start + 1):
             if operand.role in _ARRAYS:
-                patched += range(at, end, width)
+                patched[at:end:width] = True
             elif bases := self._bases(operand, listed):
                 self._words[at:end:width] += bases
         return Launch(looped.kernel, start, len(firsts), tiles, int(values * max(looped.kernel.bytes_per_element, 8)))

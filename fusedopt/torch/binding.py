@@ -242,7 +242,8 @@ class Binding:
                 self.mirror.show(members=[self.members[i] for i in self._starting if i < len(self.members)])
         if not report.skipped:  # autograd must see that what it saved is gone
             if self._stepped[0] is not (latest := self.runtime.latest) and latest:
-                self._stepped = latest, [self._params[e.index] for e in latest.entries if e.index < len(self._params)]
+                count = len(self._params)  # stand-ins come after them
+                self._stepped = latest, [self._params[i] for i in latest.scalars.indices if i < count]
             views = [self.runtime.params[m.tensor.index] for m in self.unusual if grads[m.tensor.index] is not None]
             torch.autograd.graph.increment_version(self._stepped[1] + views if views else self._stepped[1])
         return report

@@ -46,6 +46,14 @@ def test_batches_of_many_sizes_up_to_several_threads(backend):
     follows_the_model(backend, whole_numbers((5000, 67)), batches)
 
 
+def test_a_batch_size_that_comes_back_is_not_planned_again(backend, monkeypatch):
+    made, entry = [], fo.runtime.runtime.Entry
+    monkeypatch.setattr(fo.runtime.runtime, "Entry", lambda *given: made.append(given) or entry(*given))
+    batches = [(np.arange(size) % 50, whole_numbers((size, 3))) for size in (3, 100, 40) * 3]
+    follows_the_model(backend, ones(50, 3), batches)
+    assert len(made) == 3
+
+
 def test_indices_and_values_come_in_any_form():
     values = whole_numbers((4, 3))
     typed = [np.array([5, 0, 5, 2], dtype) for dtype in ("i1", "u1", "i2", "u4", "u8", ">i4")]
