@@ -8,6 +8,7 @@ from ..compiler.pipeline import Pipeline
 from ..compiler.plan import Stage, plan
 from ..language.extents import ELEMENT
 from .interrupts import uninterrupted
+from .paths import Path
 from .runtime import Runtime
 from .step import Step
 from .tensors import Tensor, new_arrays
@@ -33,7 +34,8 @@ def evaluating(runtime: Runtime, tensors: Sequence[Tensor] | None = None) -> Ite
             raise
 
 
-def _lend(runtime: Runtime, tensors: Sequence[Tensor] | None) -> None:
+def evaluation_paths(runtime: Runtime, tensors: Sequence[Tensor] | None) -> tuple[Step, dict[Tensor, Path]]:
+    """Of the tensors whose rule has evaluation weights."""
     for step in (runtime.look_ahead(), runtime.begin()):  # a schedule is called only if the weights depend on it
         step.evaluating = True
         paths = {
@@ -43,7 +45,11 @@ def _lend(runtime: Runtime, tensors: Sequence[Tensor] | None) -> None:
             step.has_scheduled(tensor, path.trace.result, *path.trace.fills.values()) for tensor, path in paths.items()
         ):
             break
-    runtime.start_state(step, paths)
+    return step, paths
+
+
+def _lend(runtime: Runtime, tensors: Sequence[Tensor] | None) -> None:
+    step, paths = evaluation_paths(runtime, tensors)
     backups: list[Any] = [None] * len(runtime.tensors)
     for backend in dict.fromkeys(tensor.backend for tensor in paths):
         own = [tensor for tensor in paths if tensor.backend is backend]
@@ -51,6 +57,11 @@ def _lend(runtime: Runtime, tensors: Sequence[Tensor] | None) -> None:
             backups[tensor.index] = backend.array(view)
     runtime.run_once(step, [(tensor, None, _BACKUP) for tensor in paths], backups)
     runtime.backups = backups
+    write_evaluation_weights(runtime, step, paths)
+
+
+def write_evaluation_weights(runtime: Runtime, step: Step, paths: dict[Tensor, Path]) -> None:
+    runtime.start_state(step, paths)
     work = [
         (tensor, path, path.pipeline("evaluate", "evaluate", lambda path=path: plan(path.trace, {}, path.trace.result)))  # type: ignore[misc]
         for tensor, path in paths.items()

@@ -51,6 +51,7 @@ class Setup:
     max_grad_norm: float | None
     merged: dict[Any, int] = field(default_factory=dict)  # parameters whose first axes kernels see as one
     in_backward: bool = False
+    fused: bool = False
     offload: bool = False
 
 

@@ -17,6 +17,7 @@ _OPTIONS = [p for p in inspect.signature(Optimizer).parameters.values() if p.kin
 
 class _Named(Optimizer):
     _rule: ClassVar[Definition]
+    _torchs: ClassVar[frozenset[str]]  # the names of the arguments that torch's class takes
     _lists_state = False
 
     def __init_subclass__(cls, rule: Definition | None = None, **more: Any) -> None:
@@ -28,16 +29,21 @@ class _Named(Optimizer):
                 _Named.__init__(self, *args, **kwargs)
 
             signature = inspect.signature(vars(peer)["__init__"])
-            vars(__init__)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), *_OPTIONS])
+            cls._torchs = frozenset(signature.parameters)
+            ours = [option for option in _OPTIONS if option.name not in cls._torchs]
+            vars(__init__)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), *ours])
             cls._rule, cls.__init__ = rule, __init__  # type: ignore[method-assign]
             cls.__doc__ = f"`torch.optim.{peer.__name__}` as `fusedopt.rules.{rule.name}`, with `Optimizer`'s options."
 
     def __init__(self, params: ParamsT, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("differentiable"):
             raise ValueError(DIFFERENTIABLE)
-        options = {option.name: kwargs.pop(option.name) for option in _OPTIONS if option.name in kwargs}
-        self._arguments = args, kwargs
+        options = {option.name: kwargs[option.name] for option in _OPTIONS if option.name in kwargs}
+        self._arguments = args, {k: value for k, value in kwargs.items() if k in self._torchs or k not in options}
         super().__init__(params, self._rule, **options)
+
+    def eval(self) -> None:
+        """Does nothing, as torch's class has no evaluation weights."""
 
     def _add_groups(self, params: ParamsT) -> None:
         args, kwargs = vars(self).pop("_arguments")

@@ -10,19 +10,20 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from .. import inspection
-from ..runtime.evaluation import evaluating
 from ..runtime.hyper import hyperparameters_of, is_per_tensor
 from ..runtime.interrupts import new_lock, uninterrupted
 from ..runtime.keywords import with_values
 from ..runtime.options import Options
 from ..runtime.report import NOTHING_TO_REPORT, Report
 from ..runtime.storage import dtype_names
-from . import keys, saving
+from . import evaluation, keys, saving
 from .backward import Backward, refuse_options
 from .binding import SKIPPED, Binding, Groups, Outdated, Setup
 from .devices import OutOfMemoryError
 from .distributed import enclosing_zero
+from .evaluation import TrainingWeights
 from .meshes import is_dtensor
+from .wrappers import KeptByOriginal, hand_on, inherits_options, on_original
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -31,16 +32,18 @@ class Optimizer(torch.optim.Optimizer):
     Keywords set them. A wrapper's may go by its bare name, here or in a group, if no other has that name.
     A group may name its own `"rule"`. `max_grad_norm` clips all gradients together, in the step, and leaves them as
     they are. With `in_backward`, gradients are applied and freed during `backward()`, and `step()` ends the step.
-    With `offload`, the state of CUDA parameters is kept in pinned host memory. The other options are those of
-    `fusedopt.Optimizer`.
+    With `offload`, the state of CUDA parameters is kept in pinned host memory. With `fused`, a `GradScaler` leaves
+    unscaling and skipping to the step. The other options are those of `fusedopt.Optimizer`.
     """
 
-    report: Report = NOTHING_TO_REPORT  # of the latest step
+    report: Report  # of the latest step
+    grad_scale, found_inf = KeptByOriginal(), KeptByOriginal()  # `GradScaler` sets them for one step
 
-    _step_supports_amp_scaling = True  # `GradScaler` leaves the unscaling to the step
+    _options: dict[str, Any]  # those that were given, and are not the defaults
     _lists_state = True
     _optional_state: tuple[str, ...] = ()  # that a checkpoint of torch's may hold though the next step will not use it
 
+    @inherits_options
     def __init__(
         self,
         params: ParamsT,
@@ -52,6 +55,7 @@ class Optimizer(torch.optim.Optimizer):
         max_grad_norm: float | None = None,
         seed: int = 0,
         in_backward: bool = False,
+        fused: bool | None = None,
         offload: bool = False,
         **hyper: Any,
     ) -> None:
@@ -61,7 +65,7 @@ class Optimizer(torch.optim.Optimizer):
         if not isinstance(offload, bool):
             raise TypeError(f"offload must be True or False, not {offload!r}.")
         self._setup = Setup(with_values(rule, hyper), options, None if max_grad_norm is None else float(max_grad_norm))
-        self._setup.in_backward, self._setup.offload = bool(in_backward), offload
+        self._setup.in_backward, self._setup.offload, self._setup.fused = bool(in_backward), offload, bool(fused)
         self._prepare()
         self._add_groups(params)
         if zero := enclosing_zero(_params_in(self.param_groups)):
@@ -73,19 +77,34 @@ class Optimizer(torch.optim.Optimizer):
         self._check_groups(self.param_groups)
 
     def _prepare(self, steps: int | None = None) -> None:
+        self.report = NOTHING_TO_REPORT
+        self._original = weakref.ref(self)
         self._zero: Callable[[], Any] = lambda: None
+        self._aside: TrainingWeights | None = None
         self._steps = steps  # until there is a runtime to count them
         self._lock = new_lock()
         self._binding: Binding | None = None
         self._backward = Backward(self._bound, self._take) if self._setup.in_backward else None
         self._listed: set[int] = set()  # the `id` of each parameter that has been added
-        self._is_made = self._is_evaluating = self._is_state_out = False
+        self._is_made = self._is_state_out = False
 
     def _add_groups(self, params: ParamsT) -> None:
         torch.optim.Optimizer.__init__(self, params, hyperparameters_of(self._setup.rule))
         self._is_state_out = False
 
     @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether `GradScaler` leaves its work to the step. It will not unscale float16, and must not pass unseen."""
+        if self._setup.fused or self._setup.in_backward:
+            return True
+        return any(p.dtype == torch.float16 and p.requires_grad for p in _params_in(self.param_groups))
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, value: bool) -> None:
+        self._setup.fused = bool(value)
+
+    @property
+    @on_original
     def state(self) -> defaultdict[torch.Tensor, Any]:
         """As in torch. Once someone has had it, each step looks for edits."""
         if self._binding:
@@ -98,9 +117,11 @@ class Optimizer(torch.optim.Optimizer):
         return vars(self)["state"]
 
     @state.setter
+    @on_original
     def state(self, state: defaultdict[torch.Tensor, Any]) -> None:
         vars(self)["state"], self._is_state_out = state, True
 
+    @on_original
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch. If the group is refused, nothing changes."""
         if isinstance(param_group, dict):
@@ -132,6 +153,7 @@ class Optimizer(torch.optim.Optimizer):
         added = set(map(id, group["params"]))
         if not added.isdisjoint(self._listed) and any(id(p) in added for own in groups for p in own["params"]):
             raise ValueError("some parameters appear in more than one parameter group")
+        hand_on(self._options, group)
         groups.append(group)
         self._listed |= added
 
@@ -165,10 +187,14 @@ class Optimizer(torch.optim.Optimizer):
         # Outside the lock: the backward pass of a device runs on another thread, which takes it.
         with torch.enable_grad():
             loss = closure() if closure else None
-        # `GradScaler` takes these back only after a step that has not raised.
-        scaling = [vars(self).pop(name, None) for name in ("found_inf", "grad_scale")]
-        self._backward.finish(_params_in(self.param_groups), scaling[0] is not None, hyper)
+        self._backward.finish(_params_in(self.param_groups), self._forget_scaler(), hyper)
         return loss
+
+    def _forget_scaler(self) -> bool:
+        """Whether one called this step. After an error it would leave its scale here, and multiply the next by that."""
+        if is_scaled := hasattr(self, "found_inf"):
+            del self.found_inf, self.grad_scale
+        return is_scaled
 
     def accumulating(self) -> contextlib.AbstractContextManager[None]:
         """Within the block `backward()` only adds to `.grad`, as it always does without `in_backward`."""
@@ -181,6 +207,8 @@ class Optimizer(torch.optim.Optimizer):
             if peers:
                 peers.has_voted = False
             try:
+                if self._aside:
+                    self._resume_training(part)
                 loss = None
                 if closure is not None:
                     with torch.enable_grad():
@@ -188,6 +216,7 @@ class Optimizer(torch.optim.Optimizer):
                 self.report = self._step(hyper, part)
                 return loss
             except Exception as error:
+                self._forget_scaler()
                 peers = self._binding and self._binding.peers
                 if peers and not peers.has_voted:
                     peers.vote(failed=True)
@@ -196,11 +225,7 @@ class Optimizer(torch.optim.Optimizer):
                 raise
 
     def _step(self, hyper: Mapping[str, Any], part: Backward | None) -> Report:
-        if self._is_evaluating:
-            raise RuntimeError(
-                "cannot step inside `with opt.evaluating()`. Leave the block first. Nothing was updated."
-            )
-        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        scale, found_inf = self.__dict__.get("grad_scale"), self.__dict__.get("found_inf")
         if found_inf is not None and found_inf:
             if peers := self._bound().peers:
                 peers.vote(skips=True)
@@ -264,34 +289,73 @@ class Optimizer(torch.optim.Optimizer):
         return (self._binding.runtime.counts.steps or None) if self._binding else self._steps
 
     @contextlib.contextmanager
+    @on_original
     def evaluating(self) -> Iterator[None]:
         """Within the block the parameters hold the rule's evaluation weights. They are restored exactly after it."""
-        if self._is_evaluating:
+        is_outermost = not (self._aside and self._aside.is_lent)
+        try:
+            self._lend()
             yield
-            return
-        with self._lock:
-            binding = self._bound()
-        params = [member.param for member in binding.members]
-        with evaluating(binding.runtime):
-            try:
-                self._is_evaluating = True
-                torch.autograd.graph.increment_version(params)
-                yield
-            finally:
-                self._is_evaluating = False
-                torch.autograd.graph.increment_version(params)
-                binding.find_memory()
+        finally:
+            if is_outermost:
+                self._put_back()
 
+    @on_original
+    def eval(self) -> None:
+        """Give the parameters the rule's evaluation weights, if it has any, until `train()`."""
+        with self._lock:
+            if (lent := self._lend()) and not lent.weights:
+                self._aside = None
+
+    @on_original
+    def train(self) -> None:
+        """Put the training weights back, after `eval()` or after loading a `state_dict` that holds them."""
+        if self._aside and self._aside.weights:
+            self._put_back()
+
+    def _lend(self) -> TrainingWeights | None:
+        """Returns None if the parameters hold the evaluation weights already."""
+        with self._lock, uninterrupted():
+            if self._aside and self._aside.is_lent:
+                return None
+            binding = self._bound()
+            self._put_back()
+            self._aside = aside = TrainingWeights({})
+            try:
+                aside.lend(binding)
+            except BaseException:
+                self._put_back()
+                raise
+            return aside
+
+    def _put_back(self) -> None:
+        with self._lock, uninterrupted():
+            if self._aside:
+                self._aside.put_back()
+            self._aside = None
+
+    def _resume_training(self, part: Backward | None) -> None:
+        """A backward pass that is under way still needs the weights that it began with."""
+        if self._aside and (self._aside.is_lent or part):
+            raise RuntimeError(
+                "cannot step inside `with opt.evaluating()`, or while the parameters hold evaluation weights. "
+                "Leave the block, or call opt.train(), before the forward pass. Nothing was updated."
+            )
+        self._put_back()
+
+    @on_original
     def kernels(self) -> list[Any]:
         """The kernels of the latest step, or before any of the next: the passes in order, then the small stages."""
         with self._lock:
             return inspection.kernels(self._bound().runtime)
 
+    @on_original
     def explain(self) -> str:
         """The plan of a step, in words."""
         with self._lock:
             return inspection.explain(self._bound().runtime)
 
+    @on_original
     def diagnose(self) -> Any:
         """What would go wrong in a step from the present gradients, such as the first line to give NaN.
 
@@ -300,6 +364,7 @@ class Optimizer(torch.optim.Optimizer):
         with self._lock:
             return self._suited(self._bound()).diagnose()
 
+    @on_original
     def state_dict(self) -> dict[str, Any]:
         """As in torch: the tensors are the live state, not copies."""
 
@@ -315,6 +380,8 @@ class Optimizer(torch.optim.Optimizer):
             saving.complete(saved, self.param_groups, binding)
             if self._binding:
                 saving.spread(saved, self.param_groups, self._binding)
+            if self._aside:
+                self._aside.add_to(saved, self.param_groups)
             if self._lists_state:
                 saving.add_notes(saved, self.param_groups, self._setup.rule, self._steps_taken())
             # What is handed out cannot change what the state is, so steps need not look for edits because of it.
@@ -324,6 +391,7 @@ class Optimizer(torch.optim.Optimizer):
         with self._lock, pre(note), post(complete, prepend=True):
             return super().state_dict()
 
+    @on_original
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from a copy of our state or of `torch.optim`'s. If it does not fit, nothing changes."""
 
@@ -341,6 +409,7 @@ class Optimizer(torch.optim.Optimizer):
                 if name == "params" or not saving.is_saved(value) or (name not in group and name in self.defaults):
                     group[name] = value
         try:
+            weights = evaluation.take_from(state, groups, notes)
             binding = self._bind(groups, state, saving.steps_in(notes))
             saving.check(binding, groups, self._setup.rule, notes, self._optional_state)
         except (TypeError, ValueError) as error:
@@ -348,18 +417,24 @@ class Optimizer(torch.optim.Optimizer):
         with uninterrupted():
             self._use(binding)
             vars(self)["state"], self.param_groups, self._is_state_out = state, groups, False
+            if self._aside:
+                self._aside.give_way_to(weights)
+            self._aside = TrainingWeights(weights) if weights else None
 
     def _converted(self, state: Any) -> Any:
         """One parameter's state from a checkpoint, in the rule's terms."""
         return state
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_setup": self._setup, "_steps": self._steps_taken()}
+        own = {"_setup": self._setup, "_steps": self._steps_taken(), "_options": self._options}
+        if self._aside and self._aside.weights:
+            own["_aside"] = TrainingWeights(self._aside.weights)
+        return super().__getstate__() | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_setup" not in state:  # torch's `load_state_dict` ends here
             return self._load(state["state"], state["param_groups"])
-        self._setup = state["_setup"]
+        self._setup, self._options = state["_setup"], {}
         self._prepare(state["_steps"])
         torch.optim.Optimizer.__setstate__(self, state)
         self._listed = set(map(id, _params_in(self.param_groups)))

@@ -46,7 +46,9 @@ def test_every_listed_error_is_raised(name):
 def test_arguments_and_groups_are_torchs(name):
     ours, theirs = (inspect.signature(getattr(module, name)).parameters for module in (ft, torch.optim))
     assert list(ours.values())[: len(theirs)] == list(theirs.values())
-    assert list(ours)[len(theirs) :] == ["state_dtype", "rounding", "skip_nonfinite", "max_grad_norm", "seed"]
+    options = [name for name, p in inspect.signature(ft.Optimizer).parameters.items() if p.kind == p.KEYWORD_ONLY]
+    assert list(ours)[len(theirs) :] == [name for name in options if name not in theirs]
+    assert {"state_dtype", "rounding", "skip_nonfinite", "max_grad_norm", "seed"} < set(options)
     ours, theirs = (getattr(module, name)(make_params(), 0.125) for module in (ft, torch.optim))
     assert isinstance(ours, type(theirs))
     assert ours.state_dict()["param_groups"] == theirs.state_dict()["param_groups"]

@@ -194,24 +194,6 @@ def test_a_copy_goes_on_bit_for_bit_and_on_its_own(clone, make):
     assert_alike(twin, run(original, 4, 4), tolerance=0)
 
 
-@pytest.mark.parametrize("unscales", [False, True])
-def test_grad_scaler_skips_an_overflow_and_leaves_unscaling_to_the_step(unscales):
-    ours, theirs = twins("SGD", lr=0.1, momentum=0.9, dampening=0.5)
-    for optimizer in (theirs, ours):
-        scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
-        for factor in (float("inf"), 1.0, float("nan"), 2.0):
-            optimizer.zero_grad()
-            scaler.scale(factor * sum(p.sum() for p in params_of(optimizer))).backward()
-            if unscales:
-                scaler.unscale_(optimizer)
-            scaler.step(optimizer)
-            scaler.update()
-            assert optimizer is theirs or ours.report.skipped == (factor not in (1, 2))
-    assert_alike(ours, theirs)
-    assert [int(own["step"]) for own in ours.state.values()] == [2, 2, 2]
-    assert params_of(ours)[-1].grad == (2 if unscales else 2 * 256)
-
-
 def test_max_grad_norm_covers_all_groups_and_leaves_the_gradients():
     ours, theirs = (
         module.SGD([{"params": p} for p in make_params()], lr=0.1, **extra)
@@ -234,20 +216,6 @@ def test_skip_nonfinite_moves_nothing():
     optimizer.step()
     assert optimizer.report.skipped
     assert_unchanged(optimizer, before)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
-def test_evaluating_shows_the_average_and_restores_the_weights(dtype):
-    (param,) = make_params([(6,)], dtype)
-    start = param.detach().clone()
-    optimizer = run(ft.Optimizer([param], fo.rules.ema(fo.rules.sgd(lr=1.0), decay=0.75)), 1)
-    trained = param.detach().clone()
-    with optimizer.evaluating():
-        torch.testing.assert_close(param, 0.75 * start + 0.25 * trained)
-        param.data = param.data.clone()
-        with pytest.raises(RuntimeError, match="cannot step inside"):
-            optimizer.step()
-    assert torch.equal(param, trained)
 
 
 def test_kernels_and_explain():
