@@ -4,6 +4,7 @@ import copy
 import functools
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import fusedopt as fo
 import fusedopt.torch as ft
+from fusedopt.torch import backward
 
 
 @fo.rule
@@ -441,3 +443,24 @@ def refusals():
 
 def example(steps, checkpoint=None):
     return runpy.run_path(str(Path(__file__).parents[2] / "examples/train_fsdp2.py"))["train"](steps, checkpoint)
+
+
+def in_backward():
+    """Under FSDP2 it has the bits of an ordinary step. DDP and ZeRO average too late for it."""
+    outcomes = []
+    for options in ({}, {"in_backward": True}):
+        model = network()
+        for module in (model[0], model[2], model):
+            fully_shard(module, mesh=mesh())
+        with mock.patch.object(backward, "BUCKET_BYTES", 1):
+            train_my_part(model, ft.Optimizer(model.parameters(), fo.rules.lamb(lr=0.05), **options), 3)
+        outcomes.append([whole(param) for param in model.parameters()])
+    assert_alike(*outcomes, tolerance=0)
+    assert all(param.grad is None for param in model.parameters())
+
+    optimizer = ft.AdamW((model := network()).parameters(), in_backward=True)
+    with pytest.raises(RuntimeError, match="in_backward cannot be used with DistributedDataParallel"):
+        train_my_part(torch.nn.parallel.DistributedDataParallel(model), optimizer, 1)
+    assert_alike(model.parameters(), network().parameters(), tolerance=0)
+    with pytest.raises(ValueError, match="in_backward cannot be used with ZeroRedundancyOptimizer"):
+        ZeroRedundancyOptimizer(model.parameters(), optimizer_class=ft.AdamW, in_backward=True)

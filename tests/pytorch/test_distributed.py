@@ -117,6 +117,10 @@ def test_only_zeros_own_part_joins_its_process_group(ranks):
     ranks.run("an_optimizer_made_while_zero_works", size=2)
 
 
+def test_in_backward_works_under_fsdp2_and_is_refused_under_ddp(ranks):
+    ranks.run("in_backward", size=3)
+
+
 def test_unsupported_sharding_is_refused(ranks):
     ranks.run("refusals")
 
