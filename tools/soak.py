@@ -21,7 +21,7 @@ from properties.cases import draw_case
 from properties.shrink import as_program, shrink, signature
 from properties.trial import run_case
 
-SHARES = {"numpy": 10, "llvm": 9, "opencl": 1}  # of the cases; an OpenCL case takes far longer
+SHARES = {"numpy": 10, "llvm": 9, "cuda": 3, "opencl": 1}  # of the cases; an OpenCL case takes far longer
 LARGE_SHARE = 0.04
 TEAMS = (None, None, None, 4, 32, 64)  # the loops of a CPU, or of a GPU with teams of that many threads
 
@@ -33,7 +33,7 @@ def soak(first_seed: int, minutes: float, backends: list[str], shrink_seconds: f
     for seed in itertools.count(first_seed):
         rng = random.Random(f"soak {seed}")
         backend, large = rng.choices(backends, [SHARES[name] for name in backends])[0], rng.random() < LARGE_SHARE
-        team = None if backend == "llvm" else rng.choice(TEAMS)
+        team = None if backend in ("llvm", "cuda") else rng.choice(TEAMS)
         case, title = draw_case(seed, backend, large, team), f"draw_case({seed}, {backend!r}, {large=}, {team=})"
         if verbose:
             print(title, flush=True)

@@ -93,7 +93,7 @@ def draw_case(seed, backend, large=False, team=None):
 
     usual = {name: _draw_gradient(rng, tensor, sparse, options) for name, tensor in tensors.items()}
     steps = tuple(_draw_step(rng, tensors, usual, sparse, options) for _ in range(3 if large else rng.randint(3, 7)))
-    if backend == "opencl" and options.get("zero_grads"):
+    if backend in ("opencl", "cuda") and options.get("zero_grads"):
         steps = tuple(replace(step, grads={k: _clearable(g) for k, g in step.grads.items()}) for step in steps)
     return Case(seed, "\n\n".join(functions), tensors, groups, steps, options, setup, twin, team)
 
@@ -117,7 +117,7 @@ def _draw_options(rng, backend):
         "state_dtype": [None, None, None, "float32", "float64", "bfloat16", "int8"],
         "rounding": [None, None, None, "stochastic", "kahan", "master"],
         "seed": [None, 7],
-        "hogwild": [None] * 9 + [backend != "opencl" or None],
+        "hogwild": [None] * 9 + [backend in ("numpy", "llvm") or None],
     }
     return {name: value for name, values in choices.items() if (value := rng.choice(values)) is not None}
 

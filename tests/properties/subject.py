@@ -7,6 +7,7 @@ from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (names bfloat16)
 import numpy as np
+from support import Backend
 
 import fusedopt as fo
 
@@ -52,7 +53,7 @@ def named_rate(name):
 class Placed:
     """A copy of `values` in a larger buffer, on the host or on the device."""
 
-    def __init__(self, values, layout, on_device):
+    def __init__(self, values, layout, backend):
         shape, axes = values.shape, list(range(values.ndim))
         order = {"fortran": axes[::-1], "rolled": [*axes[:1], *axes[2:], *axes[1:2]]}.get(layout, axes)
         strides, size = [0] * len(shape), 2 if layout == "strided" else 1
@@ -67,7 +68,10 @@ class Placed:
         self._buffer = np.full(size + 40, SENTINEL).astype(values.dtype)
         self.array = self._view(self._buffer)
         self.array[...] = values
-        if on_device:
+        if backend == "cuda":
+            self._buffer = Backend("cuda").put(self._buffer)
+            self.array = self._buffer.cut(self._view)
+        elif backend == "opencl":
             self._buffer = device = fo.to_device(self._buffer)
             offset = device.offset + self._geometry[2]
             self.array = type(device)(
@@ -79,7 +83,7 @@ class Placed:
         return np.ndarray(shape, dtype, buffer, offset, strides)
 
     def _fetch(self):
-        if not isinstance(self.array, np.ndarray):
+        if hasattr(self.array, "finish"):
             self.array.finish()
         return np.array(fo.to_host(self._buffer))
 
@@ -106,7 +110,7 @@ class Subject:
         self._build({name: weights_of(case, name, None) for name in case.tensors})
 
     def _place(self, values, layout):
-        return Placed(values, self.setup.layout or layout, self.setup.backend == "opencl")
+        return Placed(values, self.setup.layout or layout, self.setup.backend)
 
     def _build(self, weights, **other_options):
         case = self.case
@@ -153,6 +157,8 @@ class Subject:
             else:
                 self._grads[key] = self._place(values, step.grads[name].layout)
             placed = self.grads[name] = self._grads[key]
+            if indices is not None and self.setup.backend == "cuda" and self.case.seed % 3:
+                indices = Backend("cuda").put(indices)
             self._tree[name] = placed.array if indices is None else fo.Rows(indices, placed.array)
 
     def take(self, step):

@@ -18,7 +18,8 @@ def first(p, g, s, *, lr=0.1, k=2, mask=1.0):
 
 
 @pytest.mark.parametrize(
-    ("name", "large", "count"), [("numpy", False, 16), ("llvm", False, 12), ("llvm", True, 2), ("opencl", False, 2)]
+    ("name", "large", "count"),
+    [("numpy", False, 16), ("llvm", False, 12), ("llvm", True, 2), ("opencl", False, 2), ("cuda", False, 2)],
 )
 def test_each_case_agrees_with_the_model_or_is_refused_by_name(name, large, count):
     tally = Counter()
