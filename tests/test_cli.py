@@ -9,8 +9,10 @@ import sys
 import sysconfig
 
 import pytest
+import simulator
 
 import fusedopt as fo
+from fusedopt.backends.cuda import driver
 from fusedopt.cli import main, timing
 
 RULES = """\
@@ -90,6 +92,13 @@ def test_bench_compares_with_as_many_bytes_as_a_later_step_moves(run, monkeypatc
 
 def test_devices(run):
     assert re.search(r"^llvm +the CPU.*\n(.*\n)*opencl .*the default", run("devices").out)
+
+
+def test_devices_lists_each_gpu_or_says_why_not(run, monkeypatch):
+    simulator.install()
+    assert re.search(r"^cuda +cuda:1 \(simulated\): compute capability 7.5$", run("devices").out, re.MULTILINE)
+    monkeypatch.setattr(driver.driver(), "process", -1)
+    assert re.search(r"^cuda +no device: .* forked", run("devices").out, re.MULTILINE)
 
 
 def test_cache_shows_and_clears_only_its_own_files(run, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import inspect
 from argparse import Namespace
+from collections.abc import Iterator
 from typing import Any
 
 from .. import cache as kernel_cache
@@ -92,6 +93,7 @@ def devices(options: Namespace) -> None:
     machine, found = host(), opencl.all_devices()
     cpu = f"{8 * machine.vector_bytes}-bit vectors, {counted(default_threads(), 'thread')}"
     rows = [["llvm", f"the CPU ({machine.triple}): {cpu}"]]
+    rows += [["cuda", words] for words in _cuda_devices()]
     for device in found:
         facts = [counted(device.max_compute_units, "compute unit"), size(device.global_mem_size)]
         facts += ["float64" if opencl.target_of(device).wide == "float64" else "no float64"]
@@ -101,6 +103,16 @@ def devices(options: Namespace) -> None:
         not found
     )
     print("\n".join(table(rows)))
+
+
+def _cuda_devices() -> Iterator[str]:
+    from ..backends.cuda import driver
+
+    try:
+        for device in map(driver.device, range(driver.driver().count)):
+            yield f"{device.name}: compute capability {device.capability / 10}"
+    except RuntimeError as error:
+        yield f"no device: {error}"
 
 
 def cache(options: Namespace) -> None:
