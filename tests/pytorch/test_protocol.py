@@ -55,12 +55,12 @@ def test_every_scheduler(name, as_tensor):
 
 
 def test_betas_written_in_place_are_followed():
-    ours, theirs = twins(lr=0.1, betas=(torch.tensor(0.9), torch.tensor([0.99])))
-    listed = ft.AdamW(make_params(), lr=0.1)
-    listed.param_groups[0]["betas"] = [0.9, 0.99]
-    for optimizer in (ours, theirs):
-        run(optimizer, 2).param_groups[0]["betas"][0].fill_(0.5)
-    run(listed, 2).param_groups[0]["betas"][0] = 0.5
+    betas = torch.tensor(0.9, dtype=torch.float64), torch.tensor([0.99], dtype=torch.float64)
+    ours, (listed, theirs) = ft.AdamW(make_params(), lr=0.1, betas=betas), twins(lr=0.1)
+    run(ours, 2).param_groups[0]["betas"][0].fill_(0.5)
+    for optimizer in (listed, theirs):  # torch 2.6 cannot step with tensors there
+        optimizer.param_groups[0]["betas"] = [0.9, 0.99]
+        run(optimizer, 2).param_groups[0]["betas"][0] = 0.5
     run(theirs, 2, 2)
     assert_alike(run(ours, 2, 2), theirs)
     assert_alike(run(listed, 2, 2), theirs)
