@@ -24,7 +24,7 @@ from .held import DeviceStep, HeldNumbers, Number, Row, starts_from_them
 from .hyper import Settings
 from .interrupts import uninterrupted
 from .program import Action, Program
-from .replays import calls_of, refusal, refuse_changing_branches, refuse_decompositions
+from .replays import refusal, refuse_changing_branches, refuse_decompositions
 from .state import State
 from .step import Counts
 from .tables import Table
@@ -166,7 +166,7 @@ class Device:
         skips = bool(step.skip or program.predicate)
         may_skip = skips or bool(unchecked) or any(row.math.kernel.fields for row in rows)
         # A library's routine knows of no verdict, and only a product is safe on what skipped kernels left unwritten.
-        waits = (skips and not ends) or (may_skip and any(op != "matmul" for _, op in calls_of(program)))
+        waits = (skips and not ends) or (may_skip and any(op != "matmul" for _, op in program.routines))
         if waits and step.is_captured:
             raise refusal("the rule sorts, and the host would have to know first whether the step is skipped.")
         for control, table in zip(controls, program.tables or [None], strict=True):

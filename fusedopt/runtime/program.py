@@ -101,6 +101,13 @@ class Program:
         self.reports: dict[Any, tuple[Backend, View]] = {key: totals[key] for key in totals if isinstance(key, str)}
         self.predicate = totals.get(NONFINITE)
 
+    @functools.cached_property
+    def routines(self) -> list[tuple[str, str]]:
+        """The rule and the op of each library call, here or at a tensor's home, so that all processes have the same."""
+        plans = ((pipeline.title, plan) for pipeline, members in self._members.items() for plan, _ in members)
+        phases = ((title, phase) for title, plan in plans for own in plan.phases.values() for phase in own)
+        return list(dict.fromkeys((title, phase.call.op) for title, phase in phases if phase.call))
+
     def load(self, arrays: Arrays, counts: Counts) -> None:
         for table in self.tables:
             table.load(arrays, counts)

@@ -1,13 +1,12 @@
 """What may not go into a CUDA graph. The host does not run when one is replayed, so each is refused at the capture."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ..compiler.hoist import compile_on_host
 from ..language.errors import rule_error
 from ..language.graph import Node, live
 from ..language.shapes import DECOMPOSITIONS
-from .batches import LibraryCall
 from .hyper import Values
 from .paths import Path
 from .program import Program
@@ -32,16 +31,8 @@ def refuse_missing_state(paths: Mapping[Tensor, Path], state: State) -> None:
                 )
 
 
-def calls_of(program: Program) -> Iterator[tuple[str, str]]:
-    """The rule and the op of each of its library calls."""
-    for each in program.instructions:
-        if isinstance(each, LibraryCall):
-            entry, call = next(iter(each.calls.items()))
-            yield entry.pipeline.title, call.op
-
-
 def refuse_decompositions(program: Program) -> None:
-    for title, op in calls_of(program):
+    for title, op in program.routines:
         if op in DECOMPOSITIONS:
             raise ValueError(
                 f"{title} uses {op}, which waits for the device, so it cannot be used with capturable=True. "

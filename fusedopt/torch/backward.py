@@ -18,6 +18,7 @@ from ..runtime.report import Report
 from ..runtime.runtime import Runtime
 from ..runtime.step import Counts, Step
 from ..runtime.tensors import Tensor
+from . import cuda
 
 BUCKET_BYTES = 4 * 2**20  # enough that a launch is worth its cost, and little beside a model
 STEPS_LOOKED_AT = 32  # for a reduction over the model that a wrapper holds back, as `accumulate` does
@@ -50,6 +51,7 @@ class Backward:
         self._seen: set[int] = set()  # the `id` of each parameter that has had its gradient in this step
         self._bucket: dict[int, torch.Tensor] | None = {}  # None stands for all that have one
         self._bytes = 0
+        self._stream: Any = None  # that has made the gradients in the bucket, or None for the CPU
 
     def watch(self, params: Sequence[torch.Tensor]) -> None:
         for param in params:
@@ -75,6 +77,11 @@ class Backward:
                 return
             self._open()
             assert self._bucket is not None
+            stream = cuda.stream_of(param) if param.is_cuda else None
+            if self._bucket and stream != self._stream:  # no other stream has waited for them
+                with contextlib.nullcontext() if self._stream is None else cuda.using(self._stream):
+                    self._flush(list(self._bucket.values()))
+            self._stream = stream
             self._seen.add(id(param))
             self._bucket[id(param)] = param
             self._bytes += param.numel() * param.element_size()  # a `DTensor`'s whole, so that all ranks fill alike

@@ -21,6 +21,7 @@ from ..runtime.hyper import Group, hyperparameters_of
 from ..runtime.options import Options
 from ..runtime.paths import Path
 from ..runtime.program import Combine, Exchange, Program
+from ..runtime.replays import refusal
 from ..runtime.report import Report
 from ..runtime.runtime import Runtime
 from ..runtime.tensors import Tensor
@@ -119,6 +120,11 @@ class Binding:
         gpu = next((param for param in everyones if param.is_cuda and not unsupported(param)), None)
         self._hub = self.devices.cpu if gpu is None else self.devices.backend_of(gpu)
         is_spread = self.peers or any(tensor.backend is not self._hub for tensor in tensors)
+        places = {param.device for param in everyones}
+        self._is_mixed = gpu is not None and any(at.type != "cuda" for at in places)
+        # The GPUs on which a flag can skip a step unseen by the host. Ranks share it through the hub.
+        self.deciders = set() if gpu is None or self._is_mixed or (self.peers and len(places) > 1) else places
+        self._skip: torch.Tensor | None = None  # that flag, in the step that is being taken
         self.combine: Combine | None = functools.partial(Combination, self._hub, self.peers) if is_spread else None
         self._stand_ins, self._has_caught_up = arrays[len(self.members) :], False
         rules = [as_rule(group.get("rule", setup.rule)) for group in self._groups]
@@ -192,8 +198,19 @@ class Binding:
     def gradients(self) -> list[Any]:
         return list(map(_grad, self._params))
 
-    def step(self, scale: float, shows: bool, hyper: Mapping[str, Any], part: Backward | None) -> Report:
-        """With `shows`, state that comes into use is put in `optimizer.state` at once. May raise `Outdated`."""
+    def settle(self) -> None:
+        """Before anyone looks at `optimizer.state`."""
+        self.mirror.settle()
+        self.devices.wait_for_offloaded()
+
+    def step(self, scale: Any, skip: Any, shows: bool, hyper: Mapping[str, Any], part: Backward | None) -> Report:
+        """With `shows`, state that comes into use is put in `optimizer.state` at once. May raise `Outdated`.
+
+        `scale` and `skip` are a `GradScaler`'s. `skip` is None unless the step can be skipped on the device.
+        """
+        if self._is_mixed and any(backend.is_capturing() for backend in self.devices.cuda.values()):
+            raise refusal("its parameters are not all on one CUDA device.")
+        self._skip = skip.clone() if skip is not None and self.peers else skip
         grads = part.gradients(self._params) if part else self.gradients()
         if self.idle and any(idle.param.grad is not None for idle in self.idle):
             raise Outdated
@@ -233,15 +250,15 @@ class Binding:
     def _gradient(self, member: Member, grad: Any) -> Any:
         return member.gradient(grad, self._densifies(self._groups[member.tensor.group]))
 
-    def _step(self, grads: list[Any], scale: float, shows: bool, hyper: Mapping[str, Any], part: Any) -> Report:
+    def _step(self, grads: list[Any], scale: Any, shows: bool, hyper: Mapping[str, Any], part: Any) -> Report:
         try:
-            runtime = self.runtime
-            report = part.apply(runtime, grads) if part else runtime.step(grads + self._stand_ins, scale, hyper)
+            runtime, skip = self.runtime, self._skip
+            report = part.apply(runtime, grads) if part else runtime.step(grads + self._stand_ins, scale, hyper, skip)
         finally:
-            self.mirror.show_counts()
+            self.mirror.follow_counts()
             if shows and self._starting:
                 self.mirror.show(members=[self.members[i] for i in self._starting if i < len(self.members)])
-        if not report.skipped:  # autograd must see that what it saved is gone
+        if not report.was_skipped_on_host:  # autograd must see that what it saved is gone
             if self._stepped[0] is not (latest := self.runtime.latest) and latest:
                 count = len(self._params)  # stand-ins come after them
                 self._stepped = latest, [self._params[i] for i in latest.scalars.indices if i < count]
@@ -250,7 +267,7 @@ class Binding:
         return report
 
     def diagnose(self) -> Any:
-        self.devices.wait_for_offloaded()
+        self.settle()
         pairs = zip(self.members, self.gradients(), strict=True)
         grads = [grad if grad is None else self._gradient(member, grad) for member, grad in pairs]
         present = [member.tensor for member, grad in zip(self.members, grads, strict=True) if grad is not None]
@@ -283,7 +300,11 @@ class Binding:
             return True
         exchanges = (each.totals for each in program.instructions if isinstance(each, Exchange))
         transfers = [each.outline for each in program.instructions if isinstance(each, Transfer)]
-        return peers.vote([*([self._hub.name, *map(peers.outline, totals)] for totals in exchanges), *transfers])
+        outlines = [[self._hub.name, *map(peers.outline, totals)] for totals in exchanges]
+        goes_on = peers.vote([self._skip is None, *outlines, *transfers])
+        if goes_on and self._skip is not None:
+            peers.all_reduce(self._skip, "max")
+        return goes_on
 
 
 DIFFERENTIABLE = (
@@ -293,7 +314,10 @@ DIFFERENTIABLE = (
 
 
 def _plain(value: Any) -> Any:
-    """What cannot change in place: a tensor of one element is its number. A larger one is an input, and is held."""
+    """What cannot change in place: a tensor of one element is its number. A larger one is an input, and is held.
+
+    So is a number on a GPU, which kernels read there.
+    """
     if isinstance(value, tuple | list):
         items = tuple(map(_plain, value))
         return value if type(value) is tuple and all(map(operator.is_, items, value)) else items
@@ -301,7 +325,11 @@ def _plain(value: Any) -> Any:
         return {name: _plain(item) for name, item in value.items()}
     if is_dtensor(value) and value.numel() != 1:
         return local_of(value)
-    return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+    if not isinstance(value, torch.Tensor) or value.numel() != 1:
+        return value
+    if value.is_cuda and value.is_floating_point() and not is_dtensor(value):
+        return value.detach().view(())
+    return value.item()
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -311,6 +339,8 @@ def _same(a: Any, b: Any) -> bool:
         return list(a) == list(b) and all(map(_same, a.values(), b.values()))
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(_same, a, b))
+    if isinstance(a, torch.Tensor) and not a.ndim and not b.ndim:
+        return a.data_ptr() == b.data_ptr() and a.dtype == b.dtype
     return a is b or (isinstance(a, int | float | str) and a == b)
 
 

@@ -1,5 +1,6 @@
 """torch's optimizers by name. Each takes its arguments, defaults and checks from torch's class, and steps by a rule."""
 
+import dataclasses
 import inspect
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -48,6 +49,8 @@ class _Named(Optimizer):
     def _add_groups(self, params: ParamsT) -> None:
         args, kwargs = vars(self).pop("_arguments")
         super(Optimizer, self).__init__(params, *args, **kwargs)
+        if any(group.get("capturable") for group in self.param_groups):
+            self._setup.options = dataclasses.replace(self._setup.options, capturable=True)
         self.state.clear()  # Adagrad's, which has the parameter's precision
         self._is_state_out = False
 

@@ -1,5 +1,8 @@
 """All that touches `torch.cuda`. Tests replace these functions, so that they run without a GPU."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 
@@ -8,6 +11,18 @@ def current_stream(ordinal: int) -> int:
     return torch.cuda.current_stream(ordinal).cuda_stream
 
 
+def stream_of(tensor: torch.Tensor) -> torch.cuda.Stream:
+    """The current stream of its device. Two are equal if they are the same stream."""
+    return torch.cuda.current_stream(tensor.device)
+
+
+@contextlib.contextmanager
+def using(stream: torch.cuda.Stream) -> Iterator[None]:
+    # Left to itself, `torch.cuda.stream` would end by selecting this thread's earlier device, and so start it.
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
+
+
 def record_stream(tensor: torch.Tensor) -> None:
     """Once the tensor is freed, torch's allocator holds its memory back until the current stream's work is done."""
-    tensor.record_stream(torch.cuda.current_stream(tensor.device))
+    tensor.record_stream(stream_of(tensor))

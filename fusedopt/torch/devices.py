@@ -45,7 +45,8 @@ class TorchLibrary(Library):
 
     def allocate(self, size: int) -> tuple[Any, int]:
         try:
-            block = torch.zeros(size, dtype=torch.uint8, device=self.device)
+            with torch.inference_mode(False):
+                block = torch.zeros(size, dtype=torch.uint8, device=self.device)
         except torch.OutOfMemoryError as error:
             raise MemoryError(str(error)) from None
         self._blocks[id(block)], self._streams = block, {cuda.current_stream(self.ordinal)} & self._streams

@@ -64,6 +64,7 @@ class Mirror:
         self._runtime, self._members, self._hidden = runtime, members, hidden
         self._counted = np.zeros(runtime.counts.by_tensor.shape)  # float64, which goes on counting past 2**24
         self._shown: list[dict[str, Any]] = [{} for _ in members]
+        self._is_behind = False  # whether the counts that are shown may be old
         self._remember()
 
     def count_names(self, member: Member) -> list[str]:
@@ -191,6 +192,21 @@ class Mirror:
     def show_counts(self) -> None:
         self._counted[:] = self._runtime.counts.by_tensor
         self._counts_shown = self._counted.tobytes()
+
+    def follow_counts(self) -> None:
+        """After a step. If only a device knows whether it was taken, the counts wait until someone looks."""
+        self._is_behind = not self._runtime.is_settled
+        if not self._is_behind:
+            self.show_counts()
+
+    def settle(self) -> None:
+        """Show the counts that `follow_counts` has left, apart from any that have been written meanwhile."""
+        if self._is_behind:
+            before = self._counted.copy()
+            is_written = before != np.frombuffer(self._counts_shown).reshape(before.shape)
+            self.show_counts()
+            self._counted[is_written] = before[is_written]
+            self._is_behind = not self._runtime.is_settled  # a graph may be replayed at any time
 
     def is_recounted(self) -> bool:
         """Whether a count that was shown has been written in place."""

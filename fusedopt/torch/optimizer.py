@@ -33,7 +33,8 @@ class Optimizer(torch.optim.Optimizer):
     A group may name its own `"rule"`. `max_grad_norm` clips all gradients together, in the step, and leaves them as
     they are. With `in_backward`, gradients are applied and freed during `backward()`, and `step()` ends the step.
     With `offload`, the state of CUDA parameters is kept in pinned host memory. With `fused`, a `GradScaler` leaves
-    unscaling and skipping to the step. The other options are those of `fusedopt.Optimizer`.
+    unscaling and skipping to the step. With `capturable`, a step can be captured in a CUDA graph.
+    The other options are those of `fusedopt.Optimizer`.
     """
 
     report: Report  # of the latest step
@@ -57,9 +58,12 @@ class Optimizer(torch.optim.Optimizer):
         in_backward: bool = False,
         fused: bool | None = None,
         offload: bool = False,
+        capturable: bool = False,
         **hyper: Any,
     ) -> None:
-        options = Options.checked(state_dtype=state_dtype, rounding=rounding, skip_nonfinite=skip_nonfinite, seed=seed)
+        options = Options.checked(
+            state_dtype=state_dtype, rounding=rounding, skip_nonfinite=skip_nonfinite, seed=seed, capturable=capturable
+        )
         if max_grad_norm is not None and (isinstance(max_grad_norm, bool) or not float(max_grad_norm) > 0):
             raise ValueError(f"max_grad_norm must be above 0, or None for no clipping, not {max_grad_norm!r}.")
         if not isinstance(offload, bool):
@@ -108,7 +112,7 @@ class Optimizer(torch.optim.Optimizer):
     def state(self) -> defaultdict[torch.Tensor, Any]:
         """As in torch. Once someone has had it, each step looks for edits."""
         if self._binding:
-            self._binding.devices.wait_for_offloaded()
+            self._binding.settle()
         if not self._is_state_out:
             with self._lock:
                 if self._binding:
@@ -225,20 +229,25 @@ class Optimizer(torch.optim.Optimizer):
                 raise
 
     def _step(self, hyper: Mapping[str, Any], part: Backward | None) -> Report:
-        scale, found_inf = self.__dict__.get("grad_scale"), self.__dict__.get("found_inf")
-        if found_inf is not None and found_inf:
-            if peers := self._bound().peers:
-                peers.vote(skips=True)
-            return SKIPPED
-        scale, binding = 1.0 if scale is None else float(scale), self._binding
+        binding = self._binding
         if binding and self._is_current(binding):
             binding.follow(self.param_groups)
         else:
             binding = self._bound(anew=True)
         try:
-            return self._suited(binding).step(scale, self._is_state_out, hyper, part)
+            return self._step_with(self._suited(binding), hyper, part)
         except Outdated:
-            return self._suited(self._bound(anew=True)).step(scale, self._is_state_out, hyper, part)
+            return self._step_with(self._suited(self._bound(anew=True)), hyper, part)
+
+    def _step_with(self, binding: Binding, hyper: Mapping[str, Any], part: Backward | None) -> Report:
+        scale, skip = self.__dict__.get("grad_scale"), self.__dict__.get("found_inf")
+        if skip is not None and getattr(skip, "device", None) not in binding.deciders:
+            if skip:
+                if binding.peers:
+                    binding.peers.vote(skips=True)
+                return SKIPPED
+            skip = None
+        return binding.step(1.0 if scale is None else scale, skip, self._is_state_out, hyper, part)
 
     def _suited(self, binding: Binding) -> Binding:
         """The binding for the gradients that the parameters have, some of which may be sparse or complex."""
@@ -266,8 +275,9 @@ class Optimizer(torch.optim.Optimizer):
         return self._use(self._bind(self.param_groups, vars(self)["state"], self._steps_taken()))
 
     def _bind(self, groups: Groups, state: dict[Any, Any], steps: int | None) -> Binding:
+        if self._binding:
+            self._binding.settle()
         binding = Binding(self._setup, groups, state, self._zero(), self._binding, self._densifies)
-        binding.devices.wait_for_offloaded()
         binding.mirror.adopt(self._binding.mirror if self._binding else None, steps)
         return binding
 

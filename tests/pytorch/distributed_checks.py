@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from pytorch.nccl_checks import an_error_on_one_gpu, shards_on_gpus, zero_on_gpus  # noqa: F401
+from pytorch.nccl_checks import an_error_on_one_gpu, an_overflow_on_one_gpu, shards_on_gpus, zero_on_gpus  # noqa: F401
 from pytorch.twins import give_grads, make_params, noise, params_of, run, through_a_file
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard

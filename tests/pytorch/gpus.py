@@ -14,13 +14,19 @@ BUSY_CYCLES = 500_000_000  # about a quarter of a second
 real = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 
 
-class Simulated:
+class Gpus:
+    def at_most(self, devices):
+        """The first GPU stands in for a second that is not there."""
+        return [name if self.count > 1 else name.replace("cuda:1", "cuda:0") for name in devices]
+
+
+class Simulated(Gpus):
     count, Thread = 2, posing.Thread
     synchronize = staticmethod(machine.finish)
 
-    def without_waiting(self):
+    def without_waiting(self, holds=True):
         machine.finish()
-        return simulator.no_waiting(but_for_earlier_work=True)
+        return simulator.no_waiting(but_for_earlier_work=True) if holds else contextlib.nullcontext()
 
     def side_stream(self):
         """Its work is done late."""
@@ -32,7 +38,7 @@ class Simulated:
         return graph.replay
 
 
-class Real:
+class Real(Gpus):
     Thread = threading.Thread
 
     @property
@@ -44,18 +50,20 @@ class Real:
             torch.cuda.synchronize(ordinal)
 
     @contextlib.contextmanager
-    def without_waiting(self):
+    def without_waiting(self, holds=True):
         self.synchronize()
         torch.cuda._sleep(BUSY_CYCLES)
         (slept := torch.cuda.Event()).record()
         yield
-        assert not slept.query(), "the host waited for the device"
+        assert not (holds and slept.query()), "the host waited for the device"
 
     @contextlib.contextmanager
     def side_stream(self):
+        self.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
             torch.cuda._sleep(BUSY_CYCLES)
             yield
+        self.synchronize()
 
     def captured(self, action):
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -15,7 +15,16 @@ import fusedopt as fo
 import fusedopt.torch as ft
 
 SHAPES = [(7, 4), (7,), (2, 7)]  # on three ranks, shards are uneven or empty
+
+
+@fo.rule
+def polar(p, g, s):
+    u, _, vh = fo.svd(g)
+    return p - 0.1 * u @ vh
+
+
 RULES = {
+    "polar": polar,
     "clipped AdamW": fo.rules.clip_by_global_norm(fo.rules.adamw(lr=0.05, eps=0.1), max_norm=0.05),
     "Adafactor": fo.rules.adafactor(lr=0.05),
     "Prodigy": fo.rules.prodigy(d0=0.1),
@@ -77,6 +86,21 @@ def shards_on_gpus(name, offloaded):
             found, expected = (each.state_dict()["state"][0]["exp_avg"] for each in (second, alone))
             assert found.to_local().is_cpu == bool(offloaded)
             torch.testing.assert_close(found.to_local().cpu(), my_rows(expected))
+
+
+def an_overflow_on_one_gpu(name):
+    """The attribute is one that a `GradScaler` sets. Of two matrices, one rank is the home of neither."""
+    with posing_as_nccl() as device:
+        params = [torch.nn.Parameter(sharded(param, device)) for param in make_params(SHAPES[::2])]
+        optimizer, alone = (ft.Optimizer(own, RULES[name], fused=True) for own in (params, make_params(SHAPES[::2])))
+        for step in range(3):
+            optimizer.found_inf = torch.tensor(0.0, device=device)
+            step_beside(optimizer, alone, step)
+            optimizer.found_inf = torch.tensor(float(dist.get_rank() == 1), device=device)
+            with Simulated().without_waiting(step > 0 and name != "polar"):
+                optimizer.step()
+            assert optimizer.report.skipped
+        assert_shards_alike(optimizer, alone)
 
 
 def zero_on_gpus(name):

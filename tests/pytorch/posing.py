@@ -22,6 +22,7 @@ from fusedopt.torch import cuda, matcher
 Base, aten = torch._C.TensorBase, torch.ops.aten
 FACTORIES = ("empty", "zeros", "ones", "full", "tensor", "randn", "rand", "arange", "empty_like", "zeros_like")
 TELL_THE_HOST = (aten._local_scalar_dense.default, aten.equal.default, aten.nonzero.default, aten.allclose.default)
+SPARE = 2**14  # bytes behind an empty tensor, as these storages cannot grow
 _empty = torch.empty
 _memories = weakref.WeakValueDictionary()
 
@@ -47,11 +48,11 @@ def placed(tensor, ordinal):
             return torch.sparse_coo_tensor(*parts, tensor.shape, check_invariants=False)
         size = tensor.untyped_storage().nbytes()
         try:
-            memory = machine.Memory(size, machine.current_stream(ordinal))
+            memory = machine.Memory(size or SPARE, machine.current_stream(ordinal))
         except MemoryError as error:
             raise torch.OutOfMemoryError(f"CUDA out of memory. {error}") from None
         _memories[memory.ptr] = memory
-        holder = (ctypes.c_uint8 * max(size, 1)).from_address(memory.ptr)
+        holder = (ctypes.c_uint8 * (size or SPARE)).from_address(memory.ptr)
         holder.memory = memory
         ctypes.memmove(holder, tensor.untyped_storage().data_ptr(), size)
         storage = torch.frombuffer(holder, dtype=torch.uint8).untyped_storage()
@@ -201,6 +202,8 @@ def posing():
     _matcher()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cuda, "current_stream", lambda ordinal: machine.current_stream(ordinal).ptr)
+        patch.setattr(cuda, "stream_of", lambda tensor: machine.current_stream(ordinal_of(tensor)))
+        patch.setattr(cuda, "using", lambda stream: stream)
         patch.setattr(cuda, "record_stream", _record_stream)
         patch.setattr(matcher, "_function", lambda: _matcher()[0])
         patch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)

@@ -23,10 +23,10 @@ def twins(devices="cuda:0", shapes=SHAPES, **hyper):
 
 
 def needs_two(gpu):
-    return ["cuda:0", f"cuda:{min(gpu.count - 1, 1)}"]
+    return gpu.at_most(["cuda:0", "cuda:1"])
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if hasattr(torch.optim, name)])
+@pytest.mark.parametrize("name", [name for name in [*NAMES, "Muon"] if hasattr(torch.optim, name)])
 def test_every_class_matches_torch(gpu, name):
     shapes = [(5, 7), (9, 4)] if name == "Muon" else SHAPES[:2]
     ours, theirs = (
@@ -43,10 +43,7 @@ def test_a_step_with_fresh_gradients_does_not_wait(gpu):
     for step in range(6):
         kept.append([param.grad for param in params_of(ours)])  # so that the next ones are elsewhere
         give_grads(ours, step)
-        if step < 3:
-            ours.step()
-            continue
-        with gpu.without_waiting():
+        with gpu.without_waiting(step >= 3):
             ours.step()
     assert_alike(ours, run(theirs, 6))
 
@@ -124,10 +121,7 @@ def test_a_global_norm_spans_all_devices(gpu, with_the_cpu):
         give_grads(theirs, step)
         norm = torch.nn.utils.clip_grad_norm_(params_of(theirs), 0.5)
         theirs.step()
-        if with_the_cpu or step < 3:
-            ours.step()
-            continue
-        with gpu.without_waiting():
+        with gpu.without_waiting(step == 3 and not with_the_cpu):
             ours.step()
     assert ours.report["grad_norm"] == pytest.approx(norm.item())
     assert_alike(ours, theirs)
@@ -243,15 +237,17 @@ def test_strided_complex_and_16_bit_parameters_give_the_cpus_bits(gpu):
     assert_alike(result("cuda:0"), result("cpu"), 0)
 
 
-def test_sparse_gradients_stay_on_the_device(gpu):
+@pytest.mark.parametrize("axes", [1, 2])
+def test_sparse_gradients_stay_on_the_device(gpu, axes):
     ours, theirs = ft.SparseAdam(on("cuda:0", [(50, 4)])), torch.optim.SparseAdam(make_params([(50, 4)]))
     for step in range(4):
-        rows, values = torch.tensor([[3, 49, 3, step]]), noise((4, 4), step)
+        rows, values = torch.tensor([[3, 49, 3, step], [1, 3, 1, 0]][:axes]), noise((4, 4)[axes - 1 :], step)
         for (param,) in map(params_of, (ours, theirs)):
             parts = rows.to(param.device), values.to(param.device)
             param.grad = torch.sparse_coo_tensor(*parts, param.shape, check_invariants=False)
         theirs.step()
-        ours.step()
+        with gpu.without_waiting(step == 3):
+            ours.step()
     assert_alike(ours, theirs)
 
 

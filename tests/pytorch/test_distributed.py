@@ -45,6 +45,11 @@ def test_shards_on_simulated_gpus_match_one_process_and_resume(ranks, name, offl
     ranks.run("shards_on_gpus", name, offloaded, size=3)
 
 
+@pytest.mark.parametrize("name", ["clipped AdamW", "polar"])
+def test_an_overflow_on_one_simulated_gpu_skips_the_step_on_all(ranks, name):
+    ranks.run("an_overflow_on_one_gpu", name, size=3)
+
+
 def test_zero_on_simulated_gpus(ranks):
     ranks.run("zero_on_gpus", "Prodigy", size=3)
     ranks.run("an_error_on_one_gpu", size=3)
