@@ -11,7 +11,7 @@ import dataclasses
 import json
 from pathlib import Path
 
-from bench import adapter, catalogue, changing, dense, matrices, memory, report, sparse, sweep
+from bench import adapter, catalogue, changing, cuda, dense, matrices, memory, report, sparse, sweep
 from bench.isolation import isolated
 
 AVX2 = {"FUSEDOPT_CPU_FEATURES": "avx2,f16c", "ATEN_CPU_CAPABILITY": "avx2", "XLA_FLAGS": "--xla_cpu_max_isa=AVX2"}
@@ -22,6 +22,7 @@ SECTIONS = {
     "command": (dense.command, {"environment": {"PYTHONDONTWRITEBYTECODE": ""}}),  # an installed copy has bytecode
     "memory": (memory.memory, {"environment": {"MALLOC_MMAP_THRESHOLD_": "65536"}}),  # or freed arrays would count
     "opencl": (dense.opencl, {"environment": {"POCL_AFFINITY": "1"}}),  # or its threads may share a core
+    "cuda": (cuda.cuda, {}),
     "rules": (catalogue.one_pass, {}),
     "torch-rules": (catalogue.against_torch, {}),
     "other-rules": (catalogue.against_others, {}),

@@ -15,7 +15,7 @@ def table(figures: Figures) -> str:
     for figure in figures:
         ours, theirs = (_amount(figure[side], figure["unit"]) for side in ("ours", "theirs"))
         ratio, speed = _amount(figure["ratio"], ""), _amount(figure["gigabytes_per_second"], "")
-        goal = f"{figure['goal']:.2g}: " if figure["goal"] and figure["ratio"] else ""
+        goal = f"{figure['goal']:.3g}: " if figure["goal"] and figure["ratio"] else ""
         verdict = f"{goal}{figure['verdict']} {figure['note']}".strip()
         lines.append(f"| {' | '.join([figure['work'], figure['against'], ours, theirs, ratio, speed, verdict])} |")
     return "\n".join(lines)
