@@ -7,11 +7,16 @@ pytest.register_assert_rewrite("frameworks.common")
 
 
 @pytest.fixture
-def fresh_accelerate(monkeypatch):
-    """accelerate keeps its settings in the process, and Trainer adds some to the environment."""
+def own_environment(monkeypatch):
+    """Trainers add their settings to it."""
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+
+
+@pytest.fixture
+def fresh_accelerate(own_environment):
+    """accelerate keeps its settings in the process."""
     from accelerate.state import AcceleratorState, GradientState
 
-    monkeypatch.setattr(os, "environ", os.environ.copy())
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()

@@ -1,9 +1,13 @@
 """Transformers' Trainer trains the same weights with our classes as with torch's."""
 
 import pytest
+import schedulefree
 import torch
 from frameworks.common import BATCH, MAX_NORM, SETTINGS, assert_drops_in, each_class, examples, loss_of, network
 from transformers import Trainer, TrainingArguments
+
+import fusedopt as fo
+import fusedopt.torch as ft
 
 pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 
@@ -40,3 +44,23 @@ def test_mixed_precision_clipping_accumulation_a_scheduler_and_a_resume(name, gi
         return model
 
     assert_drops_in(train, tmp_path)
+
+
+@pytest.mark.parametrize("evaluates_at", [4, 5], ids=["saved after evaluating", "saved while training"])
+def test_a_schedule_free_rule_is_evaluated_as_the_authors_package_is_and_resumes_exactly(evaluates_at, tmp_path):
+    def train(make, folder, resume=None):
+        arguments = {"lr_scheduler_type": "constant", "save_steps": 12, "eval_strategy": "steps"}
+        options = {"optimizer_cls_and_kwargs": (make, {"lr": 0.05})}
+        trainer = trainer_of(Classifier(), folder, arguments | {"eval_steps": evaluates_at}, **options)
+        trainer.train(resume)
+        trainer.optimizer.train()
+        losses = [line["eval_loss"] for line in trainer.state.log_history if "eval_loss" in line]
+        return losses, trainer.model.state_dict()
+
+    ours = ft.as_class(fo.rules.schedule_free_adamw)
+    losses, weights = train(ours, tmp_path / "ours")
+    assert len(losses) >= 4
+    theirs = train(schedulefree.AdamWScheduleFree, tmp_path / "theirs")
+    torch.testing.assert_close((losses, weights), theirs, rtol=0, atol=1e-4)
+    resumed = train(ours, tmp_path / "resumed", str(tmp_path / "ours/checkpoint-12"))
+    torch.testing.assert_close(resumed, (losses, weights), rtol=0, atol=0)
