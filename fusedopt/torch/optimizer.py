@@ -445,6 +445,8 @@ class Optimizer(torch.optim.Optimizer):
         if "_setup" not in state:  # torch's `load_state_dict` ends here
             return self._load(state["state"], state["param_groups"])
         self._setup, self._options = state["_setup"], {}
+        if "_options" not in state:  # the first release kept it only where torch does
+            self._setup.fused = bool(state["defaults"].get("fused"))
         self._prepare(state["_steps"])
         torch.optim.Optimizer.__setstate__(self, state)
         self._listed = set(map(id, _params_in(self.param_groups)))

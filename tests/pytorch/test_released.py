@@ -1,0 +1,41 @@
+"""What the first release saved, as a `state_dict` or as a pickle, goes on as it did there."""
+
+import io
+import platform
+
+import pytest
+import torch
+from pytorch.released.record import LATER, MAKERS, PATH, params_of, run
+
+import fusedopt as fo
+
+EXACT = {"rtol": 0, "atol": 0} if platform.machine() in ("x86_64", "AMD64") else {}  # it was recorded on x86-64
+
+
+@pytest.fixture(scope="module")
+def recorded():
+    return torch.load(PATH, weights_only=False)
+
+
+@pytest.mark.parametrize("form", ["state_dict", "pickle"])
+@pytest.mark.parametrize("name", MAKERS)
+def test_it_loads_whole_and_resumes(recorded, name, form):
+    old = recorded["runs"][name]
+    if form == "pickle":
+        optimizer = torch.load(io.BytesIO(old["pickle"]), weights_only=False)
+    else:
+        optimizer = MAKERS[name]()
+        optimizer.load_state_dict(old["state_dict"])
+        for param, weights in zip(params_of(optimizer), old["weights"], strict=True):
+            param.data.copy_(weights)
+    saved = optimizer.state_dict()
+    torch.testing.assert_close(saved["state"], old["state_dict"]["state"], rtol=0, atol=0)
+    assert saved["param_groups"] == old["state_dict"]["param_groups"]
+    assert optimizer._step_supports_amp_scaling == (name in ("fused", "master"))
+    for steps, weights in zip(LATER, old["later"], strict=False):
+        torch.testing.assert_close(run(optimizer, steps), weights, **EXACT)
+
+
+def test_a_pickle_finds_each_rule_that_it_may_name(recorded):
+    assert len(recorded["rules"]) > 30
+    assert all(rule is getattr(fo.rules, name) for name, rule in recorded["rules"].items())
