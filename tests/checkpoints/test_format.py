@@ -8,10 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from checkpoints.common import NUMPY, Run, assert_same_bits
 from ml_dtypes import bfloat16
 
 import fusedopt as fo
+import fusedopt.torch as ft
 
 FROZEN = Path(__file__).with_name("format-1.safetensors")
 GRADS = {
@@ -101,6 +103,22 @@ def test_a_run_goes_on_from_the_first_format():
     assert run.state["head/w"]["shared"] == 4
     np.testing.assert_array_equal(run.params["head/w"], -GRADS["head/w"])
     assert abs(np.mean(run.state["table"]["exp_avg"] / GRADS["table"]) - (1 - 0.5**3)) < 0.005
+
+
+@pytest.mark.parametrize("state_dtype", ["int8", "int4", None])
+def test_a_run_goes_on_from_the_first_releases_torch_state_dict(state_dtype):
+    """It holds int8 state, after two steps of `ft.AdamW` with betas of 0.5 and 0.75."""
+    saved = torch.load(FROZEN.with_suffix(".pt"), weights_only=True)
+    param = torch.nn.Parameter(torch.ones(17, 241))
+    opt, wide = ft.AdamW([param], state_dtype=state_dtype), ft.AdamW([param])
+    opt.load_state_dict(saved)
+    if state_dtype == "int8":
+        torch.testing.assert_close(opt.state_dict()["state"], saved["state"], rtol=0, atol=0)
+    g = param.grad = torch.linspace(-1, 2, 4097).reshape(17, 241) ** 3
+    opt.step()
+    wide.load_state_dict(opt.state_dict())
+    for name, expected in {"exp_avg": (1 - 0.5**3) * g, "exp_avg_sq": (1 - 0.75**3) * g**2}.items():
+        assert abs((wide.state[param][name] / expected)[abs(g) > 0.01].mean() - 1) < 0.01
 
 
 def test_the_second_format_still_loads(backend):
