@@ -13,6 +13,7 @@ from ..language.errors import RuleError
 from ..language.extents import ELEMENT, MODEL, Shape, along
 from ..language.trace import Slot
 from ..runtime.hyper import Group, plain
+from ..runtime.paths import Path
 from ..runtime.runtime import Runtime
 from ..runtime.step import Counts, Step
 from ..runtime.tensors import Request, Store, Tensor, new_stores
@@ -31,6 +32,11 @@ class Saved(NamedTuple):
     arrays: tuple[Any, ...]  # the values, or with `coded`, one for each of its buffers
     coded: Format | None = None
     is_second_moment: bool | None = None  # if that is known
+
+    def for_path(self, runtime: Runtime, path: Path, name: str) -> "Saved":
+        """With what the next step's path tells of how to store it."""
+        slot = runtime.state.to_make(path, name, self.slot)
+        return self._replace(slot=slot, is_second_moment=path.is_second_moment(name))
 
 
 def load_state_dict(runtime: Runtime, saved: Mapping[str, Any]) -> None:
@@ -212,14 +218,14 @@ def _check_next(
 ) -> None:
     """Rules of one name may differ. The next step must use the state that the saved optimizer's would have used.
 
-    That step also tells which of `slots` are second moments, which is noted in them.
+    That step also tells which of `slots` are second moments or copies of the weights, which is noted in them.
     """
     if any(about.get("next") is None for about in tensors.values()):
         return
     for tensor, path in runtime.paths_of(step).items():
         name, wanted, own = tensor.name, path.trace.slots, slots[tensor]
         theirs = _field(tensors[name], "next", list | tuple, f'"{name}"')
-        own |= {slot: saved._replace(is_second_moment=path.is_second_moment(slot)) for slot, saved in own.items()}
+        own |= {slot: saved.for_path(runtime, path, slot) for slot, saved in own.items()}
         if list(theirs) != sorted(wanted):
             raise Misfit(f'"{name}" had the state {list(theirs)} there, but the rule keeps {sorted(wanted)} here.')
         for slot in (slot for slot in wanted if slot in own and own[slot].slot.extent != wanted[slot].extent):

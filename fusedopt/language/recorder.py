@@ -48,7 +48,7 @@ class Recorder:
         self.graph = Graph(MAX_OPERATIONS)
         self.values: dict[Node, Any] = {}
         self.guards: dict[Node, bool] = {}
-        self.contrary: int | None = None  # the number of a guard to take the wrong way
+        self.contrary: tuple[int, ...] = ()  # the numbers of the guards to take the wrong way
         self.reads = Reads.NOTHING
         self.frames: dict[FrameType, None] = {}
         self.scope = ""  # the rule or wrapper that is running
@@ -171,7 +171,7 @@ class Recorder:
         if self._decisions > MAX_OPERATIONS:
             raise rule_error(f"the rule branches more than {MAX_OPERATIONS:,} times. Does this loop end?")
         if node.extent == STEP:
-            self.just_assumed = len(self.guards) == self.contrary and node not in self.guards
+            self.just_assumed = len(self.guards) in self.contrary and node not in self.guards
             return self.guards.setdefault(node, bool(self.values[node]) != self.just_assumed)
         error = rule_error(
             f"`if`, `and`, `or`, `min` and `max` need one answer for the whole step, but this value is known only "

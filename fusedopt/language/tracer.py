@@ -2,14 +2,15 @@
 
 import re
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import count, islice
 from numbers import Real
 from typing import Any
 
 from . import extents
 from .advice import PER, instead_of
+from .copies import copies_of_weights
 from .errors import Origin, RuleError, is_users, origin_of, rule_error, user_frame
 from .expr import Expr, node_of
 from .extents import ELEMENT, MODEL, STEP, Per
@@ -20,6 +21,8 @@ from .rule import Layer, suggest
 from .shaping import lengths
 from .state import Inner, State
 from .trace import PerElement, Situation, Slot, Trace
+
+MAX_NEARBY_PATHS = 64
 
 
 def trace(layers: Sequence[Layer], functions: Sequence[Callable[..., Any]], situation: Situation) -> Trace:
@@ -35,7 +38,25 @@ def is_range_check(
     layers: Sequence[Layer], functions: Sequence[Callable[..., Any]], situation: Situation, guard: int
 ) -> bool:
     """Whether the rule raises at once if the guard of that number, on the path of `situation`, goes the other way."""
-    return Tracer(layers, functions, situation, _traced(layers, functions, situation)[1]).fails(guard)
+    return Tracer(layers, functions, situation, _traced(layers, functions, situation)[1], (guard,)).fails()
+
+
+def nearby_paths(
+    layers: Sequence[Layer], functions: Sequence[Callable[..., Any]], situation: Situation
+) -> Iterator[Trace]:
+    """The path of `situation`, then those where one flag or branch, and any branches on a count, go the other way."""
+    hyper, assumed = situation.hyper, _traced(layers, functions, situation)[1]
+    flipped = [replace(situation, hyper={**hyper, n: not flag}) for n, flag in hyper.items() if isinstance(flag, bool)]
+    pending: list[tuple[Situation, tuple[int, ...]]] = [(each, ()) for each in (situation, *flipped)]
+    for own, contrary in islice(pending, MAX_NEARBY_PATHS):
+        try:
+            path = Tracer(layers, functions, own, assumed, contrary).run()
+        except (ValueError, RuleError, Undecided):  # for the step that goes that way to raise
+            continue
+        yield path
+        for i, guard in list(enumerate(path.guards))[contrary[-1] + 1 if contrary else 0 :]:
+            if (own is situation and not contrary) or any(node.op == "count" for node in live([guard])):
+                pending.append((own, (*contrary, i)))
 
 
 def _traced(
@@ -72,9 +93,11 @@ class Tracer:
         functions: Sequence[Callable[..., Any]],
         situation: Situation,
         assumed: list[bool],
+        contrary: tuple[int, ...] = (),
     ) -> None:
         self._layers, self._functions, self._situation = layers, functions, situation
         self._recorder = Recorder(situation.name, situation.shape, situation.eps, assumed)
+        self._recorder.contrary = contrary
         self._effects = _Effects()
         self._slots: dict[str, Slot] = {}
         self._fills: dict[str, Node] = {}
@@ -104,13 +127,13 @@ class Tracer:
         if self._situation.evaluating and any(node.op == "grad" for node in live([result])):
             raise rule_error("there is no gradient while evaluating. Use only p and the state.", result.origin)
         self._name_nodes(result)
+        copies = copies_of_weights(stores, {result, *effects.results.values()})
         return Trace(
             param=self._param,
             grad=self._grad,
             result=result,
             slots={
-                name: replace(slot, narrowable=False) if stores.get(name) in (self._param, result) else slot
-                for name, slot in self._slots.items()
+                name: replace(slot, narrowable=False) if name in copies else slot for name, slot in self._slots.items()
             },
             fills=self._fills,
             starts=effects.starts,
@@ -125,9 +148,8 @@ class Tracer:
             shaped=recorder.first_shaped,
         )
 
-    def fails(self, contrary: int | None = None) -> bool:
-        """Whether the rule raises right after the last assumed branch, or after the `contrary` one."""
-        self._recorder.contrary = contrary
+    def fails(self) -> bool:
+        """Whether the rule raises right after the last assumed branch, or after the contrary one."""
         try:
             self.run()
         except (ValueError, RuleError, Undecided) as error:

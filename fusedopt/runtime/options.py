@@ -34,6 +34,10 @@ class Options:
         return self.state_dtype if isinstance(self.state_dtype, Mapping) else {"*": self.state_dtype}
 
     @property
+    def narrows(self) -> bool:
+        return not set(self.patterns.values()) <= {None, "float32", "float64"}
+
+    @property
     def blockwise(self) -> bool:
         """Whether some state may be in blocks."""
         return any(name and formats.FORMATS[name].blockwise for name in self.patterns.values())
@@ -76,7 +80,7 @@ def whole_number(name: str, value: object, least: int) -> int:
 def refuse_unsound(tensor: Tensor, group: Group, path: Path, sparse: bool, options: Options, counts: Counts) -> None:
     sharded = bool(tensor.shard.axes)
     if options.blockwise and sparse:
-        refuse_partial_blocks(tensor, path.trace.slots, options.patterns)
+        refuse_partial_blocks(tensor, path, options.patterns)
     if sparse and sharded:
         raise ValueError(f'"{tensor.name}" is sharded, so its gradient must be dense. Nothing was updated.')
     if path.trace.shaped and (sparse or options.hogwild):

@@ -12,8 +12,8 @@ from ..language.capture import snapshot
 from ..language.graph import Node
 from ..language.recorder import Reads
 from ..language.rule import Layer, title_of
-from ..language.trace import Situation, Trace
-from ..language.tracer import is_range_check, trace
+from ..language.trace import Situation
+from ..language.tracer import is_range_check, nearby_paths, trace
 from .hyper import Values
 from .step import Step
 from .tensors import FLOATS, Tensor
@@ -24,14 +24,25 @@ MAX_PATHS = 256  # remembered for one kind of tensor; past that, the oldest is t
 class Path:
     """One way through a rule."""
 
-    def __init__(self, title: str, traced: Trace, form: Hashable, is_check: Callable[[int], bool]) -> None:
-        self.title, self.trace, self.form, self._is_check = title, traced, form, functools.cache(is_check)
-        self.hoisted = Hoisted(traced)
+    def __init__(
+        self, layers: list[Layer], functions: list[Callable[..., Any]], situation: Situation, form: Hashable
+    ) -> None:
+        self._given = given = layers, functions, situation
+        self.title, self.trace, self.form = title_of(layers), trace(*given), form
+        self._is_check = functools.cache(functools.partial(is_range_check, *given))
+        self.hoisted = Hoisted(self.trace)
         self._pipelines: dict[Hashable, Pipeline] = {}
 
     @functools.cached_property
     def second_moments(self) -> frozenset[str]:
         return second_moments(self.trace.stores, self.trace.result)
+
+    @functools.cached_property
+    def wide(self) -> frozenset[str]:
+        """The slots that hold a copy of the weights, on this step or on another."""
+        return frozenset(
+            n for path in nearby_paths(*self._given) for n, slot in path.slots.items() if not slot.narrowable
+        )
 
     def is_second_moment(self, slot: str) -> bool | None:
         """None if the path does not tell."""
@@ -79,8 +90,7 @@ class Paths:
                     return path
         counts, eps = step.counts.by_tensor[tensor.index].tolist(), FLOATS[tensor.dtype]
         situation = Situation(tensor.name, shape, eps, values.named, counts, step.grad_scale, step.evaluating)
-        given = self._layers, self._functions, situation
-        path = Path(title_of(self._layers), trace(*given), values.form, functools.partial(is_range_check, *given))
+        path = Path(self._layers, self._functions, situation, values.form)
         known = self._known.setdefault((kind, path.trace.reads.of(shape)), [])
         known[:] = [path, *known[: MAX_PATHS - 1]]
         return path

@@ -45,6 +45,11 @@ class State:
     def format_of(self, tensor: Tensor, name: str, slot: Slot) -> Format:
         return format_for(tensor, name, slot, self._options.patterns)
 
+    def to_make(self, path: Path, name: str, slot: Slot) -> Slot:
+        """The slot as it is allocated, once and for all paths."""
+        is_wide = slot.narrowable and self._options.narrows and name in path.wide
+        return replace(slot, narrowable=False) if is_wide else slot
+
     def slots_of(self, tensor: Tensor, path: Path) -> dict[str, Slot]:
         """All that the tensor's step on that path needs."""
         return path.trace.slots | self._companion if tensor.is_narrow else path.trace.slots
@@ -71,6 +76,7 @@ class State:
                 if name not in tensor.slots:
                     missing.append((tensor, name, held, key := self.key_of(tensor, name, slot)))
                     if not held and key not in requests:
+                        slot = self.to_make(path, name, slot)
                         requests[key] = Request(tensor, slot, self.format_of(tensor, name, slot), UNBORN)
         try:
             stores = dict(zip(requests, new_stores(list(requests.values())), strict=True))

@@ -51,12 +51,12 @@ def _matches(name: str, pattern: str) -> bool:
     return pattern in ("*", name) or fnmatch.fnmatchcase(name, pattern)
 
 
-def refuse_partial_blocks(tensor: Tensor, slots: Mapping[str, Slot], patterns: Patterns) -> None:
+def refuse_partial_blocks(tensor: Tensor, path: Path, patterns: Patterns) -> None:
     """For a tensor that gets `Rows`. Writing a block would round the state of rows that are not listed."""
     row = math.prod(tensor.shape[1:])
-    for name, slot in slots.items():
+    for name, slot in path.trace.slots.items():
         format = tensor.slots[name].format if name in tensor.slots else format_for(tensor, name, slot, patterns)
-        if row % format.block:
+        if row % format.block and (name in tensor.slots or name not in path.wide):
             raise ValueError(
                 f'state_dtype="{format}" cannot be used with Rows for "{tensor.name}", whose rows of {row} are not '
                 f"whole blocks of {format.block}. Pad the rows, or keep its state wider, as in "

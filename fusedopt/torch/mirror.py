@@ -113,9 +113,7 @@ class Mirror:
                 for name, slot in state.slots_of(tensor, path).items():
                     read = _saved_at_home if tensor.shard.axes and slot.shape is not None else _saved
                     if not state.held(tensor, name, slot) and (saved := read(member, name, slot, self._own(member))):
-                        found.setdefault(tensor, {})[name] = saved._replace(
-                            is_second_moment=path.is_second_moment(name)
-                        )
+                        found.setdefault(tensor, {})[name] = saved.for_path(self._runtime, path, name)
         self._add(found)
         return bool(found)
 

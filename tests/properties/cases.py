@@ -5,6 +5,7 @@ import random
 from dataclasses import dataclass, field, replace
 
 from .random_rules import write_rule, write_wrapper
+from .storage import INT8_BLOCK
 
 LAYOUTS = ("c", "fortran", "rolled", "strided", "padded", "reversed")
 WRAPPERS = ("accumulate", "gate", "average", "clip", "mix", "blend")
@@ -151,7 +152,8 @@ def _draw_gradient(rng, tensor, sparse, options):
     if sparse and tensor.shape and rng.random() < 0.6:
         most = min(2 * tensor.shape[0], 40_000)
         rows = rng.choice([(rng.randint(0, most),)] * 3 + [(min(most, 3),), (2, rng.randint(0, most // 2))])
-    return Gradient(layout, dtype, rows)
+    splits_blocks = options.get("state_dtype") == "int8" and math.prod(tensor.shape[1:]) % INT8_BLOCK
+    return Gradient(layout, dtype, None if splits_blocks else rows)
 
 
 def _draw_step(rng, tensors, usual, sparse, options):

@@ -15,7 +15,7 @@ from fusedopt.compiler.kernel import Target
 from . import intervals
 from .intervals import ELEMENT, MODEL, WIDE, shape_of, widened
 from .model import Given, Layer, Model, report_totals, shared_key
-from .storage import INT8_BLOCK, INT8_FROM, SINGLE, full_weight, gap, narrowed, rounded
+from .storage import SINGLE, full_weight, gap, narrowed, rounded
 from .subject import Subject, gradient_of, mask_of, named_rate, schedule, weights_of
 
 
@@ -148,14 +148,7 @@ class _Trial:
 
     def refusals(self, step, given, outcomes):
         sparse = [name for name in given if given[name].rows is not None]
-        in_partial_blocks = [
-            slot.level == ELEMENT and slot.from_constant and self.weights[name][0].size % INT8_BLOCK
-            for name in sparse
-            for slot in outcomes[name].slots.values()
-            if self.options.get("state_dtype") == "int8" and self.weights[name].size >= INT8_FROM
-        ]
         reasons = {
-            r"int8.*Rows": any(in_partial_blocks),
             r"accumulate.*Rows": any("accumulate." in outcomes[name].ran for name in sparse),
             r"updates.*nearest": step.call == "updates" and "rounding" in self.options,
         }
