@@ -35,7 +35,7 @@ def random_blocks(binades, signed, blocks=4096):
 
 
 def documented_value(code, header):
-    """The format as docs/precision.md gives it."""
+    """The format as docs/checkpoints.md gives it."""
     top, width, signed = header >> 3, (header >> 1) & 3, header & 1
     sign, k = (-1, code - 128) if signed and code >= 128 else (1, code)
     if k < 3:
