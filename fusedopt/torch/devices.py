@@ -43,6 +43,9 @@ class TorchLibrary(Library):
         is_here = isinstance(array, torch.Tensor) and array.device == self.device
         return view_of(array) if is_here else None
 
+    def matcher(self, count: int, pairs: int) -> Matcher:
+        return tensor_matcher(count, pairs)
+
     def allocate(self, size: int) -> tuple[Any, int]:
         try:
             with torch.inference_mode(False):
@@ -79,9 +82,6 @@ class TorchCudaBackend(CudaBackend):
         if not array.is_cuda or array.get_device() != self.library.ordinal:
             raise Unusable(f"is on {array.device}, but the parameter is on cuda:{self.library.ordinal}. Move it there.")
         return super().view(array)
-
-    def matcher(self, count: int, pairs: int) -> Matcher:
-        return tensor_matcher(count, pairs)
 
     def allocate_state(self, sizes: Sequence[int]) -> list[View]:
         if not self._offload:

@@ -70,6 +70,25 @@ def test_the_host_runs_far_ahead_with_new_gradients_and_a_pass_is_one_launch():
     pair.assert_same()
 
 
+def test_an_array_like_the_last_is_not_described_again_and_any_other_is(monkeypatch):
+    weights = cupy.asarray(ones(2, 2))
+    opt, values = fo.Optimizer(weights, fo.rules.sgd(lr=1)), np.float32([[1, 2], [3, 4]])
+    opt.step(cupy.asarray(values))
+    with monkeypatch.context() as patch:
+        patch.setattr(cupy.Library, "view", None)
+        opt.step(cupy.asarray(-values))
+    with cupy.Device(1):
+        elsewhere = cupy.asarray(values)
+    odd = cupy.zeros(17, "uint8").cut(lambda host: host[1:].view(np.float32).reshape(2, 2))
+    for bad, words in [(elsewhere, "cuda:1"), (odd, "cannot read"), (cupy.asarray(values[:1]), "shape")]:
+        with pytest.raises((TypeError, ValueError), match=words):
+            opt.step(bad)
+        opt.step(cupy.asarray(0 * values))
+    opt.step(cupy.asarray(values).cut(np.transpose))
+    opt.step(cupy.asarray(values.astype(np.float16)))
+    np.testing.assert_equal(weights.get(), 1 - values.T - values)
+
+
 def test_ptx_is_kept_on_disk(monkeypatch, tmp_path):
     @fo.rule
     def unseen(p, g, s):
@@ -143,11 +162,6 @@ class TestTrouble:
         library.failures["cuInit"] = driver.CUDA_ERROR_NOT_INITIALIZED
         with pytest.raises(RuntimeError, match="before this process was forked"):
             driver.Driver(library)
-
-    def test_an_address_that_the_device_cannot_read(self):
-        odd = cupy.zeros(13, "uint8").cut(lambda host: host[1:].view(np.float32))
-        with pytest.raises(ValueError, match=r"cannot read float32 from\. Pass a copy"):
-            fo.Optimizer(odd, momentum)
 
     @staticmethod
     def assert_goes_on(pair):

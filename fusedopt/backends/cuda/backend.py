@@ -15,7 +15,7 @@ from .. import dlpack
 from ..host import dtype_named
 from ..llvm.nvptx import annotated_ptx
 from ..overlap import reach
-from ..protocol import ITEMSIZE, Launch, Mailbox, Unusable, View
+from ..protocol import ITEMSIZE, Launch, Mailbox, Matcher, Unusable, View
 from ..routines import Routines
 from ..streams import StreamBackend
 from . import driver
@@ -53,7 +53,7 @@ class CudaBackend(StreamBackend):
         return cls(library_for(array, place[1]))
 
     @functools.cached_property
-    def routines(self) -> Routines:  # type: ignore[override]
+    def routines(self) -> Routines:
         return self.library.routines(self._device.capability)
 
     def view(self, array: object) -> View:
@@ -61,6 +61,9 @@ class CudaBackend(StreamBackend):
         if view.address % ITEMSIZE[view.dtype] and view.nbytes:
             raise Unusable(f"starts at an address that {self.device} cannot read {view.dtype} from. Pass a copy.")
         return view
+
+    def matcher(self, count: int, pairs: int) -> Matcher:
+        return self.library.matcher(count, pairs)
 
     def own(self, array: object) -> View | None:
         return self.library.view(array)

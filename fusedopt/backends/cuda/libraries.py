@@ -1,13 +1,14 @@
 """Memory and streams belong to the library of the parameters, so that its accounting and its order of work hold."""
 
 import importlib
+import operator
 import sys
 from abc import ABC, abstractmethod
 from typing import Any
 
 from .. import dlpack
 from ..host import dtype_named
-from ..protocol import ITEMSIZE, Unusable, View
+from ..protocol import ABSENT, ITEMSIZE, UNSEEN, Matcher, Unusable, View
 from ..routines import ArrayRoutines, Routines
 from . import driver
 
@@ -28,6 +29,10 @@ class Library(ABC):
     @abstractmethod
     def view(self, array: object) -> View | None:
         """Describe one of its own arrays on this device, or raise `Unusable`. None for any other array."""
+
+    def matcher(self, count: int, pairs: int) -> Matcher:
+        """It may recognise only its own arrays, as another library's must be waited for on every step."""
+        return Matcher(count, pairs)
 
     @abstractmethod
     def allocate(self, size: int) -> tuple[Any, int]:
@@ -72,6 +77,9 @@ class CupyLibrary(Library):
             raise Unusable("has strides that are not whole elements. Pass a copy.")
         return View(array.dtype.name, array.shape, tuple([s // size for s in array.strides]), True, address, address)
 
+    def matcher(self, count: int, pairs: int) -> Matcher:
+        return _CupyMatcher(count, pairs, self._cupy.ndarray)
+
     def allocate(self, size: int) -> tuple[Any, int]:
         with self._cupy.cuda.Device(self.ordinal):
             owner = self._cupy.zeros(size, "uint8")
@@ -83,6 +91,35 @@ class CupyLibrary(Library):
 
     def routines(self, capability: int) -> Routines:
         return _CupyRoutines(self._cupy, self)
+
+
+class _CupyMatcher(Matcher):
+    _layout_of = operator.attrgetter("dtype", "shape", "strides", "data.device_id")
+
+    def __init__(self, count: int, pairs: int, kind: type) -> None:
+        super().__init__(count, pairs)
+        self._kind = kind
+        self._layouts: list[object] = [None] * count
+
+    def __call__(self, arrays: list[Any]) -> bool:
+        found = list(map(self._position, arrays, self._presence(arrays), self._layouts))
+        is_new = UNSEEN in found or found != self.positions.tolist()
+        self.positions[:] = found
+        return is_new
+
+    def _position(self, array: Any, is_there: bool, layout: object) -> int:
+        if not is_there:
+            return ABSENT
+        if type(array) is not self._kind or self._layout_of(array) != layout:
+            return UNSEEN
+        address: int = array.data.ptr
+        return UNSEEN if address % array.dtype.itemsize else address
+
+    def expect(self, place: int, array: Any, view: View) -> None:
+        self._layouts[place] = self._layout_of(array) if type(array) is self._kind else None
+
+    def forget(self, place: int) -> None:
+        self._layouts[place] = None
 
 
 class _CupyRoutines(ArrayRoutines):
