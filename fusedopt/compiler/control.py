@@ -153,10 +153,10 @@ class DeviceMath:
             size = abs(builder.load(stream_of(SCALE), dtype, builder.word(0)))
             failures.append(~((size > 0.0) & (size < float("inf"))))
         if failures:
-            place = builder.word(-1)
+            first = builder.word(-1)
             for number, failure in reversed(list(enumerate(failures))):
-                place = select(failure, builder.word(number), place)
-            builder.veto(place >= 0, builder.field("first_fault") + place)
+                first = select(failure, builder.word(number), first)
+            builder.veto(first >= 0, builder.field("first_fault") + first)
         return builder.finish()
 
 

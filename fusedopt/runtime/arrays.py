@@ -81,7 +81,8 @@ class Arrays:
         self._is_checked = True
 
     def _look_at(self, arrays: list[Any], i: int) -> None:
-        tensor, index = self._owner(i), None
+        tensor = self._owner(i)
+        index: Any = None
         is_gradient = i < len(self._tensors)
         if is_gradient and isinstance(arrays[i], np.generic | float):  # arithmetic on a 0-d array gives a scalar
             arrays[i] = np.array(arrays[i], tensor.compute if type(arrays[i]) is float else None)

@@ -7,6 +7,7 @@ when it next needs them, by which time the verdict has most often long been know
 import collections
 import contextlib
 import functools
+import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -169,7 +170,7 @@ class Device:
         waits = (skips and not ends) or (may_skip and any(op != "matmul" for _, op in program.routines))
         if waits and step.is_captured:
             raise refusal("the rule sorts, and the host would have to know first whether the step is skipped.")
-        for control, table in zip(controls, program.tables or [None], strict=True):
+        for control, table in itertools.zip_longest(controls, program.tables):
             control.clear()
             fault = {"fault": self._record.position} if step.is_captured and self._record else {}
             if table:
@@ -192,8 +193,8 @@ class Device:
     ) -> None:
         counts, checked, moved = self._counts, set[object](), dict[int, Number]()
         for row in (row for row in rows if row.math.kernel.streams):
-            values, first = step.values_for(self._tensors[row.index]), row.index * counts.depth
-            own = tuple(counts.words[first : first + counts.depth])
+            values, start = step.values_for(self._tensors[row.first]), row.first * counts.depth
+            own = tuple(counts.words[start : start + counts.depth])
             if step.is_captured and (key := (row.math, own, *values.floats)) not in checked:
                 checked.add(key)
                 refuse_changing_branches(row.path, row.math.guards, values, step.grad_scale, own)
@@ -201,8 +202,8 @@ class Device:
             for leaf, number in row.leaves.items():
                 here = moved.get(id(number)) or moved.setdefault(id(number), number.on(control.backend))
                 given[stream_of(leaf)] = here.view.position
-            given["count"], given["scalars"] = table.positions_of(row.index)
-            given["counts"] = self._recorded_counts().position + 8 * first if self._has_counts else 0
+            given["count"], given["scalars"] = table.positions_of(row.first)
+            given["counts"] = self._recorded_counts().position + 8 * start if self._has_counts else 0
             known = control.data("d", row.math.known(values.floats, step.grad_scale, own))
             control.add(MATH, row.math.kernel, given, known=known)
             table.memory.scalars.forget()

@@ -60,7 +60,7 @@ class DeviceStep(Step):
 class Row(NamedTuple):
     """One row of a program's step-wide values."""
 
-    index: int
+    first: int  # the index of its first tensor
     path: Path
     math: DeviceMath
     leaves: dict[Leaf, Number]
@@ -139,7 +139,7 @@ def _needs(program: Program, rows: list[Row]) -> Iterator[tuple[str, Node, str]]
             is_held = any(node.op == "hyper" and node in own.nodes for node in live([guard]))
             if is_held and not path.is_range_check(guard):
                 yield path.title, guard, "to choose a branch (write it with fo.where)"
-    maths = {row.index: row.math for row in rows}
+    maths = {row.first: row.math for row in rows}
     for each in program.instructions if rows else ():
         for entry, call in each.calls.items() if isinstance(each, LibraryCall) else ():
             for node in itertools.chain(call.alpha.times, call.alpha.over, call.beta.times, call.beta.over):

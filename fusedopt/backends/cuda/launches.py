@@ -72,7 +72,7 @@ class DeviceMailbox(Mailbox):
                 new = []
             for start in new:
                 piece = pieces[start]
-                self._arguments.words[:2] = self.view.address + start, len(piece) // 8
+                self._arguments.words[:2] = [self.view.address + start, len(piece) // 8]
                 ctypes.memmove(self._payload, piece, len(piece))
                 queue.device.launch(self._put, 1, len(piece) // 8, turn.stream, self._arguments.pointers)
             self._sent = pieces
