@@ -148,10 +148,12 @@ class ArrayRoutines(Routines):
         for result in results:
             sound = sound & self._finite(result)
         for out, result in zip(outs, results, strict=True):
-            out[...] = xp.where(sound.reshape(-1, *[1] * (out.ndim - 1)), result, math.nan)
+            out[...] = result
+            out *= xp.where(sound, 1.0, math.nan).reshape(-1, *[1] * (out.ndim - 1))
 
     def _finite(self, x: Any) -> Any:
-        return self._xp.isfinite(self._xp.amax(abs(x), tuple(range(1, x.ndim))))
+        xp, axes = self._xp, tuple(range(1, x.ndim))
+        return xp.isfinite(xp.amax(x, axes)) & xp.isfinite(xp.amin(x, axes))
 
     def _qr(self, x: Any) -> tuple[Any, ...]:
         q, r = self._xp.linalg.qr(x)
@@ -171,7 +173,8 @@ class ArrayRoutines(Routines):
         return self._xp.amax(columns, 1) < -self._xp.amin(columns, 1)
 
     def _flipped(self, x: Any, flip: Any) -> Any:
-        return self._xp.where(flip, -x, x)
+        x *= self._xp.where(flip, -1.0, 1.0)  # in place, as a library's memory is not counted in the bound on scratch
+        return x
 
     def _argsort(self, out: Any, x: Any) -> None:
         out[...] = self._xp.argsort(x, axis=-1, kind="stable")

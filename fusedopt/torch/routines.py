@@ -42,7 +42,8 @@ class TorchRoutines(ArrayRoutines):
         a, b, *addend = (operand.to(dtype) for operand in operands)
         factors["beta"] *= len(addend)
         # Each strip must be tall enough to keep all threads busy. A GPU gains too little for the launches.
-        strips = out.shape[1] // max(256, 32 * torch.get_num_threads()) if symmetric and out.is_cpu else 0
+        height = max(256 if narrow else 128, 32 * torch.get_num_threads())
+        strips = out.shape[1] // height if symmetric and out.is_cpu and out.shape[1] >= 384 else 0
         with _full_float32(out.device.type) if dtype == torch.float32 else contextlib.nullcontext():
             if strips > 1 and a.shape[2] >= 256:
                 for i in range(len(out)):
