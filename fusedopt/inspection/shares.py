@@ -51,7 +51,9 @@ class Share:
         if self.rows is None:
             return self.tensor.backend.fetch(self.given).astype(dtype, copy=False)
         total = np.zeros(self.shape, dtype)
-        values = self.tensor.backend.fetch(self.given.values).astype(dtype, copy=False)
+        values = self.given.values  # which may be on the host, wherever the tensor is
+        is_on_host = isinstance(values, np.ndarray | np.generic | list | tuple | float)
+        values = np.asarray(values if is_on_host else self.tensor.backend.fetch(values), dtype)
         np.add.at(total, self._places, values.reshape(len(self._places), *self.shape[1:]))
         return total
 
