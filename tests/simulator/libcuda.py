@@ -191,6 +191,3 @@ class Library:
     def _cuEventSynchronize(self, event):
         stream, mark = self._events[event]
         stream.synchronize(mark)
-
-    def _cuEventDestroy_v2(self, event):
-        del self._events[event]

@@ -43,7 +43,6 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuEventRecord": (c_void_p, c_void_p),
     "cuEventQuery": (c_void_p,),
     "cuEventSynchronize": (c_void_p,),
-    "cuEventDestroy_v2": (c_void_p,),
 }
 CUDA_ERROR_OUT_OF_MEMORY = 2
 CUDA_ERROR_NOT_INITIALIZED = 3
@@ -127,6 +126,8 @@ class Device:
                 "Use a newer GPU, or keep the parameters on the CPU."
             )
         self._context: int | None = None  # making one takes memory, so only a device that is used gets it
+        self._events: dict[weakref.ref[Any], int] = {}  # their handles, by their owners
+        self._dropped: list[weakref.ref[Any]] = []
 
     def current(self) -> "_Current":
         if self.driver.process != os.getpid():
@@ -164,7 +165,7 @@ class Device:
     def allocate(self, size: int, owner: object) -> int:
         """Zeros, in the order of the default stream, that are freed with `owner`. Freeing waits for the device."""
         address: int = self.driver.get(c_uint64, "cuMemAlloc_v2", size)
-        self.release_with(owner, "cuMemFree_v2", address)
+        weakref.finalize(owner, self._release, "cuMemFree_v2", address).atexit = False
         self.driver.call("cuMemsetD8Async", address, 0, size, 0)
         return address
 
@@ -200,8 +201,14 @@ class Device:
         self.driver.call("cuStreamIsCapturing", stream, byref(status))
         return bool(status.value)
 
-    def release_with(self, owner: object, name: str, handle: int) -> None:
-        weakref.finalize(owner, self._release, name, handle).atexit = False
+    def event_for(self, owner: object) -> int:
+        """It is used again once `owner` is gone. No Python runs then, as Ctrl-C in a finalizer would be lost."""
+        try:
+            handle = self._events.pop(self._dropped.pop())
+        except IndexError:
+            handle = self.driver.get(c_void_p, "cuEventCreate", CU_EVENT_DISABLE_TIMING)
+        self._events[weakref.ref(owner, self._dropped.append)] = handle
+        return handle
 
     def _release(self, name: str, *handles: int) -> None:
         if self.driver.process == os.getpid():
@@ -229,9 +236,7 @@ class Event:
     """A place in a stream. It is made and used inside `with device.current():`."""
 
     def __init__(self, device: Device) -> None:
-        self._driver = device.driver
-        self._handle = self._driver.get(c_void_p, "cuEventCreate", CU_EVENT_DISABLE_TIMING)
-        device.release_with(self, "cuEventDestroy_v2", self._handle)
+        self._driver, self._handle = device.driver, device.event_for(self)
 
     def record(self, stream: int) -> None:
         self._driver.call("cuEventRecord", self._handle, stream)

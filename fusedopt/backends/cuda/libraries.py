@@ -96,7 +96,7 @@ class CupyLibrary(Library):
 class _CupyMatcher(Matcher):
     _layout_of = operator.attrgetter("dtype", "shape", "strides", "data.device_id")
 
-    def __init__(self, count: int, pairs: int, kind: type) -> None:
+    def __init__(self, count: int, pairs: int, kind: Any) -> None:
         super().__init__(count, pairs)
         self._kind = kind
         self._layouts: list[object] = [None] * count
