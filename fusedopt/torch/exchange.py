@@ -19,6 +19,7 @@ _Copies = dict[tuple[torch.device, torch.device], tuple[list[torch.Tensor], list
 class Combination:
     """The host waits for no device unless `hub`, where the parts meet, is the CPU."""
 
+    @torch.inference_mode(False)  # or a later step outside that mode could not write its tensors
     def __init__(self, hub: Backend, peers: Peers | None, totals: Sequence[Total]) -> None:
         self._peers = peers
         parts: dict[tuple[str, tuple[int, ...]], list[tuple[int, torch.Tensor]]] = {}
@@ -41,7 +42,7 @@ class Combination:
         self._outward = _by_device([(part, own[0][0]) for own in places.values() for _, part in own])
 
     def __call__(self) -> None:
-        with torch.inference_mode():  # which may write any tensor
+        with torch.inference_mode(False):  # nor could a collective's own thread
             _copy(self._inward)
             for (kind, route), values in self._messages.items():
                 if self._peers and route:

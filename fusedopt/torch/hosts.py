@@ -38,7 +38,9 @@ def _gloo_beside(group: Any) -> Any:
     if group not in _beside:
         if not dist.is_gloo_available():
             raise RuntimeError("the ranks agree on each step over gloo, which this build of torch lacks. Use another.")
-        store = dist.PrefixStore("fusedopt", dist.distributed_c10d._get_process_group_store(group))
+        # The groups that one `split_group` makes share a name, and so a place in the store.
+        prefix = f"fusedopt/{dist.get_global_rank(group, 0)}"
+        store = dist.PrefixStore(prefix, dist.distributed_c10d._get_process_group_store(group))
         size, timeout = dist.get_world_size(group), dist.default_pg_timeout
         _beside[group] = dist.ProcessGroupGloo(store, dist.get_rank(group), size, timeout)
     return _beside[group]
