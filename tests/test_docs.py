@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import simulator
 from compiler.test_elementary import ULPS, WAVES
+from pytorch.posing import posing
 
 from fusedopt import cache, trees
 from fusedopt.language import recorder
@@ -32,11 +33,19 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
+@pytest.fixture
+def posing_cuda(monkeypatch):
+    with posing():
+        monkeypatch.setattr("torch.cuda.CUDAGraph", simulator.Graph)
+        monkeypatch.setattr("torch.cuda.graph", lambda graph: graph)
+        yield
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
-def test_the_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+def test_the_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     if page.name == "gpu.md":
-        simulator.install()
+        request.getfixturevalue("posing_cuda")
         monkeypatch.setitem(sys.modules, "cupy", simulator.cupy)
     namespace = {"__name__": "__main__"}
     for block in python_blocks(page):

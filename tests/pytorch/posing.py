@@ -187,6 +187,7 @@ def _matcher(layout=matcher._layout, function=matcher._function.__wrapped__):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(layout().getters, "aoti_torch_get_device_index", ctypes.cast(device_index, ctypes.c_void_p).value)
+        patch.setattr(matcher, "_GETTERS", matcher._GETTERS[::-1])  # another source, lest the cache mix the two up
         return function(), device_index
 
 

@@ -99,6 +99,7 @@ class TestGraphs:
         with gpu.side_stream():
             run(ours, 1)
         run(theirs, 1)
+        assert name != "NAdam" or counts(ours) == [1] * 3  # from here on, each step looks for edits
         replay = gpu.captured(ours.step)
         for step in range(1, 7):
             lr.fill_(0.1 / step)
@@ -134,6 +135,15 @@ class TestGraphs:
         replay()
         assert not ours.report.skipped
         assert_alike(ours, run(torch.optim.AdamW(make_params(), lr=0.1), 2))
+
+    def test_a_branch_on_the_count_is_captured_only_once_it_has_settled(self, simulated):
+        ours = run(ft.RAdam(on("cuda:0"), lr=0.1, capturable=True), 1)
+        with pytest.raises(fo.RuleError, match="depends on the count"):
+            simulated.captured(ours.step)
+        replay = simulated.captured(run(ours, 6, 1).step)
+        refill_grads(ours, 7)
+        replay()
+        assert_alike(ours, run(torch.optim.RAdam(make_params(), lr=0.1), 8), 1e-5)
 
     def test_muon(self, gpu):
         ours, eager = (run(ft.Muon(on("cuda:0", [(9, 4)]), lr=0.1, capturable=own), 1) for own in (True, False))
