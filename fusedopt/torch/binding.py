@@ -166,7 +166,8 @@ class Binding:
 
     def has_same_kinds(self) -> bool:
         """Whether the parameters still have their dtypes, shapes, devices and placements."""
-        return all(kind_of(each.param) == each.kind for each in (*self.members, *self.idle))
+        everyone: list[Member | Idle] = [*self.members, *self.idle]
+        return all(kind_of(each.param) == each.kind for each in everyone)
 
     def follow(self, groups: Groups) -> None:
         """Take up the hyperparameters, which schedulers replace or write in place, and torch's number of threads."""

@@ -40,8 +40,7 @@ class TorchLibrary(Library):
         return stream
 
     def view(self, array: object) -> View | None:
-        is_here = isinstance(array, torch.Tensor) and array.device == self.device
-        return view_of(array) if is_here else None
+        return view_of(array) if isinstance(array, torch.Tensor) and array.device == self.device else None
 
     def matcher(self, count: int, pairs: int) -> Matcher:
         return tensor_matcher(count, pairs)
@@ -93,7 +92,7 @@ class TorchCudaBackend(CudaBackend):
 
     def _pinned(self, size: int) -> tuple[np.ndarray, int]:
         """From the driver, as torch's allocator would round the size up to a power of two."""
-        memory = np.frombuffer(self.queue.device.allocate_pinned(size), np.uint8)
+        memory = np.frombuffer(memoryview(self.queue.device.allocate_pinned(size)), np.uint8)
         return memory, memory.ctypes.data
 
     def array(self, view: View) -> torch.Tensor:
