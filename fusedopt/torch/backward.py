@@ -78,7 +78,7 @@ class Backward:
             self._open()
             assert self._bucket is not None
             stream = cuda.stream_of(param) if param.is_cuda else None
-            is_same = stream == self._stream  # in older releases of torch, `stream != None` is false
+            is_same = stream == self._stream  # torch answers false to `stream != None`
             if self._bucket and not is_same:  # no other stream has waited for them
                 with contextlib.nullcontext() if self._stream is None else cuda.using(self._stream):
                     self._flush(list(self._bucket.values()))
