@@ -11,16 +11,19 @@ import dataclasses
 import json
 from pathlib import Path
 
-from bench import adapter, catalogue, changing, cuda, dense, matrices, memory, report, sparse, sweep
+from bench import adapter, catalogue, changing, cuda, dense, matrices, memory, report, sparse, sweep, training
 from bench.isolation import isolated
 
 AVX2 = {"FUSEDOPT_CPU_FEATURES": "avx2,f16c", "ATEN_CPU_CAPABILITY": "avx2", "XLA_FLAGS": "--xla_cpu_max_isa=AVX2"}
+UNPOOLED = {"MALLOC_MMAP_THRESHOLD_": "65536"}  # or freed arrays would count as memory in use
 
 SECTIONS = {
     "adamw": (dense.adamw, {}),
     "first-step": (dense.first_step, {}),
     "command": (dense.command, {"environment": {"PYTHONDONTWRITEBYTECODE": ""}}),  # an installed copy has bytecode
-    "memory": (memory.memory, {"environment": {"MALLOC_MMAP_THRESHOLD_": "65536"}}),  # or freed arrays would count
+    "memory": (memory.memory, {"environment": UNPOOLED}),
+    "training": (training.training, {"environment": UNPOOLED}),
+    "training-torchao": (training.against_torchao, {"environment": UNPOOLED}),
     "opencl": (dense.opencl, {"environment": {"POCL_AFFINITY": "1"}}),  # or its threads may share a core
     "cuda": (cuda.cuda, {}),
     "rules": (catalogue.one_pass, {}),

@@ -27,7 +27,7 @@ def _resident(key: str) -> float:
     return 1024 * int(kilobytes) / MEGABYTE
 
 
-def _peak_of(work: Callable[[], object]) -> float:
+def peak_of(work: Callable[[], object]) -> float:
     """The megabytes that `work` adds at its most."""
     gc.collect()  # or what the small run left would be freed meanwhile, and hide as much
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
@@ -52,7 +52,7 @@ def _steps(shapes: Shapes, rule: str, on_device: bool = False, **options: Any) -
 
 def _ours(rule: str, options: dict[str, Any]) -> float:
     _steps([(2048, 768), (768,), (300, 5000)], rule, **options)
-    return _peak_of(lambda: _steps(GPT2, rule, **options))
+    return peak_of(lambda: _steps(GPT2, rule, **options))
 
 
 def _peer(name: str) -> float:
@@ -67,14 +67,14 @@ def _peer(name: str) -> float:
             entrant.step()
 
     steps([(2048, 768)])
-    return _peak_of(lambda: steps(GPT2))
+    return peak_of(lambda: steps(GPT2))
 
 
 def _checkpoint() -> float:
     optimizer = _steps(GPT2, "adamw", state_dtype="int8")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "state.safetensors")
-        return _peak_of(lambda: (optimizer.save(path), optimizer.load(path)))
+        return peak_of(lambda: (optimizer.save(path), optimizer.load(path)))
 
 
 def _sparse(rows: int) -> float:
@@ -82,7 +82,7 @@ def _sparse(rows: int) -> float:
     table, work = np.ones((rows, WIDTH), np.float32), batches(rows, skewed=False)
     fo.Optimizer(table[:10], fo.rules.sgd()).step(fo.Rows(work[0][0] % 10, work[0][1]))
     optimizer = fo.Optimizer(table, fo.rules.sgd())
-    return _peak_of(lambda: [optimizer.step(fo.Rows(*batch)) for batch in work])
+    return peak_of(lambda: [optimizer.step(fo.Rows(*batch)) for batch in work])
 
 
 def memory() -> Iterator[Figure]:
