@@ -1,7 +1,7 @@
 """Keeps torch's `optimizer.state` and the runtime's state the same thing.
 
 Users, checkpoints and `ZeroRedundancyOptimizer` all reach into that dict. So it shows the runtime's own memory, and
-when anything else is put in it, a new runtime starts from what is there.
+when anything else is put in it, a new runtime starts from a copy of what is there, or from itself if it is shared.
 """
 
 import dataclasses
@@ -27,6 +27,7 @@ from ..runtime.tensors import UNBORN, Store, Tensor
 from .backend import Unfetched, as_tensor
 from .members import Member
 from .meshes import is_dtensor, whole_of
+from .shared_memory import have_moved_alike, is_shared, store_in, warn_of_copy
 
 # For a format's first buffer. Under the slot's bare name, torch.optim would load the codes and take them for values.
 CODES = ":codes"
@@ -61,9 +62,10 @@ class Mirror:
     def __init__(self, runtime: Runtime, members: Sequence[Member], entries: dict[Any, Any], hidden: int) -> None:
         """The counts of the `hidden` outermost wrappers are not shown: each equals the next."""
         self.entries = entries
-        self._runtime, self._members, self._hidden = runtime, members, hidden
+        self._runtime, self._members, self._hidden = runtime, members, int(hidden)
         self._counted = np.zeros(runtime.counts.by_tensor.shape)  # float64, which goes on counting past 2**24
         self._shown: list[dict[str, Any]] = [{} for _ in members]
+        self._shared_counts: dict[tuple[int, int], torch.Tensor] = {}  # by their place in `_counted`
         self._is_behind = False  # whether the counts that are shown may be old
         self._remember()
 
@@ -75,10 +77,14 @@ class Mirror:
         counts = Counts(*self._counted.shape)
         stores: dict[Tensor, dict[str, Store]] = {}
         intact = earlier._intact() if earlier else {}
+        shared = {}
         for member in self._members:
             tensor, own = member.tensor, self._own(member)
             found = [_count(own.get(name, 0), name, member) for name in self.count_names(member)]
             found = found[:1] * self._hidden + found
+            for depth, name in enumerate(self.count_names(member), self._hidden):
+                if is_shared(own.get(name)):
+                    shared[tensor.index, depth] = own[name]
             counts.by_tensor[tensor.index, : len(found)] = found
             before, kept = intact.get(id(member.param), (None, {}))
             if before and (before.kind, before.merged) == (member.kind, member.merged):
@@ -91,6 +97,7 @@ class Mirror:
         counts.all[-1] = counts.all.max() if steps is None else steps
         self._runtime.replace(stores, counts, self._runtime.seed)
         self.show_counts()
+        self._shared_counts = shared
         self._take_over(self._runtime.paths_of(self._runtime.look_ahead()))
 
     def load(self, paths: Mapping[Tensor, Path]) -> None:
@@ -108,14 +115,27 @@ class Mirror:
 
     def _take_over(self, paths: Mapping[Tensor, Path]) -> bool:
         state, found = self._runtime.state, dict[Tensor, dict[str, Saved]]()
+        shared = []
         for tensor, path in paths.items() if self.entries else ():
             for member in self._members[tensor.index : tensor.index + 1]:
                 for name, slot in state.slots_of(tensor, path).items():
                     read = _saved_at_home if tensor.shard.axes and slot.shape is not None else _saved
-                    if not state.held(tensor, name, slot) and (saved := read(member, name, slot, self._own(member))):
+                    if state.held(tensor, name, slot) or not (saved := read(member, name, slot, self._own(member))):
+                        continue
+                    if store := self._shared_store(member, name, slot):
+                        shared.append((tensor, name, store))
+                    else:
                         found.setdefault(tensor, {})[name] = saved.for_path(self._runtime, path, name)
         self._add(found)
-        return bool(found)
+        state.add(shared)
+        return bool(found or shared)
+
+    def _shared_store(self, member: Member, name: str, slot: Slot) -> Store | None:
+        own, usual = self._own(member), self._runtime.state.format_of(member.tensor, name, slot)
+        store = store_in(own[name], member, name, slot, usual) if is_shared(own.get(name)) else None
+        if not store and any(is_shared(own.get(key)) for key in (name, name + CODES)):
+            warn_of_copy(name)
+        return store
 
     def _add(self, found: Mapping[Tensor, Mapping[str, Saved]]) -> None:
         if found:
@@ -160,12 +180,17 @@ class Mirror:
             new: dict[str, Any] = {}
             if not shown and (stores or self._own(member) or runtime.counts.of(tensor)):
                 for depth, name in enumerate(self.count_names(member), self._hidden):
-                    new[name] = as_tensor(self._counted[tensor.index, depth, ...])
+                    place = tensor.index, depth
+                    new[name] = self._shared_counts.get(place, as_tensor(self._counted[(*place, ...)]))
             for name, store in stores.items():
                 for key, buffer, view in zip(
                     keys_of(name, store.format), store.format.buffers, store.views, strict=True
                 ):
-                    if key not in shown:
+                    if key in shown:
+                        continue
+                    if is_shared(given := self._own(member).get(key)) and given.data_ptr() == view.address:
+                        new[key] = given
+                    else:
                         values = as_tensor(store.backend.array(view))
                         new[key] = member.outward(values, store.slot, buffer)
             if new:
@@ -188,6 +213,8 @@ class Mirror:
         }
 
     def show_counts(self) -> None:
+        for place, count in self._shared_counts.items():  # other processes may have added to it meanwhile
+            count.add_(int(self._runtime.counts.by_tensor[place] - self._counted[place]))
         self._counted[:] = self._runtime.counts.by_tensor
         self._counts_shown = self._counted.tobytes()
 
@@ -208,7 +235,22 @@ class Mirror:
 
     def is_recounted(self) -> bool:
         """Whether a count that was shown has been written in place."""
-        return self._counted.tobytes() != self._counts_shown
+        is_written = self._counted.tobytes() != self._counts_shown
+        return is_written or (bool(self._shared_counts) and not self._keeps_up())
+
+    def _keeps_up(self) -> bool:
+        """Take up the steps of other processes, if the programs that were made for the old counts suit the new."""
+        now = self._counted.copy()
+        for place, count in self._shared_counts.items():
+            now[place] = count.item()
+        now[:, : self._hidden] = now[:, self._hidden, None]
+        if (now == self._counted).all():
+            return True
+        if not (all(member.param.is_cpu for member in self._members) and have_moved_alike(self._counted, now)):
+            return False
+        self._runtime.counts.by_tensor[:] = self._counted[:] = now
+        self._counts_shown = self._counted.tobytes()
+        return True
 
     def is_edited(self) -> bool:
         """Whether `entries` holds anything but what was shown. A write in place to state needs no notice."""

@@ -15,6 +15,7 @@ from .backend import as_array, as_tensor, unsupported
 from .binding import Binding, Groups
 from .homes import cut_up
 from .mirror import slot_of
+from .shared_memory import is_shared
 
 # An optimizer that was pickled whole names the class of its options by the module that it was in then.
 sys.modules["fusedopt.engine.options"] = options
@@ -32,7 +33,9 @@ class Uncast:
     """Carries a parameter's state through torch's `load_state_dict`, which would cast it to the parameter's dtype."""
 
     def __init__(self, state: Any) -> None:
-        self.state = dict(state) if isinstance(state, dict) else state
+        """Tensors that have come from another process are in shared memory, and must not be stepped there."""
+        is_dict = isinstance(state, dict)
+        self.state = {key: own.clone() if is_shared(own) else own for key, own in state.items()} if is_dict else state
 
 
 def is_saved(value: Any) -> bool:
@@ -72,7 +75,7 @@ def _alias(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _alias(item) for key, item in value.items()}
     is_plain = type(value) is torch.Tensor and value.is_cpu and not unsupported(value)
-    is_ours = is_plain and not value.untyped_storage().resizable()
+    is_ours = is_plain and not value.untyped_storage().resizable() and not value.is_shared()
     return as_tensor(as_array(value)) if is_ours else value
 
 
