@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import FunctionType, MappingProxyType
 from typing import Any
 
+from .containers import builtin
 from .errors import Origin, rule_error
 
 
@@ -57,7 +58,7 @@ class Definition:
             raise TypeError(f"{self.name} wraps no inner rule, and takes hyperparameters by name, as in lr=0.1.")
         for name in hyper.keys() - self.defaults.keys():
             raise TypeError(f"{self.name} has no hyperparameter {name!r}. {suggest(name, self.defaults)}")
-        values = self.defaults | hyper
+        values = self.defaults | {name: builtin(value, self.defaults[name]) for name, value in hyper.items()}
         for name in (name for name, value in values.items() if value is inspect.Parameter.empty):
             raise TypeError(f"{self.name} needs a value for {name!r}, which has no default.")
         return Rule(self, MappingProxyType(values), as_rule(inner[0]) if inner else None)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends.protocol import Unusable
+from ..language.containers import builtin
 from ..language.rule import Rule, as_rule, layers_of, suggest, title_of
 from ..language.trace import PerElement
 from ..trees import MAX_DEPTH, name_of
@@ -190,7 +191,7 @@ def _by_group(changes: Mapping[str, Any], groups: Sequence[Group]) -> Changes:
     split: dict[Group, dict[str, Any]] = {}
     for name, value in changes.items():
         for group in having(name, groups):
-            split.setdefault(group, {})[name] = value
+            split.setdefault(group, {})[name] = builtin(value, group.given[name])
     return split
 
 

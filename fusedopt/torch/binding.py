@@ -14,6 +14,7 @@ import torch
 from .. import inspection
 from ..compiler.shard import Shard
 from ..inspection.words import MOST_ITEMS, Verdict, paragraphs, section, some
+from ..language.containers import builtin
 from ..language.rule import Rule, as_rule, layers_of, title_of
 from ..rules import clip_by_global_norm
 from ..runtime.batches import Transfer
@@ -187,7 +188,7 @@ class Binding:
         changes: dict[str, Any] = {}
         for name, default in defaults.items():
             value, before = group.get(name, default), followed.get(name, changes)
-            if value is not before and not _same(value := _plain(value), before):
+            if value is not before and not _same(value := _plain(builtin(value, default)), before):
                 changes[name] = value
         return changes
 

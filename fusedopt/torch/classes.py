@@ -9,8 +9,10 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from .. import rules
+from ..language import Expr, State, rule
 from ..language.rule import Definition
 from .binding import DIFFERENTIABLE, Binding, Groups
+from .mirror import slot_of
 from .optimizer import Optimizer
 
 _OPTIONS = [p for p in inspect.signature(Optimizer).parameters.values() if p.kind == p.KEYWORD_ONLY]
@@ -55,7 +57,17 @@ class _Named(Optimizer):
         self._is_state_out = False
 
 
-class SGD(_Named, torch.optim.SGD, rule=rules.sgd):
+@rule
+def sgd(
+    p: Expr, g: Expr, s: State, *, lr: float = 1e-3, momentum: float = 0.0, dampening: float = 0.0,
+    weight_decay: float = 0.0, nesterov: bool = False, maximize: bool = False,
+) -> Expr:  # fmt: skip
+    """torch asks for a momentum with `nesterov` only in its constructor. A group, or a warm-up, may have none."""
+    same = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay, "maximize": maximize}
+    return rules.sgd.function(p, g, s, nesterov=nesterov and bool(momentum), **same)
+
+
+class SGD(_Named, torch.optim.SGD, rule=sgd):
     _optional_state = ("momentum_buffer",)
 
     @staticmethod
@@ -101,7 +113,10 @@ class Adagrad(_Named, torch.optim.Adagrad, rule=rules.adagrad):
         return True
 
     def share_memory(self) -> None:
-        raise NotImplementedError("the state cannot be shared between processes. Use torch.optim.Adagrad for that.")
+        """As in torch: processes that get this optimizer step the same sums, and each counts its own steps."""
+        for own in self.state.values():
+            for key in (key for key in own if slot_of(key) == "sum"):
+                own[key].share_memory_()
 
 
 class RMSprop(_Named, torch.optim.RMSprop, rule=rules.rmsprop):

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ..runtime.hyper import first_matches
+from ..language.containers import builtin
+from ..runtime.hyper import first_matches, hyperparameters_of
 from ..runtime.keywords import full_names
 from .members import Idle, Member
 
@@ -25,6 +26,13 @@ def read_keys(group: dict[str, Any], hyper: Collection[str], others: Collection[
             if meant or (key == "weight_decay" and group[key]):
                 advice = f"Did you mean {' or '.join(map(repr, meant))}?" if meant else "Wrap it in decoupled_decay."
                 warnings.warn(f"a group's {key!r} is ignored: the rule has no such key. {advice}", stacklevel=3)
+
+
+def read_containers(group: dict[str, Any], rule: Any) -> None:
+    """Put Python's own in place of a configuration library's, which are slow and which `torch.load` would refuse."""
+    for name, usual in hyperparameters_of(group.get("rule", rule)).items():
+        if name in group:
+            group[name] = builtin(group[name], usual)
 
 
 def _is_typo(a: str, b: str) -> bool:

@@ -41,6 +41,7 @@ class Optimizer(torch.optim.Optimizer):
     grad_scale, found_inf = KeptByOriginal(), KeptByOriginal()  # `GradScaler` sets them for one step
 
     _options: dict[str, Any]  # those that were given, and are not the defaults
+    _zero: Callable[[], Any]  # gives the `ZeroRedundancyOptimizer` whose part this is, if any
     _lists_state = True
     _optional_state: tuple[str, ...] = ()  # that a checkpoint of torch's may hold though the next step will not use it
 
@@ -83,7 +84,7 @@ class Optimizer(torch.optim.Optimizer):
     def _prepare(self, steps: int | None = None) -> None:
         self.report = NOTHING_TO_REPORT
         self._original = weakref.ref(self)
-        self._zero: Callable[[], Any] = lambda: None
+        self._zero = lambda: None
         self._aside: TrainingWeights | None = None
         self._steps = steps  # until there is a runtime to count them
         self._lock = new_lock()
@@ -157,6 +158,7 @@ class Optimizer(torch.optim.Optimizer):
         added = set(map(id, group["params"]))
         if not added.isdisjoint(self._listed) and any(id(p) in added for own in groups for p in own["params"]):
             raise ValueError("some parameters appear in more than one parameter group")
+        keys.read_containers(group, self._setup.rule)
         hand_on(self._options, group)
         groups.append(group)
         self._listed |= added
@@ -384,6 +386,8 @@ class Optimizer(torch.optim.Optimizer):
             nonlocal was_out, binding
             was_out = self._is_state_out
             with contextlib.suppress(Exception):  # what would stop a step must not cost a checkpoint
+                for group in self.param_groups:
+                    keys.read_containers(group, self._setup.rule)
                 binding = self._bound()
 
         def complete(_: object, saved: dict[str, Any]) -> None:
@@ -436,7 +440,7 @@ class Optimizer(torch.optim.Optimizer):
         return state
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"_setup": self._setup, "_steps": self._steps_taken(), "_options": self._options}
+        own: dict[str, Any] = {"_setup": self._setup, "_steps": self._steps_taken(), "_options": self._options}
         if self._aside and self._aside.weights:
             own["_aside"] = TrainingWeights(self._aside.weights)
         return super().__getstate__() | own
