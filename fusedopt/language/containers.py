@@ -4,6 +4,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+_FLOAT = {float}
 _LEVELS = 4  # more than patterns of tuples have. What lies deeper is refused later, with its name.
 
 
@@ -12,7 +13,9 @@ def builtin(value: Any, usual: Any, levels: int = _LEVELS) -> Any:
 
     An array is a sequence too where the `usual` value is a tuple of as many numbers, as that of `betas` is.
     """
-    if type(value) is float or not levels or isinstance(value, str | bytes | bytearray):
+    if type(value) is float or (type(value) is tuple and _FLOAT.issuperset(map(type, value))):
+        return value  # what schedulers set before each step
+    if not levels or isinstance(value, str | bytes | bytearray):
         return value
     if isinstance(value, Mapping):
         items = {key: builtin(item, usual, levels - 1) for key, item in value.items()}

@@ -90,7 +90,7 @@ class Runtime:
         self.seed = options.seed
         self.lock = new_lock()
         self.hyper = Hyperparameters(groups, tensors)
-        self._counts = Counts(len(tensors), max(len(group.layers) for group in groups))
+        self._counts = Counts(len(tensors), max((len(group.layers) for group in groups), default=1))
         self.state = State(tensors, groups, options, self._counts)
         self._device = device_for(tensors, self._counts, self.state, options.capturable)
         self.evaluators: set[object] = set()  # see evaluation.py

@@ -40,7 +40,7 @@ class Optimizer(torch.optim.Optimizer):
     report: Report  # of the latest step
     grad_scale, found_inf = KeptByOriginal(), KeptByOriginal()  # `GradScaler` sets them for one step
 
-    _options: dict[str, Any]  # those that were given, and are not the defaults
+    _given_options: dict[str, Any]  # those that were given, and are not the defaults
     _zero: Callable[[], Any]  # gives the `ZeroRedundancyOptimizer` whose part this is, if any
     _lists_state = True
     _optional_state: tuple[str, ...] = ()  # that a checkpoint of torch's may hold though the next step will not use it
@@ -86,7 +86,7 @@ class Optimizer(torch.optim.Optimizer):
         self._original = weakref.ref(self)
         self._zero = lambda: None
         self._aside: TrainingWeights | None = None
-        self._steps = steps  # until there is a runtime to count them
+        self._earlier_steps = steps  # until there is a runtime to count them
         self._lock = new_lock()
         self._binding: Binding | None = None
         self._backward = Backward(self._bound, self._take) if self._setup.in_backward else None
@@ -159,7 +159,7 @@ class Optimizer(torch.optim.Optimizer):
         if not added.isdisjoint(self._listed) and any(id(p) in added for own in groups for p in own["params"]):
             raise ValueError("some parameters appear in more than one parameter group")
         keys.read_containers(group, self._setup.rule)
-        hand_on(self._options, group)
+        hand_on(self._given_options, group)
         groups.append(group)
         self._listed |= added
 
@@ -219,7 +219,7 @@ class Optimizer(torch.optim.Optimizer):
                 if closure is not None:
                     with torch.enable_grad():
                         loss = closure()
-                self.report = self._step(hyper, part)
+                self.report = self._bind_and_step(hyper, part)
                 return loss
             except Exception as error:
                 self._forget_scaler()
@@ -230,7 +230,7 @@ class Optimizer(torch.optim.Optimizer):
                     raise OutOfMemoryError(f"CUDA out of memory. {error}") from None
                 raise
 
-    def _step(self, hyper: Mapping[str, Any], part: Backward | None) -> Report:
+    def _bind_and_step(self, hyper: Mapping[str, Any], part: Backward | None) -> Report:
         binding = self._binding
         if binding and self._is_current(binding):
             binding.follow(self.param_groups)
@@ -298,7 +298,7 @@ class Optimizer(torch.optim.Optimizer):
         return False
 
     def _steps_taken(self) -> int | None:
-        return (self._binding.runtime.counts.steps or None) if self._binding else self._steps
+        return (self._binding.runtime.counts.steps or None) if self._binding else self._earlier_steps
 
     @contextlib.contextmanager
     @on_original
@@ -391,7 +391,7 @@ class Optimizer(torch.optim.Optimizer):
                 binding = self._bound()
 
         def complete(_: object, saved: dict[str, Any]) -> None:
-            saving.complete(saved, self.param_groups, binding)
+            saving.complete(saved, self.param_groups, binding, self._hyper_keys)
             if self._binding:
                 saving.spread(saved, self.param_groups, self._binding)
             if self._aside:
@@ -415,12 +415,15 @@ class Optimizer(torch.optim.Optimizer):
         with self._lock, self.register_load_state_dict_pre_hook(shield):
             super().load_state_dict(state_dict)
 
-    def _load(self, entries: dict[Any, saving.Uncast], groups: list[dict[str, Any]]) -> None:
-        state = defaultdict(dict, {key: self._converted(own.state) for key, own in entries.items()})
+    def _load(self, entries: dict[Any, Any], groups: list[dict[str, Any]]) -> None:
+        given = {key: own if isinstance(own, saving.Uncast) else saving.Uncast(own) for key, own in entries.items()}
+        state = defaultdict(dict, {key: self._converted(own.state) for key, own in given.items()})
         notes = [{key: group.pop(key) for key in saving.NOTES if key in group} for group in groups]
         for group, own in zip(groups, self.param_groups, strict=True):
+            hyper = self._hyper_keys(own)
             for name, value in own.items():
-                if name == "params" or not saving.is_saved(value) or (name not in group and name in self.defaults):
+                is_lacking = name not in group and (name in self.defaults or not saving.is_saved(value))
+                if name == "params" or is_lacking or not saving.is_saved(value, name in hyper):
                     group[name] = value
         try:
             weights = evaluation.take_from(state, groups, notes)
@@ -435,21 +438,32 @@ class Optimizer(torch.optim.Optimizer):
                 self._aside.give_way_to(weights)
             self._aside = TrainingWeights(weights) if weights else None
 
+    def _hyper_keys(self, group: Mapping[str, Any]) -> set[str]:
+        """The other keys of a group are the user's own."""
+        return {*self.defaults, *(hyperparameters_of(group["rule"]) if "rule" in group else ())}
+
     def _converted(self, state: Any) -> Any:
         """One parameter's state from a checkpoint, in the rule's terms."""
         return state
 
     def __getstate__(self) -> dict[str, Any]:
-        own: dict[str, Any] = {"_setup": self._setup, "_steps": self._steps_taken(), "_options": self._options}
+        own: dict[str, Any] = {
+            "_setup": self._setup,
+            "_steps": self._steps_taken(),
+            "_given_options": self._given_options,
+        }
         if self._aside and self._aside.weights:
             own["_aside"] = TrainingWeights(self._aside.weights)
         return super().__getstate__() | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_setup" not in state:  # torch's `load_state_dict` ends here
+        if state.keys() == {"state", "param_groups"}:  # torch's `load_state_dict` ends here
             return self._load(state["state"], state["param_groups"])
-        self._setup, self._options = state["_setup"], {}
-        if "_options" not in state:  # the first release kept it only where torch does
+        if "_setup" not in state:  # as scripts reset the state
+            self.state = state.get("state", self.state)
+            return torch.optim.Optimizer.__setstate__(self, state)
+        self._setup, self._given_options = state["_setup"], {}
+        if "_given_options" not in state:  # the first release kept it only where torch does
             self._setup.fused = bool(state["defaults"].get("fused"))
         self._prepare(state["_steps"])
         torch.optim.Optimizer.__setstate__(self, state)

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -38,22 +38,25 @@ class Uncast:
         self.state = {key: own.clone() if is_shared(own) else own for key, own in state.items()} if is_dict else state
 
 
-def is_saved(value: Any) -> bool:
+def is_saved(value: Any, is_hyper: bool = True) -> bool:
     """Rules, schedules and inputs for each element are not: the optimizer that loads keeps its own."""
     if isinstance(value, tuple | list | dict):
-        return all(map(is_saved, value.values() if isinstance(value, dict) else value))
+        return all(is_saved(item, is_hyper) for item in (value.values() if isinstance(value, dict) else value))
     if hasattr(value, "shape"):
-        return all(size == 1 for size in value.shape)
+        return not is_hyper or all(size == 1 for size in value.shape)
     return not (callable(value) or isinstance(value, Rule | Definition))
 
 
-def complete(saved: dict[str, Any], groups: Groups, binding: Binding | None) -> None:
+def complete(
+    saved: dict[str, Any], groups: Groups, binding: Binding | None, hyper_keys: Callable[[Any], Collection[str]]
+) -> None:
     """Finish what torch's `state_dict` has packed."""
     state = saved["state"] = {key: _alias(own) for key, own in saved["state"].items()}
     keys: dict[int, int] = {}
     for group, packed in zip(groups, saved["param_groups"], strict=True):
         keys |= dict(zip(map(id, group["params"]), packed["params"], strict=True))
-        for name in [name for name, value in packed.items() if not is_saved(value)]:
+        hyper = hyper_keys(group)
+        for name in [name for name, value in packed.items() if not is_saved(value, name in hyper)]:
             del packed[name]
     if binding:
         with contextlib.suppress(Exception):  # a schedule that has run out, or a bad rate, must not cost a checkpoint
@@ -87,7 +90,7 @@ def add_notes(saved: dict[str, Any], groups: Groups, rule: Rule, steps: int | No
 
 def steps_in(notes: Groups) -> int | None:
     """What schedules count by. Without it, that is the largest count of a parameter."""
-    steps = notes[0].get(STEPS, 0)
+    steps = notes[0].get(STEPS, 0) if notes else 0
     if type(steps) is not int or not 0 <= steps < 2**62:
         raise ValueError(f"its {STEPS!r} is {steps!r}, but must be a whole number from 0 up.")
     return steps or None

@@ -60,7 +60,9 @@ def inherits_options(init: Method) -> Method:
         for group in params if isinstance(params, Sequence) else ():
             if isinstance(group, dict) and isinstance(group.get("params"), ParamsWithOptions):
                 kwargs = group["params"].options | kwargs
-        self._options = {name: kwargs[name] for name, usual in defaults.items() if kwargs.get(name, usual) != usual}
+        self._given_options = {
+            name: kwargs[name] for name, usual in defaults.items() if kwargs.get(name, usual) != usual
+        }
         init(self, params, *args, **kwargs)
 
     return cast(Method, call)

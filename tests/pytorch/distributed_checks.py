@@ -464,3 +464,34 @@ def in_backward():
     assert_alike(model.parameters(), network().parameters(), tolerance=0)
     with pytest.raises(ValueError, match="in_backward cannot be used with ZeroRedundancyOptimizer"):
         ZeroRedundancyOptimizer(model.parameters(), optimizer_class=ft.AdamW, in_backward=True)
+
+
+def saved_while_evaluating(folder):
+    """A distributed checkpoint loads only what is there, so the optimizer that loads it calls `eval()` too."""
+
+    def start():
+        model = fully_shard(network(), mesh=mesh())
+        return model, ft.Optimizer(model.parameters(), rule)
+
+    def everything(model, optimizer):
+        optimizer.eval()
+        return {"model": model.state_dict(), "optimizer": get_optimizer_state_dict(model, optimizer)}
+
+    rule, alone = fo.rules.schedule_free_adamw(lr=0.05), network()
+    reference = ft.Optimizer(alone.parameters(), rule)
+    train(alone, reference, 3)
+    train_my_part(*(first := start()), 3)
+    dist.checkpoint.save(everything(*first), checkpoint_id=folder)
+    with reference.evaluating():
+        assert_alike(first[0].parameters(), alone.parameters())
+        unsharded = copy.deepcopy(reference.state_dict())
+    train(alone, reference, 2, 3)
+
+    model, optimizer = start()
+    dist.checkpoint.load(saved := everything(model, optimizer), checkpoint_id=folder)
+    set_optimizer_state_dict(model, optimizer, saved["optimizer"])
+    first[1].load_state_dict(unsharded)
+    for pair in (first, (model, optimizer)):
+        pair[1].train()
+        train_my_part(*pair, 2, 3)
+        assert_alike(pair[0].parameters(), alone.parameters())

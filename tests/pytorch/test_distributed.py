@@ -126,6 +126,10 @@ def test_in_backward_works_under_fsdp2_and_is_refused_under_ddp(ranks):
     ranks.run("in_backward", size=3)
 
 
+def test_a_sharded_checkpoint_made_after_eval_resumes(ranks, tmp_path):
+    ranks.run("saved_while_evaluating", str(tmp_path), size=3)
+
+
 def test_unsupported_sharding_is_refused(ranks):
     ranks.run("refusals")
 

@@ -4,7 +4,6 @@ import copy
 import pickle
 
 import pytest
-import schedulefree
 import torch
 from pytorch.twins import assert_alike, assert_unchanged, make_params, params_of, run, snapshot, through_a_file
 
@@ -47,6 +46,8 @@ def test_evaluating_shows_the_average_and_restores_the_weights(dtype):
 
 
 def test_eval_and_train_may_repeat_and_give_the_weights_of_the_schedulefree_package():
+    import schedulefree  # the other tests also run on the oldest torch, where it is not installed
+
     ours, theirs = averaging("schedule_free"), schedulefree.AdamWScheduleFree(make_params(), lr=0.1)
     theirs.train()
     for first in (0, 3):

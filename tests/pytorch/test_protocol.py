@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+from collections import defaultdict
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from pytorch.twins import (
     params_of,
     run,
     snapshot,
+    through_a_file,
     twins,
 )
 from torch.optim import lr_scheduler as schedulers
@@ -258,3 +260,70 @@ def test_steps_from_two_threads_take_turns():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         ft.AdamW(make_params(), **options)
+
+
+def with_own_counters(make):
+    class WarmUp(make):
+        def __init__(self, params):
+            super().__init__(params)
+            self._step, self._steps, self._options = 0, 10, {"peak": 0.1}
+
+        def step(self, closure=None):
+            self._step += 1
+            self.param_groups[0]["lr"] = self._options["peak"] * self._step / self._steps
+            return super().step(closure)
+
+    return WarmUp(make_params())
+
+
+def reset(make):
+    optimizer = run(make(make_params()), 2)
+    optimizer.__setstate__({"state": defaultdict(dict)})
+    return optimizer
+
+
+def made_again(make):
+    optimizer = run(make(make_params()), 2)
+    optimizer.__init__(params_of(optimizer), lr=0.05)
+    return optimizer
+
+
+def with_groups_replaced(make):
+    optimizer = make(make_params())
+    optimizer.param_groups.clear()
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.add_param_group({"params": make_params([(4,)])})
+    return optimizer
+
+
+@pytest.mark.parametrize("script", [with_own_counters, reset, made_again, with_groups_replaced])
+def test_what_scripts_do_to_an_optimizer_has_torchs_effect(script):
+    assert_alike(*(run(script(make), 3) for make in (ft.AdamW, torch.optim.AdamW)))
+
+
+def test_a_tensor_under_a_groups_own_key_is_saved_and_a_function_is_kept():
+    source, heir = (ft.SGD([{"params": make_params(), "mask": torch.full((3,), n), "f": len}]) for n in (1.0, 2.0))
+    saved = through_a_file(source.state_dict())
+    heir.load_state_dict(saved)
+    assert heir.param_groups[0]["mask"].tolist() == [1, 1, 1] and heir.param_groups[0]["f"] is len
+    del saved["param_groups"][0]["mask"]  # as the first release saved it
+    heir.load_state_dict(saved)
+    assert "mask" in heir.param_groups[0]
+
+
+def test_a_schedule_that_has_run_out_is_not_asked_by_a_load_or_an_evaluation():
+    optimizer = run(ft.Optimizer(make_params(), fo.rules.ema(fo.rules.adam(lr=[0.1, 0.2].__getitem__))), 2)
+    before = snapshot(optimizer)
+    with optimizer.evaluating():
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert_unchanged(optimizer, before)
+
+
+def test_a_rate_that_has_rounded_to_below_zero_steps_and_loads():
+    ours, theirs = twins(lr=0.1)
+    for optimizer in (ours, theirs):
+        run(optimizer, 1).param_groups[0]["lr"] = -3e-20
+        optimizer.load_state_dict(through_a_file(run(optimizer, 1, 1).state_dict()))
+        run(optimizer, 1, 2)
+    assert_alike(ours, theirs)
