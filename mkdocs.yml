@@ -10,6 +10,7 @@ nav:
       - tutorial.md
   - Training:
       - pytorch.md
+      - frameworks.md
       - arrays.md
       - catalogue.md
       - precision.md

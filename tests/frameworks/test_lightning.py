@@ -2,6 +2,7 @@
 
 import lightning
 import pytest
+import schedulefree
 import torch
 from frameworks.common import (
     MAX_NORM,
@@ -18,6 +19,7 @@ from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 
+import fusedopt as fo
 import fusedopt.torch as ft
 
 pytestmark = [
@@ -99,6 +101,35 @@ def test_manual_optimization_with_a_scaler_of_the_users_own(name, fused):
     assert_same_training(ours, theirs)
     assert ours.kept == theirs.kept != set()
     assert ours.scaler.get_scale() == theirs.scaler.get_scale() < scaler().get_scale()
+
+
+class ScheduleFree(Automatic):
+    def on_validation_start(self):
+        self.optimizers().eval()
+
+    def on_train_batch_start(self, *_):
+        self.optimizers().train()
+
+    def validation_step(self, batch):
+        self.loss = loss_of(self.network, batch).item()
+
+    def configure_optimizers(self):
+        return self.make(self.parameters(), lr=0.05)
+
+
+def test_a_schedule_free_rule_is_validated_and_resumed_through_two_hooks(tmp_path):
+    def train(make, epochs, resume=None):
+        (trainer := trainer_of(max_epochs=epochs)).fit(
+            model := ScheduleFree(make), loader(), loader(), ckpt_path=resume
+        )
+        trainer.save_checkpoint(tmp_path / f"{epochs}.ckpt")
+        return model
+
+    ours = ft.as_class(fo.rules.schedule_free_adamw)
+    train(ours, 1)
+    resumed, theirs = train(ours, 2, tmp_path / "1.ckpt"), train(schedulefree.AdamWScheduleFree, 2)
+    assert_same_training(resumed, theirs)
+    assert resumed.loss == pytest.approx(theirs.loss, abs=1e-4)
 
 
 @each_class
