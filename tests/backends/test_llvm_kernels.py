@@ -5,6 +5,7 @@ import functools
 import mmap
 import re
 import subprocess
+import sys
 
 import llvmlite.binding as llvm
 import ml_dtypes
@@ -98,7 +99,11 @@ def guarded(size, at_end):
     inside = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
     pages = np.frombuffer(mmap.mmap(-1, inside + 2 * mmap.PAGESIZE), np.uint8)
     for guard in (0, mmap.PAGESIZE + inside):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + guard), mmap.PAGESIZE, 0) == 0
+        page = ctypes.c_void_p(pages.ctypes.data + guard), ctypes.c_size_t(mmap.PAGESIZE)
+        if sys.platform == "win32":
+            assert ctypes.windll.kernel32.VirtualProtect(*page, 1, ctypes.byref(ctypes.c_ulong()))  # PAGE_NOACCESS
+        else:
+            assert ctypes.CDLL(None).mprotect(*page, 0) == 0
     return pages[mmap.PAGESIZE + (inside - size) * at_end :][:size]
 
 

@@ -56,13 +56,13 @@ def save_in_a_child(path, trouble):
 @pytest.mark.parametrize(
     ("trouble", "killer"),
     [
-        (f"signal.signal(signal.SIGXFSZ, signal.SIG_DFL); {LITTLE_ROOM}", signal.SIGXFSZ),
-        ("os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)", signal.SIGKILL),
+        (f"signal.signal(signal.SIGXFSZ, signal.SIG_DFL); {LITTLE_ROOM}", "SIGXFSZ"),
+        ("os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)", "SIGKILL"),
     ],
     ids=["while writing", "while syncing"],
 )
 def test_a_killed_process_leaves_the_old_file(path, trouble, killer):
-    assert save_in_a_child(path, trouble).returncode == -killer
+    assert save_in_a_child(path, trouble).returncode == -signal.Signals[killer]
     assert steps_in(path) == 1
     assert len(list(path.parent.glob(f".{path.name}.*.partial"))) == 1
     counter(3).save(path)

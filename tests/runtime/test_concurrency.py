@@ -152,6 +152,6 @@ def test_processes_step_one_table_in_shared_memory_each_with_its_own_optimizer(t
     table = np.load(tmp_path / "table.npy", mmap_mode="r")
     commands = [[sys.executable, "-c", WORKER, table.filename, str(own)] for own in range(2)]
     workers = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for command in commands]
-    assert [worker.stdout.readline() for worker in workers] == [b"ready\n"] * 2
+    assert [worker.stdout.readline().rstrip() for worker in workers] == [b"ready"] * 2
     assert together(lambda own: int(workers[own].communicate(timeout=120)[0]), threads=2) == [500, 500]
     assert_same(table, np.tile(floats([-500], [-1000]), (20, 5)))
