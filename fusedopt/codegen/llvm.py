@@ -6,7 +6,7 @@ Names that come from the user never hold a dot, and the names that we add do, so
 import math
 import re
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,18 @@ from ..compiler.kernel import BLOCKS, COLUMN, IDENTITY, REPEAT, ROW, TILE, Kerne
 from ..formats import BLOCK
 from ..language.graph import Node
 from ..language.primitives import PRIMITIVES, spelled
-from .llvm_lanes import double, halve, join_pairs, pack, shuffle, split_pairs, unpack, vector
+from .llvm_lanes import (
+    in_halves,
+    join_pairs,
+    moves,
+    pack,
+    resize,
+    resize_in_halves,
+    shuffle,
+    split_pairs,
+    unpack,
+    vector,
+)
 from .render import Names, comment, template, with_source_lines
 
 KERNEL_TEMPLATES = tuple(f"llvm/{name}.ll.j2" for name in ("kernel", "tile", "columns", "jobs", "search"))
@@ -23,6 +34,7 @@ KERNEL_TEMPLATES = tuple(f"llvm/{name}.ll.j2" for name in ("kernel", "tile", "co
 _COUNTERS = ("tile", "row", "column", "active")  # the templates define these
 _COPIES = 4  # of a block's value, to fill 128 bits: CPUs shuffle those as one
 _SHUFFLED_LANES = 128  # eight registers of AVX-512, whose shuffles take any lanes from two
+_LANES_IN_HALVES = 64  # eight registers of AVX2, whose shuffles are quick only within each half
 _HALVES = (("uint32", "uint16"), ("uint16", "uint8"))
 _MASKED = {"load_run": "load", "store_run": "store", "gather": "gather", "scatter": "scatter"}
 _MASKED |= {"load_packed": "load", "store_packed": "store"}
@@ -73,6 +85,8 @@ class Writer:
         self.declarations: set[str] = set()
         self.repeat = ""
         self.paired = _is_paired(kernel)
+        self.in_halves = kernel.lanes == _LANES_IN_HALVES and _is_in_blocks(kernel)
+        self._blocks = [0, 2, 1, 3] if self.in_halves else list(range(kernel.lanes // BLOCK))  # in a vector of blocks
 
     def render(self) -> str:
         return template(KERNEL_TEMPLATES[0]).render(self.variables())
@@ -139,10 +153,11 @@ class Writer:
         def combine(a: str, b: str) -> str:
             return spelled(PRIMITIVES[op].llvm, terms.dtype).format(a, b, t=kind, n=self._suffix(terms))
 
-        accumulate = [
-            "",
+        accumulate = [""]
+        in_order = self._reordered(terms, range(self.kernel.lanes), accumulate)
+        accumulate += [
             f"{name}.old = load {kind}, ptr {name}",
-            f"{name}.new = {combine(f'{name}.old', self.operands[terms])}",
+            f"{name}.new = {combine(f'{name}.old', in_order)}",
             f"store {kind} {name}.new, ptr {name}",
         ]
         width = self.kernel.lanes
@@ -188,7 +203,7 @@ class Writer:
             yield from self._splat(node)
         elif node.op == "block_max":
             yield from self._block_max(node)
-        elif is_vector(node) and self.kernel.lanes >= _SHUFFLED_LANES and (resized := self._resized(node)):
+        elif is_vector(node) and (resized := self._resized(node)):
             yield from resized
         elif node.op in PRIMITIVES:
             yield from self._primitive(node)
@@ -202,22 +217,44 @@ class Writer:
             bits = _bits(shift.dtype)
             return shift.op == op and self.operands[shift.args[1]] == f"splat (i{bits} {bits // 2})"
 
-        source, lanes = node.args[0] if node.args else node, self.kernel.lanes
+        source = node.args[0] if node.args else node
+        if not self.in_halves and self.kernel.lanes < _SHUFFLED_LANES:
+            return None
         if node.op == "convert" and (source.dtype, node.dtype) in _HALVES:
-            upper = is_by_half(source, "shr")
-            whole = self._typed(source.args[0] if upper else source)
-            return halve(self._name(node, "half"), whole, lanes, _bits(node.dtype), upper)
-        if is_by_half(node, "shl") and source.op == "convert" and (node.dtype, source.args[0].dtype) in _HALVES:
-            return double(self._name(node, "whole"), self._typed(source.args[0]), lanes, _bits(node.dtype))
-        return None
+            source, upper = (source.args[0], True) if is_by_half(source, "shr") else (source, False)
+        elif is_by_half(node, "shl") and source.op == "convert" and (node.dtype, source.args[0].dtype) in _HALVES:
+            source, upper = source.args[0], True
+        elif self.in_halves and node.op == "convert" and {node.dtype, source.dtype} < {"uint8", "uint16", "uint32"}:
+            upper = False
+        else:
+            return None
+        name, lanes, bits = self._name(node, "resized"), self.kernel.lanes, (_bits(source.dtype), _bits(node.dtype))
+        if self.in_halves:
+            return resize_in_halves(name, self.operands[source], lanes, *bits, upper)
+        return resize(name, self._typed(source), range(lanes), *bits, upper)
+
+    def _columns(self, node: Node) -> list[int]:
+        """The column in each lane of a vector. A condition lies as the values that it compares."""
+        if not self.in_halves:
+            return list(range(self.kernel.lanes))
+        while node.dtype == "bool" and node.op in PRIMITIVES:
+            node = next((arg for arg in node.args if arg.op != "splat"), node.args[0])
+        return in_halves(_bits(node.dtype), self.kernel.lanes)
+
+    def _reordered(self, node: Node, columns: Sequence[int], lines: list[str]) -> str:
+        """The node, with those columns in its lanes. Adds what that takes to `lines`."""
+        if not is_vector(node) or list(columns) == self._columns(node):
+            return self.operands[node]
+        name = f"%{self.names.fresh('reordered')}"
+        lines.append(shuffle(name, self._typed(node), moves(self._columns(node), columns)))
+        return name
 
     def _splat(self, node: Node) -> Iterator[str]:
         (narrow,), width = node.args, self._width(node)
         name = self.operands[node] = f"{self.operands[narrow]}.{'lanes' if is_vector(node) else 'blocks'}"
         if self._width(narrow):
-            yield shuffle(
-                name, self._typed(narrow), [lane // BLOCK * _COPIES + lane % _COPIES for lane in range(width)]
-            )
+            blocks = [self._blocks.index(column // BLOCK) for column in self._columns(node)]
+            yield shuffle(name, self._typed(narrow), [block * _COPIES + i % _COPIES for i, block in enumerate(blocks)])
         else:
             kind = self._type(node)
             yield f"{name}.0 = insertelement {kind} poison, {self._typed(narrow)}, i32 0"
@@ -225,19 +262,21 @@ class Writer:
 
     def _block_max(self, node: Node) -> Iterator[str]:
         """Each level pairs the halves of every block, which then share registers, down to `_COPIES` lanes a block."""
-        name, value, size = self._name(node, node.op), self._typed(node.args[0]), BLOCK
-        element = scalar_type(node.dtype)
+        name, value, element = self._name(node, node.op), self._typed(node.args[0]), scalar_type(node.dtype)
+        blocks = [column // BLOCK for column in self._columns(node.args[0])]  # by lane
         for half in (BLOCK >> level for level in range(1, BLOCK.bit_length())):
             kept = max(half, _COPIES)
-            own = [size * block + lane for block in range(self.kernel.lanes // BLOCK) for lane in range(kept)]
+            order = self._blocks if kept == _COPIES else sorted(self._blocks)
+            lanes = [[lane for lane, own in enumerate(blocks) if own == block] for block in order]
+            own, other = ([each[i ^ flip] for each in lanes for i in range(kept)] for flip in (0, half))
             kind, level = f"<{len(own)} x {element}>", name if half == 1 and self._width(node) else f"{name}.{half}"
             sides = f"{name}.own{half}", f"{name}.other{half}"
             yield shuffle(sides[0], value, own)
-            yield shuffle(sides[1], value, [lane ^ half for lane in own])
+            yield shuffle(sides[1], value, other)
             yield f"{level} = " + spelled(PRIMITIVES[node.op].llvm, node.dtype).format(
                 *sides, t=kind, n=f"v{len(own)}{element}"
             )
-            value, size = f"{kind} {level}", kept
+            value, blocks = f"{kind} {level}", [block for block in order for _ in range(kept)]
         if not self._width(node):
             yield f"{name} = extractelement {value}, i32 0"
 
@@ -249,7 +288,7 @@ class Writer:
             return self.repeat
         if node.op == "iota":
             lanes = range(self.kernel.lanes)
-            order = [*lanes[::2], *lanes[1::2]] if self.paired else lanes
+            order = [*lanes[::2], *lanes[1::2]] if self.paired else self._columns(node)
             return vector(scalar_type(node.dtype), (_literal(lane, node.dtype) for lane in order))
         if node.op == "const":
             return _literal(node.attr, node.dtype)
@@ -258,9 +297,11 @@ class Writer:
         return None
 
     def _primitive(self, node: Node) -> Iterator[str]:
-        operand = node.args[-1]
+        operand, lines = node.args[-1], list[str]()
+        operands = [self._reordered(arg, self._columns(node), lines) for arg in node.args]
+        yield from lines
         yield f"{self._name(node, node.op)} = " + spelled(PRIMITIVES[node.op].llvm, operand.dtype).format(
-            *(self.operands[arg] for arg in node.args),
+            *operands,
             t=self._type(operand),
             n=self._suffix(operand),
             result=self._type(node),
@@ -284,11 +325,13 @@ class Writer:
             place = f"ptr {name}.at, i32 1, <{blocks} x i1> {name}.active"
             yield shuffle(f"{name}.active", f"<{lanes} x i1> %active", range(0, lanes, BLOCK))
             if stored:
-                yield shuffle(f"{name}.once", self._typed(value), range(0, blocks * _COPIES, _COPIES))
+                yield shuffle(
+                    f"{name}.once", self._typed(value), [_COPIES * i for i in moves(self._blocks, range(blocks))]
+                )
                 yield f"call void @llvm.masked.store.{suffix}({kind} {name}.once, {place})"
             else:
                 yield f"{name}.once = call {kind} @llvm.masked.load.{suffix}({place}, {kind} zeroinitializer)"
-                yield shuffle(name, f"{kind} {name}.once", [lane // _COPIES for lane in range(blocks * _COPIES)])
+                yield shuffle(name, f"{kind} {name}.once", [block for block in self._blocks for _ in range(_COPIES)])
         elif node.op.endswith("_packed"):
             yield shuffle(f"{name}.active", f"<{lanes} x i1> %active", range(0, lanes, 2))
             if stored:
@@ -301,7 +344,12 @@ class Writer:
             yield from join_pairs(name, self._typed(value), lanes)
             yield self._masked(node, name)
         elif stored:
-            yield self._masked(node, self.operands[value])
+            lines: list[str] = []
+            lines.append(self._masked(node, self._reordered(value, range(lanes), lines)))
+            yield from lines
+        elif self._columns(node) != list(range(lanes)):
+            yield f"{name}.run = {self._masked(node)}"
+            yield shuffle(name, f"{self._type(node)} {name}.run", self._columns(node))
         elif self.paired:
             yield f"{name}.run = {self._masked(node)}"
             yield from split_pairs(name, f"{self._type(value)} {name}.run", lanes)
@@ -379,6 +427,12 @@ def _is_paired(kernel: Kernel) -> bool:
     """
     by_lane = [node for node in kernel.nodes if node.op in (*_MASKED, "reduce", "block_max", "active")]
     return kernel.lanes >= 32 and all(node.op.endswith("_run") and node.dtype == "uint16" for node in by_lane)
+
+
+def _is_in_blocks(kernel: Kernel) -> bool:
+    """Whether it writes whole blocks, and needs no address for each lane."""
+    ops = {node.op for node in kernel.nodes}
+    return "block_max" in ops and ops.isdisjoint(("gather", "scatter"))
 
 
 def _bits(dtype: str) -> int:

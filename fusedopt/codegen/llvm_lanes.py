@@ -12,6 +12,72 @@ def shuffle(name: str, typed: str, order: Sequence[int], other: str = "poison") 
     return f"{name} = shufflevector {typed}, {kind} {other}, <{len(order)} x i32> {vector('i32', order)}"
 
 
+def in_halves(bits: int, lanes: int) -> list[int]:
+    """The column that each lane holds, so that each block of 16 keeps to one half of AVX2's registers.
+
+    No shuffle then has to cross the halves, and a 16-bit lane lies within the 32-bit lane that it came from or its
+    neighbour. Bytes are in memory's order.
+    """
+    if bits >= 32:
+        pair = [16 * half + 4 * register + lane for register in range(4) for half in (0, 1) for lane in range(4)]
+    elif bits == 16:
+        pair = [16 * half + 8 * r + 4 * (lane % 2) + lane // 2 for r in (0, 1) for half in (0, 1) for lane in range(8)]
+    else:
+        pair = list(range(32))
+    return [first + column for first in range(0, lanes, 32) for column in pair]
+
+
+def moves(source: Sequence[int], result: Sequence[int]) -> list[int]:
+    """The shuffle from one order of the columns to another."""
+    return list(map(source.index, result))
+
+
+def resize(name: str, typed: str, order: Sequence[int], bits: int, new: int, upper: bool) -> Iterator[str]:
+    """Lanes of `bits`, in that order, as one half of wider lanes; or one half of each of them.
+
+    As a `trunc` or a `zext`, this would take a shuffle for each register.
+    """
+    lanes = len(order)
+    halves = f"<{2 * lanes} x i{min(bits, new)}>"
+    if new < bits:
+        yield f"{name}.halves = bitcast {typed} to {halves}"
+        yield shuffle(name, f"{halves} {name}.halves", [2 * lane + upper for lane in order])
+    else:
+        spread = [lane if half == upper else lanes + lane for lane in order for half in (0, 1)]
+        yield shuffle(f"{name}.halves", typed, spread, "zeroinitializer")
+        yield f"{name} = bitcast {halves} {name}.halves to <{lanes} x i{new}>"
+
+
+def resize_in_halves(name: str, operand: str, lanes: int, bits: int, new: int, upper: bool) -> Iterator[str]:
+    """As `resize`, from one order of `in_halves` to another.
+
+    Between 16 and 32 bits it is arithmetic, which LLVM does not merge with a neighbouring shuffle into a slower one.
+    """
+    words, typed = f"<{lanes // 2} x i32>", f"<{lanes} x i{bits}> {operand}"
+    order = moves(in_halves(bits, lanes), in_halves(new, lanes))
+    low, high, down, up = (
+        f"{op} {words} {{}}, splat (i32 {n})"
+        for op, n in [("and", 0xFFFF), ("and", -0x10000), ("lshr", 16), ("shl", 16)]
+    )
+    if {bits, new} == {8, 32}:
+        yield from resize_in_halves(f"{name}.short", operand, lanes, bits, 16, False)
+        yield from resize_in_halves(name, f"{name}.short", lanes, 16, new, False)
+    elif bits == 32:
+        yield shuffle(f"{name}.even", typed, order[::2])
+        yield shuffle(f"{name}.odd", typed, order[1::2])
+        yield f"{name}.low = " + (down if upper else low).format(f"{name}.even")
+        yield f"{name}.high = " + (high if upper else up).format(f"{name}.odd")
+        yield f"{name}.pairs = or {words} {name}.low, {name}.high"
+        yield f"{name} = bitcast {words} {name}.pairs to <{lanes} x i16>"
+    elif new == 32:
+        yield f"{name}.pairs = bitcast {typed} to {words}"
+        yield f"{name}.even = " + (up if upper else low).format(f"{name}.pairs")
+        yield f"{name}.odd = " + (high if upper else down).format(f"{name}.pairs")
+        yield shuffle(name, f"{words} {name}.even", [i // 2 + i % 2 * lanes // 2 for i in order], f"{name}.odd")
+    else:
+        yield from resize(name, typed, order, bits, new, upper)
+
+
 def split_pairs(name: str, typed: str, lanes: int) -> Iterator[str]:
     """16-bit values in memory's order, as the even ones and then the odd ones."""
     words = f"<{lanes // 2} x i32>"
@@ -30,20 +96,6 @@ def join_pairs(name: str, typed: str, lanes: int) -> Iterator[str]:
     yield f"{name}.high = shl {words} {name}.odd, splat (i32 16)"
     yield f"{name}.pairs = or {words} {name}.even, {name}.high"
     yield f"{name} = bitcast {words} {name}.pairs to <{lanes} x i16>"
-
-
-def halve(name: str, typed: str, lanes: int, bits: int, upper: bool) -> Iterator[str]:
-    """One half of each lane, which has twice `bits`. As a `trunc`, it would take a shuffle for each register."""
-    halves = f"<{2 * lanes} x i{bits}>"
-    yield f"{name}.halves = bitcast {typed} to {halves}"
-    yield shuffle(name, f"{halves} {name}.halves", range(upper, 2 * lanes, 2))
-
-
-def double(name: str, typed: str, lanes: int, bits: int) -> Iterator[str]:
-    """Each lane as the upper half of one with `bits`."""
-    order = [half for lane in range(lanes) for half in (lanes + lane, lane)]
-    yield shuffle(f"{name}.halves", typed, order, "zeroinitializer")
-    yield f"{name} = bitcast <{2 * lanes} x i{bits // 2}> {name}.halves to <{lanes} x i{bits}>"
 
 
 def unpack(name: str, packed: str, lanes: int) -> Iterator[str]:

@@ -231,9 +231,14 @@ def power(x: Value, y: Value) -> Value:
     return select(x.eq(1) | y.eq(0), 1, result)
 
 
+def power_of_size(x: Value, y: Value) -> Value:
+    """For an `x` that has no sign."""
+    return select(y.eq(0), 1, select(x.eq(1), 1, _positive_power(x, y)))
+
+
 def standard_normal(u: Value) -> Value:
-    """The normal distribution's quantile at `u`, which must lie strictly between 0 and 1."""
-    t = (_log_of_parts(*_reduce_log(smaller(u, 1 - u))) * -2).sqrt()
+    """The normal distribution's quantile at `u`, which must be a normal number between 0 and 1."""
+    t = (_log_of_parts(*_reduce_normal(smaller(u, 1 - u))) * -2).sqrt()
     return copysign(t - _polynomial(t, _QUANTILE_NUMERATOR) / _polynomial(t, _QUANTILE_DENOMINATOR), u - 0.5)
 
 

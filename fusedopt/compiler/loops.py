@@ -51,7 +51,9 @@ class _VectorGraph(Graph):
     def vector(self, node: Node, width: int = LANES) -> Node:
         if node.extent & width == width:
             return node
-        splat = super().add("splat", (node,), node.dtype, width, node.extent & ~BLOCKS | width)
+        # LLVM would carry a vector of conditions into the loop as bytes, and widen them again in each turn.
+        place = COLUMN if node.dtype == "bool" else 0
+        splat = super().add("splat", (node,), node.dtype, width, node.extent & ~BLOCKS | width | place)
         splat.origin = None
         return splat
 

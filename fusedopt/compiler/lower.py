@@ -54,6 +54,8 @@ def spell(node: Node, value_of: Callable[[Node], Value]) -> Value:
     """An op of the language, in primitives."""
     if node.op == "pow" and node.args[1].op == "const" and node.args[1].attr in _POWERS:
         return _POWERS[node.args[1].attr](value_of(node.args[0]))
+    if node.op == "pow" and node.args[0].op == "abs":
+        return elementary.power_of_size(*map(value_of, node.args))
     return _SPELLINGS[node.op](*map(value_of, node.args))
 
 

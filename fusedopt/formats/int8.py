@@ -13,7 +13,6 @@ from ..language.values import Value, larger, select, smaller
 from .base import BLOCK, Blockwise, Buffer, Dither
 
 RESERVED = 3
-WIDTHS = 0b11_10_10_01_00  # log2 of the window that holds 5 or more, 4, 3, 2 and 1 groups
 
 
 class Int8(Blockwise):
@@ -43,13 +42,16 @@ class Int8(Blockwise):
         # The reserved codes take up to a binade from the bottom of a window. Zeros wrap around, and so do not count.
         lowest = smaller(((word.binade - 1) - size).block_max() ^ (2 * word.sign - 1), highest)
         top = highest >> group_shift
-        width = (WIDTHS >> (smaller(top - (lowest >> group_shift), 4) << 1)) & 3
+        width = (3 * smaller(top - (lowest >> group_shift), 4) + 2) >> 2  # 0, 1, 2, 2 and 3: the log2 that holds them
 
-        shift, sign_bit = width + signed + (group_shift - 8), signed << 7
-        origin, within = ((top + 1) << group_shift) + (RESERVED << shift), (1 << shift) - 1
-        fraction = within >> 1 if random is None else (random.to(word.dtype) << word.padding) & within
-        code, last = (origin - rounded + fraction) >> shift, sign_bit ^ 255
-        code = smaller(code, last) if floors else select(code > last, 0, code)
-        code = select(finite, select(size < word.binade, 0, code), smaller((size - word.largest) >> word.padding, 2))
+        scale, byte = width + signed, word.point + 1
+        step = (1 << group_shift - 8) << scale
+        origin, last = ((top + 1) << group_shift) + RESERVED * step, (256 - (signed << 7)) * step - 1
+        fraction = (step - 1) >> 1 if random is None else (random.to(word.dtype) << word.padding) & (step - 1)
+        depth = origin - rounded + fraction
+        depth = smaller(depth, last) if floors else select(depth > last, 0, depth)
+        # Few CPUs shift each short word by its own count, so a product moves the code into the word's upper byte.
+        code = select(size < word.binade, 0, depth * (64 >> scale))
+        code = select(finite, code, smaller((size - word.largest) >> word.padding, 2) << byte)
         header = (top << 3) | (width << 1) | signed
-        return (code | ((bits >> word.point + 1) & sign_bit)).to("uint8"), header.to("uint8")
+        return ((code | (bits & (signed * word.sign))) >> byte).to("uint8"), header.to("uint8")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..language.values import Value, select
+from ..language.values import Value, larger, smaller
 
 
 class Word:
@@ -29,7 +29,8 @@ class Word:
             return size
         if self.padding:
             return (abs(x).bits + 0xFFFF - above) & 0xFFFF0000
-        return select(x.bits.to(self.dtype) > above.to(self.dtype), size + 1, size)
+        least = above.to(self.dtype)
+        return size + smaller(larger(x.bits.to(self.dtype), least) - least, 1)  # few CPUs compare without signs
 
     def value(self, word: Value) -> Value:
         return (word if self.padding else word.to("uint32") << 16).view("float32")

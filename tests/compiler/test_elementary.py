@@ -134,7 +134,7 @@ def test_powers_of_two_are_exact(dtype):
 
 def test_standard_normal_is_the_quantile_to_the_ends_of_the_interval(dtype):
     info = np.finfo(dtype)
-    lower = np.geomspace(float(info.smallest_subnormal), 0.5, 20_000)
+    lower = np.geomspace(float(info.tiny), 0.5, 20_000)
     upper = 1 - np.geomspace(float(info.epsneg), 0.5, 20_000)
     u = np.concatenate([lower, upper, np.linspace(0.001, 0.999, 50_001)], dtype=dtype)
     expected = np.array([NormalDist().inv_cdf(p) for p in u.tolist()])
