@@ -386,6 +386,19 @@ def narrow_state_beside_one_process(state_dtype, tolerance):
     return [{key: tuple(value.shape) for key, value in own.items()} for own in optimizer.state.values()]
 
 
+def narrow_state_under(name):
+    """How far the update of rows that are padded is from that of one process with wide state, as a share of it."""
+    shapes, rule = [(50, 83)], getattr(fo.rules, name)()
+    optimizer, _ = placed(mesh(), [[Shard(0)]], shapes, lambda params: ft.Optimizer(params, rule, state_dtype="int8"))
+    alone = ft.Optimizer(make_params(shapes), rule)
+    for step in range(3):
+        step_spread(optimizer, alone, step)
+        optimizer.step()
+        alone.step()
+    (own,), (exact,), (start,) = params_of(optimizer), params_of(alone), make_params(shapes)
+    return ((whole(own) - exact).norm() / (exact - start).norm()).item()
+
+
 def trouble_on_one_rank():
     """After each kind of trouble, no rank has moved and all can go on."""
 

@@ -82,6 +82,11 @@ def test_narrow_state_resumes_on_another_number_of_ranks_bit_for_bit(ranks, stat
     np.testing.assert_equal(weights([3, 1, 2]), weights([1, 1, 1]))
 
 
+@pytest.mark.parametrize("name", ["lamb", "muon"])
+def test_reductions_and_matrix_rules_take_narrow_shards(ranks, name):
+    assert 1e-3 < ranks.run("narrow_state_under", name, size=2)[0] < 0.05
+
+
 def test_a_skip_or_an_error_on_one_rank_reaches_all(ranks):
     ranks.run("trouble_on_one_rank", size=3)
 
