@@ -87,6 +87,11 @@ def test_a_pattern_that_matches_nothing_gets_a_warning(pattern, advice):
         fo.Optimizer(arrays(0), fo.rules.adam(), state_dtype={pattern: "int8"})
 
 
+def test_a_pattern_that_an_earlier_one_hides_gets_a_warning():
+    with pytest.warns(UserWarning, match="embed.* matches no state.*'\\*' takes \"tok_embed/exp_avg\".*before it"):
+        fo.Optimizer(arrays(0), fo.rules.adam(), state_dtype={"*": "int8", "*embed*/*": "float32"})
+
+
 @pytest.mark.parametrize(
     ("state_dtype", "options", "error", "message"),
     [

@@ -1,7 +1,7 @@
 """Finds the way that a step takes through a rule's plain `if`s, and traces the rule when that way is new."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ..compiler.hoist import Hoisted
@@ -25,7 +25,7 @@ class Path:
     """One way through a rule."""
 
     def __init__(
-        self, layers: list[Layer], functions: list[Callable[..., Any]], situation: Situation, form: Hashable
+        self, layers: list[Layer], functions: Sequence[Callable[..., Any]], situation: Situation, form: Hashable
     ) -> None:
         self._given = given = layers, functions, situation
         self.title, self.trace, self.form = title_of(layers), trace(*given), form

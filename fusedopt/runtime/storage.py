@@ -32,7 +32,7 @@ def format_for(tensor: Tensor, name: str, slot: Slot, patterns: Patterns) -> For
         return companion.format
     if slot.extent in (MODEL, TENSOR):
         return FORMATS[tensor.backend.target.wide]
-    pattern = next((pattern for pattern in patterns if _matches(f"{tensor.name}/{name}", pattern)), None)
+    pattern = _first_match(f"{tensor.name}/{name}", patterns)
     format = FORMATS[(pattern is not None and patterns[pattern]) or tensor.compute]
     if format.name == "float64":
         return format
@@ -45,6 +45,10 @@ def format_for(tensor: Tensor, name: str, slot: Slot, patterns: Patterns) -> For
     # The format must not depend on the number of ranks, so no block may lie across a place where a cut could come.
     has_rows = slot.shape is None and math.prod(shape[tensor.split :]) >= BLOCK
     return format.in_rows(tensor.split) if has_rows else BFLOAT16
+
+
+def _first_match(name: str, patterns: Patterns) -> str | None:
+    return next((pattern for pattern in patterns if _matches(name, pattern)), None)
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -68,11 +72,12 @@ def warn_of_unmatched(patterns: Patterns, paths: Mapping[Tensor, Path]) -> None:
     """It is no error, as a later step or group may bring the state that is meant."""
     slots = {tensor.name: path.trace.slots for tensor, path in paths.items()}
     names = [f"{parameter}/{slot}" for parameter, own in slots.items() for slot in own]
-    for pattern in patterns:
-        if pattern == "*" or any(_matches(name, pattern) for name in names):
-            continue
+    firsts = {name: _first_match(name, patterns) for name in names}
+    for pattern in (pattern for pattern in patterns if pattern != "*" and pattern not in firsts.values()):
         parameter, slash, slot = pattern.rpartition("/")
-        if not names:
+        if taken := next((name for name in names if _matches(name, pattern)), None):
+            advice = f'The first match wins, and {firsts[taken]!r} takes "{taken}". Put this pattern before it.'
+        elif not names:
             advice = "The rule keeps none."
         elif not slash:
             advice = f'A pattern is over PARAMETER/SLOT, as in "{names[0]}".'
