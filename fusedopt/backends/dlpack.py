@@ -137,7 +137,8 @@ def as_numpy(view: View, owner: object, dtype: Any = None) -> np.ndarray:
 
 def export(view: View, ordinal: int, **options: Any) -> Any:
     """A capsule for a CUDA device's memory. NumPy makes it, and so keeps `view.base` alive; it reads no element."""
-    capsule = as_numpy(view, view.base).__dlpack__(**options)
+    given = {name: value for name, value in options.items() if value is not None}  # NumPy 2.0 knows only `stream`
+    capsule = as_numpy(view, view.base).__dlpack__(**given)
     tensor, _ = _open(capsule)
     tensor.device_type, tensor.device_id = 2, ordinal
     tensor.code, tensor.bits, tensor.lanes = _TYPES[view.dtype]

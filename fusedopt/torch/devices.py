@@ -92,7 +92,7 @@ class TorchCudaBackend(CudaBackend):
 
     def _pinned(self, size: int) -> tuple[np.ndarray, int]:
         """From the driver, as torch's allocator would round the size up to a power of two."""
-        memory = np.frombuffer(memoryview(self.queue.device.allocate_pinned(size)), np.uint8)
+        memory = np.frombuffer(memoryview(self.queue.device.allocate_pinned(size, self.queue.done)), np.uint8)
         return memory, memory.ctypes.data
 
     def array(self, view: View) -> torch.Tensor:

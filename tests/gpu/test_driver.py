@@ -14,7 +14,8 @@ from simulator import cupy, libcuda, machine
 
 import fusedopt as fo
 from fusedopt import cache
-from fusedopt.backends.cuda import driver, launches
+from fusedopt.backends.cuda import driver, launches, libraries
+from fusedopt.backends.cuda.queue import Queue
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +43,39 @@ def test_each_step_follows_the_last_whatever_its_stream_and_thread():
     with simulator.Stream(0):
         pair.both(2)
         pair.assert_same()
+
+
+def test_one_handle_for_each_threads_own_stream_does_not_pass_for_one_stream(monkeypatch):
+    monkeypatch.setattr(cupy.Library, "stream", lambda _: libcuda.PER_THREAD)
+    monkeypatch.setattr(cupy.Library, "allocate", libraries.DriverLibrary.allocate)
+    pair = Pair(fo.rules.sgd(lr=1))
+    grads = pair.put(pair.grads(0))
+    pair.step(grads)
+    machine.finish()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(pair.step, grads).result()
+    for _ in range(2):
+        pair.host.step(pair.grads(0))
+    backend = pair.opt._runtime.backend
+    np.testing.assert_equal(backend.fetch(pair.params["a"]), pair.expected["a"])
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_what_is_collected_during_a_capture_waits_for_its_work_and_leaves_the_capture_alone():
+    device = driver.device(0)
+    queue = Queue(device, libraries.DriverLibrary(0))
+    with queue.turn() as turn:
+        pinned, (owner, address) = device.allocate_pinned(8, queue.done), queue.library.allocate(8)
+        device.copy(ctypes.addressof(pinned), address, 8, turn.stream)
+    queue.keep([])
+    stream = simulator.Stream(0)
+    stream.graph = simulator.Graph()
+    try:
+        del pinned
+        machine.finish()
+        del queue, turn, owner
+    finally:
+        stream.graph = None
 
 
 def test_a_device_that_is_not_current_is_stepped_and_the_context_is_put_back():

@@ -11,11 +11,15 @@ from .kernels import Kernel
 from .machine import CAPABILITIES, Fault
 
 NOT_READY = 600
+PER_THREAD = 2  # the handle of each thread's own default stream
 
 
 class Thread(threading.local):
     context = None  # a new thread has none
     source = None  # the IR behind the PTX that is being loaded
+
+    def __init__(self):
+        self.streams = {}
 
 
 thread = Thread()
@@ -54,6 +58,10 @@ class Library:
         return thread.context - 100
 
     def _stream(self, handle):
+        if handle == PER_THREAD:
+            return thread.streams.get(self._device()) or thread.streams.setdefault(
+                self._device(), machine.Stream(self._device())
+            )
         if (stream := machine.streams.get((self._device(), handle))) is None:
             raise Fault("the stream belongs to another context")
         return stream
@@ -122,17 +130,20 @@ class Library:
     def _cuMemAlloc_v2(self, address, size):
         if not 0 < size <= machine.Memory.room:
             return 2 if size else 1
+        machine.refuse_in_a_capture("memory was allocated")
         memory = machine.Memory(size, self._stream(0))
         address.value, self._memory[memory.ptr] = memory.ptr, memory
 
     def _cuMemFree_v2(self, address):
         self._device()
+        machine.refuse_in_a_capture("memory was freed")
         del self._memory[address]
 
     def _cuMemHostAlloc(self, address, size, flags):
         if not 0 < size <= machine.Memory.room or flags > 7:
             return 2 if size else 1
         self._device()
+        machine.refuse_in_a_capture("memory was pinned")
         memory = ctypes.create_string_buffer(b"\xa5" * (size + 256))
         address.value = ctypes.addressof(memory) + -ctypes.addressof(memory) % 256
         self._memory[address.value] = memory
@@ -140,12 +151,9 @@ class Library:
 
     def _cuMemFreeHost(self, address):
         self._device()
+        machine.refuse_in_a_capture("memory was freed")
         machine.expel(address)
         del self._memory[address]
-
-    def _cuCtxSynchronize(self):
-        for stream in [stream for stream in list(machine.streams.values()) if stream.ordinal == self._device()]:
-            stream.synchronize()
 
     def _cuMemsetD8Async(self, address, byte, size, stream):
         if machine.owner_of(address, size) != self._device():
@@ -185,6 +193,7 @@ class Library:
         stream.enqueue(lambda: other.run_to(mark))
 
     def _cuEventQuery(self, event):
+        machine.refuse_in_a_capture("an event was queried")
         stream, mark = self._events[event]
         return NOT_READY * (stream.done < mark)
 

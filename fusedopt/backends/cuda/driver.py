@@ -31,7 +31,6 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuMemFree_v2": (c_uint64,),
     "cuMemHostAlloc": (POINTER(c_void_p), c_size_t, c_uint),
     "cuMemFreeHost": (c_void_p,),
-    "cuCtxSynchronize": (),
     "cuMemsetD8Async": (c_uint64, c_ubyte, c_size_t, c_void_p),
     "cuMemcpyAsync": (c_uint64, c_uint64, c_size_t, c_void_p),
     "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
@@ -56,6 +55,11 @@ CU_STREAM_CAPTURE_MODE_RELAXED = 2
 CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTALLOC_DEVICEMAP = 1, 2
 
 _UPDATE = "Install a newer NVIDIA driver."
+_ADVICE = (
+    ([CUDA_ERROR_UNSUPPORTED_PTX_VERSION], _UPDATE),
+    (range(700, 720), "Earlier work on the device may be the cause."),
+    (range(900, 909), "Capture CUDA graphs on a non-blocking stream, and do no other work on the GPU meanwhile."),
+)
 _FORKED = (
     "CUDA was started before this process was forked, and a forked child cannot use it. "
     'Start processes with multiprocessing\'s "spawn" method, or fork before anything touches the GPU.'
@@ -98,8 +102,7 @@ class Driver:
             return RuntimeError(_FORKED)
         words = c_char_p()
         self.status("cuGetErrorString", status, byref(words))
-        advice = _UPDATE if status == CUDA_ERROR_UNSUPPORTED_PTX_VERSION else "Check that nvidia-smi shows the device."
-        advice = "Earlier work on the device may be the cause." if status >= 700 else advice
+        advice = next((text for codes, text in _ADVICE if status in codes), "Check that nvidia-smi shows the device.")
         return RuntimeError(f"{name} failed with CUDA error {status}: {(words.value or b'unknown').decode()}. {advice}")
 
     def device(self, ordinal: int) -> "Device":
@@ -165,22 +168,22 @@ class Device:
     def allocate(self, size: int, owner: object) -> int:
         """Zeros, in the order of the default stream, that are freed with `owner`. Freeing waits for the device."""
         address: int = self.driver.get(c_uint64, "cuMemAlloc_v2", size)
-        weakref.finalize(owner, self._release, "cuMemFree_v2", address).atexit = False
+        weakref.finalize(owner, self.release, "cuMemFree_v2", address).atexit = False
         self.driver.call("cuMemsetD8Async", address, 0, size, 0)
         return address
 
-    def allocate_pinned(self, size: int) -> "ctypes.Array[c_ubyte]":
-        """Zeros in the host's memory, which kernels reach at the same address. Freeing waits for the device."""
+    def allocate_pinned(self, size: int, used: "Event") -> "ctypes.Array[c_ubyte]":
+        """Zeros in the host's memory, which kernels reach at the same address. Freeing waits for `used`."""
         flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP
         address = self.driver.get(c_void_p, "cuMemHostAlloc", size, flags)
         memory = (c_ubyte * size).from_address(address)
-        weakref.finalize(memory, self._free_pinned, address).atexit = False
+        weakref.finalize(memory, self._free_pinned, address, used).atexit = False
         ctypes.memset(address, 0, size)
         return memory
 
-    def _free_pinned(self, address: int) -> None:
-        self._release("cuCtxSynchronize")
-        self._release("cuMemFreeHost", address)
+    def _free_pinned(self, address: int, used: "Event") -> None:
+        used.wait_in_finalizer()  # not for the whole context: that would end any capture, even in the relaxed mode
+        self.release("cuMemFreeHost", address)
 
     def copy(self, result: int, source: int, size: int, stream: int) -> None:
         """Either address may be the host's. Memory of the host that is not pinned has been read when this returns."""
@@ -210,7 +213,8 @@ class Device:
         self._events[weakref.ref(owner, self._dropped.append)] = handle
         return handle
 
-    def _release(self, name: str, *handles: int) -> None:
+    def release(self, name: str, *handles: int) -> None:
+        """A call for a finalizer, which may run on any thread, during a capture, or in a forked child."""
         if self.driver.process == os.getpid():
             with self.beside_captures():
                 self.driver.status(name, *handles)
@@ -236,7 +240,7 @@ class Event:
     """A place in a stream. It is made and used inside `with device.current():`."""
 
     def __init__(self, device: Device) -> None:
-        self._driver, self._handle = device.driver, device.event_for(self)
+        self._device, self._driver, self._handle = device, device.driver, device.event_for(self)
 
     def record(self, stream: int) -> None:
         self._driver.call("cuEventRecord", self._handle, stream)
@@ -248,8 +252,12 @@ class Event:
     def wait(self) -> None:
         self._driver.call("cuEventSynchronize", self._handle)
 
+    def wait_in_finalizer(self) -> None:
+        self._device.release("cuEventSynchronize", self._handle)
+
     def has_passed(self) -> bool:
-        return self._driver.status("cuEventQuery", self._handle) != CUDA_ERROR_NOT_READY
+        with self._device.beside_captures():
+            return self._driver.status("cuEventQuery", self._handle) != CUDA_ERROR_NOT_READY
 
 
 _loaded: Driver | None = None

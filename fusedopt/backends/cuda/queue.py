@@ -10,7 +10,7 @@ from .libraries import Library
 class Queue:
     def __init__(self, device: Device, library: Library) -> None:
         self.device, self.library = device, library
-        self.last: int | None = None  # the stream of the latest work, which `done` marks the end of
+        self.has_work = False  # whether `done` marks the end of any yet
         self._kept: collections.deque[tuple[Event, Any]] = collections.deque()
         with device.current():
             self.done = Event(device)
@@ -34,8 +34,7 @@ class Queue:
 
     def __del__(self) -> None:
         if self._kept:
-            with self.device.current():
-                self._kept[-1][0].wait()
+            self._kept[-1][0].wait_in_finalizer()
 
 
 class Turn:
@@ -52,7 +51,8 @@ class Turn:
             self.stream = queue.library.stream()
             self.is_captured = queue.device.is_capturing(self.stream)
             # A capture can depend on nothing outside it: whoever starts one waits first.
-            if not self.is_captured and queue.last not in (None, self.stream):
+            # The same handle need not be the same stream: one number stands for each thread's own.
+            if queue.has_work and not self.is_captured:
                 queue.done.hold_up(self.stream)
         except BaseException:
             self._current.__exit__()
@@ -63,7 +63,7 @@ class Turn:
         try:
             if not (self.is_captured or self._has_waited):
                 self._queue.done.record(self.stream)
-                self._queue.last = self.stream
+                self._queue.has_work = True
         finally:
             self._current.__exit__()
 
