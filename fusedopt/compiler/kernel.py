@@ -59,6 +59,7 @@ class Target:
     converts_half: bool = False  # whether `convert` goes between float16 and float32
     turns: int = 16  # vectors for each work-item of a team, in one tile
     block_lanes: int = 0  # if set, neighbouring work-items share a block, and each takes this many of its elements
+    narrow_runs: int = 0  # a loop over at most this many arrays, none wider than 16 bits, takes twice the lanes
 
 
 @dataclass(frozen=True)

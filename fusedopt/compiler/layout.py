@@ -14,7 +14,7 @@ import numpy as np
 
 from ..formats import BLOCK
 from ..language.extents import Shape, domain
-from .body import Body, Operand
+from .body import POSITION, Body, Operand
 from .kernel import Target
 
 AHEAD = 8  # how many sparse rows ahead to prefetch
@@ -67,6 +67,13 @@ def _lanes(body: Body, target: Target, long_runs: bool) -> int:
     if target.interleaves and long_runs and body.work in INTERLEAVED_WORK:
         return max(2 * INTERLEAVED * lanes, 2 * BLOCK) if body.blocks else INTERLEAVED * lanes
     return (target.block_lanes or BLOCK) if body.blocks else lanes
+
+
+def _has_narrow_runs(body: Body, columns: _Dimension, target: Target) -> bool:
+    """Whether it takes twice the lanes to fill an access, and the registers allow that."""
+    runs = [(o, step) for o, step in zip(body.operands, columns.strides, strict=True) if step and o != POSITION]
+    is_narrow = all(step == 1 and np.dtype(operand.dtype).itemsize <= 2 for operand, step in runs)
+    return is_narrow and 0 < len(runs) <= target.narrow_runs and not body.blocks
 
 
 def lay_out(body: Body, shape: Shape, strides: Mapping[Operand, Shape], target: Target, whole: bool = False) -> Layout:
@@ -131,6 +138,8 @@ def _tile(body: Body, dimensions: list[_Dimension], target: Target, whole: bool,
     )
     is_long = len(dimensions) == 1 or (columns.size >= INTERLEAVED_COLUMNS and (whole_blocks or not body.blocks))
     lanes = _lanes(body, target, is_long and set(columns.strides) <= {0, 1})
+    if _has_narrow_runs(body, columns, target):
+        lanes *= 2
     sums = [body.operands.index(operand) for operand in body.sums]
     team = min(target.team, 32) if len(dimensions) > 1 and columns.size <= 64 * lanes else target.team
     elements = CPU_TILE if target.team == 1 else team * lanes * target.turns

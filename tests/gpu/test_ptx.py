@@ -55,7 +55,8 @@ def access_sizes(code, op):
         ("float64", None, "nearest"),
         *(("float32", name, "nearest") for name in FORMATS),
         *(("bfloat16", "int8", name) for name in ROUNDINGS),
-        ("bfloat16", "bfloat16", "stochastic"),
+        *(("bfloat16", "bfloat16", name) for name in ROUNDINGS),
+        ("float16", "bfloat16", "stochastic"),
         ("float16", "int4", "residual"),
     ],
 )
@@ -73,12 +74,18 @@ def test_every_architecture_takes_shuffles_and_float16(assemble, architecture):
     assemble(code, architecture)
 
 
-@pytest.mark.parametrize(("dtype", "size"), [("float32", 16), ("float64", 16), ("bfloat16", 8)])
-def test_each_array_moves_in_wide_accesses(dtype, size):
-    """A thread takes four values, or two of float64."""
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+def test_each_array_moves_in_wide_accesses(dtype):
     code = ptx(*sources(ADAMW, dtype, state_dtype=dtype), 90)
-    assert access_sizes(code, "ld").count(size) >= 4
-    assert access_sizes(code, "st").count(size) >= 3
+    assert access_sizes(code, "ld").count(16) >= 4
+    assert access_sizes(code, "st").count(16) >= 3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_ptx_leaves_the_assembler_no_freedom_to_round_otherwise(dtype):
+    """The simulator runs the IR, and so would not see it. Without `.rn`, a product and a sum may be fused."""
+    code = ptx(*sources(ADAMW, dtype), 90)
+    assert set(re.findall(r"\b(?:add|sub|mul|div|sqrt|rcp)((?:\.[a-z]+)*)\.f(?:32|64)", code)) == {".rn"}
 
 
 @pytest.mark.parametrize("rule", [fo.rules.adafactor, fo.rules.lamb, fo.rules.clip_by_global_norm(ADAMW)], ids=str)
