@@ -24,6 +24,10 @@ class StreamBackend(Backend):
         """Kernels launched in the block do nothing if that 64-bit word is not zero by the time that they run."""
 
     @abstractmethod
+    def overwrite(self, view: View, source: View) -> None:
+        """Copy between two dense views of its own memory that are laid out alike."""
+
+    @abstractmethod
     def snapshot(self, view: View) -> View:
         """A copy on the device of a small, flat view."""
 

@@ -25,7 +25,7 @@ from .held import DeviceStep, HeldNumbers, Number, Row, starts_from_them
 from .hyper import Settings
 from .interrupts import uninterrupted
 from .program import Action, Program
-from .replays import refusal, refuse_changing_branches, refuse_decompositions
+from .replays import refusal, refuse_changing_branches, refuse_decompositions, stores_alike
 from .state import State
 from .step import Counts
 from .tables import Table
@@ -59,7 +59,7 @@ class Device:
         self._fault: str | None = None
         self._is_replayed = False  # whether a graph may move the device's counts at any time
         self._seen = np.zeros_like(counts.all)  # what those were when the host last knew
-        self._record: View | None = None  # a replay's fault, as a verdict, and then the counts
+        self._record: View | None = None  # a replay's fault and `_retired`, in a verdict's room, and then the counts
         if self._has_counts and not self.is_capturing():
             self._allocate_record()
 
@@ -70,6 +70,42 @@ class Device:
     def _recorded_counts(self) -> View:
         assert self._record
         return self._record.part(8 * len(TAKEN), "int64", self._seen.shape, (1,))
+
+    def _retired(self) -> View:
+        """The word that, unless it is zero, makes each replay skip its step."""
+        assert self._record
+        return self._record.part(8, "int64", (1,), (1,))
+
+    @property
+    def has_graphs(self) -> bool:
+        return self._is_replayed
+
+    def take_graphs(self, earlier: "Device") -> bool:
+        """Move the state and counts into the memory that the graphs of `earlier` step, if they fit. Says whether.
+
+        Both must have the same parameters and rules, and no program may have been made for this one's state.
+        """
+        pairs = stores_alike(self._tensors, earlier._tensors)
+        moved = {new: old for new, old in (pairs or {}).items() if new.views is not old.views}
+        if pairs is None or (moved and self.is_capturing()):
+            return False
+        (backend,) = self._backends
+        for new, old in moved.items():
+            for view, source in zip(old.views, new.views, strict=True):
+                backend.overwrite(view, source)
+            new.views = old.views
+        self._state.replace({tensor: tensor.slots for tensor in self._tensors})
+        self._record, self._faults, self._is_replayed = earlier._record, earlier._faults, True
+        self._send_counts()
+        return True
+
+    def retire_graphs(self) -> None:
+        """Their memory stays, as they may yet be replayed, but they step nothing."""
+        self._backends[0].poke(self._retired(), np.ones(1, np.int64))
+
+    def _send_counts(self) -> None:
+        self._backends[0].poke(self._recorded_counts(), self._counts.all)
+        self._seen = self._counts.all.copy()
 
     def is_capturing(self) -> bool:
         return any(backend.is_capturing() for backend in self._backends)
@@ -179,6 +215,8 @@ class Device:
                 _add_veto(control, SKIP, Number(control.backend, table.view(table.totals[NONFINITE])), {})
             if step.skip:
                 _add_veto(control, SKIP, step.skip, {})
+            if step.is_captured:
+                _add_veto(control, SKIP, Number(control.backend, self._retired()), {})
             for tensor in map(self._tensors.__getitem__, unchecked):
                 first = self._faults.of_indices(tensor.name, tensor.shape[0])
                 bad = Number(tensor.backend, arrays.sparse[tensor.index].bad)  # type: ignore[arg-type]
@@ -213,8 +251,7 @@ class Device:
         assert program.commit
         counts, moves = self._recorded_counts(), program.commit.moves
         if not np.array_equal(self._seen, self._counts.all):
-            control.backend.poke(counts, self._counts.all)
-            self._seen = self._counts.all.copy()
+            self._send_counts()
         moves.words[-1] = ends
         offset = control.data("q", moves.all.tobytes())
         control.add(COMMIT, commit_kernel(), {"counts": counts.position}, len(moves.all), moves=offset)

@@ -11,7 +11,7 @@ from .hyper import Values
 from .paths import Path
 from .program import Program
 from .state import State
-from .tensors import Tensor
+from .tensors import UNBORN, Store, Tensor
 
 _PERIODIC = {"mod", "floordiv", "floor", "sin", "cos"}
 _AHEAD = (*range(1, 1024), *(round(1.1**power) for power in range(73, 290)))  # up to 10**12 steps
@@ -29,6 +29,20 @@ def refuse_missing_state(paths: Mapping[Tensor, Path], state: State) -> None:
                     f'"{tensor.name}" has no state {name!r} yet, and each replay would start it again. '
                     "Take a step before the capture."
                 )
+
+
+def stores_alike(tensors: Sequence[Tensor], earlier: Sequence[Tensor]) -> dict[Store, Store] | None:
+    """For each store, the earlier one of its name. None unless a graph that steps those would be right for these."""
+    pairs = {}
+    for tensor, other in zip(tensors, earlier, strict=True):
+        if tensor.slots.keys() != other.slots.keys():
+            return None
+        pairs |= {store: other.slots[name] for name, store in tensor.slots.items()}
+    return pairs if all(_layout(new) == _layout(old) for new, old in pairs.items()) else None
+
+
+def _layout(store: Store) -> object:
+    return store.backend, store.format, store.born == UNBORN, [view.layout for view in store.views]
 
 
 def refuse_decompositions(program: Program) -> None:

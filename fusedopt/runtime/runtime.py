@@ -124,6 +124,20 @@ class Runtime:
     def is_capturing(self) -> bool:
         return bool(self._device and self._device.is_capturing())
 
+    @property
+    def has_graphs(self) -> bool:
+        """Whether a step has been captured."""
+        return bool(self._device and self._device.has_graphs)
+
+    def hand_graphs_to(self, heir: "Runtime | None") -> bool:
+        """Let them step its state from now on, which has the same parameters and rules, or else nothing. Says which."""
+        assert self._device
+        if heir and heir._device and heir._device.take_graphs(self._device):
+            heir._forget()
+            return True
+        self._device.retire_graphs()
+        return False
+
     def step(
         self, grads: list[Any], grad_scale: Any = 1.0, overrides: Mapping[str, Any] | None = None, skip: Any = None
     ) -> Report:

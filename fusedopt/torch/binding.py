@@ -132,9 +132,9 @@ class Binding:
         if self.peers:
             choose_homes(self.members, [title_of(layers_of(own)) for own in rules], earlier.members if earlier else ())
         self.transfer = Homes(self.members).prepare
-        self._defaults = list(map(hyperparameters_of, rules))
+        self.defaults = list(map(hyperparameters_of, rules))
         self._followed: list[dict[str, Any]] = [{} for _ in rules]  # the values that the runtime has
-        self._followed = list(map(self._changes, self._groups, self._defaults, self._followed))
+        self._followed = list(map(self._changes, self._groups, self.defaults, self._followed))
         if setup.max_grad_norm is not None:
             rules = [clip_by_global_norm(rule, max_norm=setup.max_grad_norm) for rule in rules]
         groups = [
@@ -173,7 +173,7 @@ class Binding:
     def follow(self, groups: Groups) -> None:
         """Take up the hyperparameters, which schedulers replace or write in place, and torch's number of threads."""
         self._groups, self.devices.cpu.threads = groups, torch.get_num_threads()
-        changes = list(map(self._changes, groups, self._defaults, self._followed))
+        changes = list(map(self._changes, groups, self.defaults, self._followed))
         if any(changes):
             self.runtime.hyper.set_by_group(
                 {g: own for g, own in zip(self.runtime.groups, changes, strict=True) if own}
@@ -218,7 +218,7 @@ class Binding:
             raise Outdated
         if hyper:
             hyper = _plain(
-                for_one_step(hyper, {name for own in self._defaults for name in own}, [*self.members, *self.idle])
+                for_one_step(hyper, {name for own in self.defaults for name in own}, [*self.members, *self.idle])
             )
         if self.unusual and not self._convert_unusual(grads):
             return SKIPPED

@@ -16,7 +16,7 @@ from ..runtime.keywords import with_values
 from ..runtime.options import Options
 from ..runtime.report import NOTHING_TO_REPORT, Report
 from ..runtime.storage import dtype_names
-from . import evaluation, keys, saving
+from . import evaluation, graphs, keys, saving
 from .backward import Backward, refuse_options
 from .binding import SKIPPED, Binding, Groups, Outdated, Setup
 from .devices import OutOfMemoryError
@@ -274,7 +274,10 @@ class Optimizer(torch.optim.Optimizer):
             return binding
         if binding and not self._is_state_out:
             binding.mirror.show()
-        return self._use(self._bind(self.param_groups, vars(self)["state"], self._steps_taken()))
+        binding = self._bind(self.param_groups, vars(self)["state"], self._steps_taken())
+        if not self._use(binding, self.param_groups):
+            graphs.warn_of_retired()
+        return binding
 
     def _bind(self, groups: Groups, state: dict[Any, Any], steps: int | None) -> Binding:
         if self._binding:
@@ -283,16 +286,18 @@ class Optimizer(torch.optim.Optimizer):
         binding.mirror.adopt(self._binding.mirror if self._binding else None, steps)
         return binding
 
-    def _use(self, binding: Binding) -> Binding:
+    def _use(self, binding: Binding, groups: Groups) -> bool:
+        """Returns False if CUDA graphs that hold a step cannot go on."""
         # A distributed checkpoint loads into the state that is there, so that must exist before any step.
         starts = self._starts_state() or any(member.is_distributed for member in binding.members)
         if starts:
             step, trained = binding.runtime.look_ahead(), [m.tensor for m in binding.members if m.param.requires_grad]
             binding.runtime.start_state(step, binding.runtime.paths_of(step, trained))
         with uninterrupted():
+            goes_on = graphs.hand_over(self._binding, self.param_groups, binding, groups)
             binding.mirror.show(unused=starts)
             self._binding = binding
-        return binding
+        return goes_on
 
     def _starts_state(self) -> bool:
         return False
@@ -432,11 +437,13 @@ class Optimizer(torch.optim.Optimizer):
         except (TypeError, ValueError) as error:
             raise ValueError(f"cannot load this state_dict: {error} The optimizer is as it was.") from None
         with uninterrupted():
-            self._use(binding)
+            goes_on = self._use(binding, groups)
             vars(self)["state"], self.param_groups, self._is_state_out = state, groups, False
             if self._aside:
                 self._aside.give_way_to(weights)
             self._aside = TrainingWeights(weights) if weights else None
+        if not goes_on:
+            graphs.warn_of_retired()
 
     def _hyper_keys(self, group: Mapping[str, Any]) -> set[str]:
         """The other keys of a group are the user's own."""

@@ -125,6 +125,69 @@ class TestGraphs:
             param.data.copy_(other.data)
         assert_alike(run(second, 2, 3), eager, 0)
 
+    @pytest.mark.parametrize("options", [{}, {"state_dtype": "int8"}, {"offload": True}], ids=str)
+    def test_replays_go_on_from_a_checkpoint_that_is_loaded_after_the_capture(self, gpu, options):
+        def make(lr):
+            lr = torch.tensor(lr, device="cuda")
+            return ft.AdamW(on("cuda:0", [(70, 64), (5,)]), lr=lr, capturable=True, **options), lr
+
+        (ours, lr), eager = make(0.5), run(make(0.125)[0], 4)
+        replay = gpu.captured(run(ours, 1).step)
+        replay()
+        for step in (4, 5):
+            ours.load_state_dict(through_a_file(eager.state_dict()))
+            assert ours.param_groups[0]["lr"] is lr
+            for param, other in zip(params_of(ours), params_of(eager), strict=True):
+                param.data.copy_(other.data)
+            refill_grads(ours, step)
+            replay()
+            assert counts(ours) == [step + 1] * 2
+            assert_alike(ours, run(eager, 1, step), 0)
+        assert_alike(run(ours, 1, 6), run(eager, 1, 6), 0)
+
+    def test_replays_go_on_from_state_that_was_replaced(self, gpu):
+        ours, theirs = ft.AdamW(on("cuda:0"), lr=0.1, capturable=True), torch.optim.AdamW(make_params(), lr=0.1)
+        replay = gpu.captured(run(ours, 1).step)
+        for optimizer in (ours, run(theirs, 1)):
+            own = optimizer.state[params_of(optimizer)[0]]
+            own["exp_avg"] = torch.ones_like(own["exp_avg"])
+            own["step"].fill_(7)
+        refill_grads(ours, 1)
+        ours.step()
+        refill_grads(ours, 2)
+        replay()
+        assert_alike(ours, run(theirs, 2, 1))
+        assert counts(ours) == counts(theirs)
+
+    @pytest.mark.parametrize("change", ["no state", "another decay", "two rates", "another group"])
+    def test_replays_that_no_longer_fit_step_nothing_and_there_is_a_warning(self, gpu, change):
+        def make(capturable):
+            groups = [{"params": [param]} for param in on("cuda:0")]
+            return run(ft.AdamW(groups, lr=torch.tensor(0.125, device="cuda"), capturable=capturable), 1)
+
+        def alter(optimizer):
+            saved = through_a_file(optimizer.state_dict())
+            if change == "no state":
+                saved["state"] = {}
+            elif change != "another group":
+                saved["param_groups"][1]["lr" if change == "two rates" else "weight_decay"] = 0.5
+            optimizer.load_state_dict(saved)
+            if change == "another group":
+                optimizer.add_param_group({"params": on("cuda:0", [(2,)])})
+            return run(optimizer, 1, 1)
+
+        ours, eager = make(True), alter(make(False))
+        grads, replay = [param.grad for param in params_of(ours)], gpu.captured(ours.step)
+        with pytest.warns(RuntimeWarning, match="Capture them again"):
+            alter(ours)
+        replay()
+        assert_alike(ours, eager, 1e-6)
+        del grads
+        replay = gpu.captured(ours.step)
+        refill_grads(ours, 2)
+        replay()
+        assert_alike(ours, run(eager, 1, 2), 1e-6)
+
     def test_a_replay_skips_what_is_not_finite(self, gpu):
         ours = run(ft.AdamW(on("cuda:0"), lr=0.1, capturable=True, skip_nonfinite=True), 1)
         replay = gpu.captured(ours.step)

@@ -154,6 +154,11 @@ class CudaBackend(StreamBackend):
         keys = self.allocate([8 * max(capacity, FEWEST_KEYS)])[0]
         self.launch(sorting(self._device, indices, rows, capacity, keys, index))
 
+    def overwrite(self, view: View, source: View) -> None:
+        if view.nbytes:
+            with self.queue.turn() as turn:
+                self._device.copy(view.address, source.address, view.nbytes, turn.stream)
+
     def snapshot(self, view: View) -> View:
         with self.queue.turn() as turn:
             room = self._spare.pop() if self._spare and view.nbytes <= _SPARE_BYTES else self.allocate([view.nbytes])[0]
