@@ -25,7 +25,7 @@ from .reference import Reference
 from .shares import Share, shares_of
 from .words import Verdict, paragraphs, section, table
 
-BACKENDS = ("numpy", "llvm", "opencl")
+BACKENDS = ("numpy", "llvm", "opencl", "cuda")
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 
 # No elements, one, a vector with a tail, and more than a tile. The last is stored transposed.
@@ -102,7 +102,7 @@ def check_showing(
     shapes, misses, faults = _shapes_for(rule), dict[tuple[str, str], Miss](), dict[str, list[str]]()
     branches = Branches(layers_of(rule), shapes[-1])
     jumps = [] if branches.faults else branches.late_counts(CASES[0].steps)[:MOST_LATE_PATHS]
-    absent = {(b, d): why for b in chosen for d in dtypes if (why := _absence(b, d))}
+    absent = {(b, d): why for b in chosen for d in dtypes if (why := _absence(b, d, branches))}
     runs = [(b, d, case) for b in chosen for d in dtypes if (b, d) not in absent for case in CASES]
     if not runs:
         raise RuntimeError(f"there is nothing to check on: {next(iter(absent.values()))}.")
@@ -183,22 +183,51 @@ def _several(name: str, values: Any) -> Sequence[Any]:
     return values
 
 
-def _absence(backend: str, dtype: str) -> str | None:
-    if backend != "opencl":
+def _absence(backend: str, dtype: str, branches: Branches) -> str | None:
+    if backend not in _LACKS:
         return None
+    if lack := _LACKS[backend](dtype, branches):
+        return lack
+    try:
+        param, grad = _placed({name: np.ones(1, np.float32) for name in "pg"}, backend).values()
+        _runtime([param], _SIMPLEST, backend).step([grad])
+    except RuntimeError as error:
+        return f"it cannot build even `p - g` here. {' '.join(str(error).split()).removesuffix('.')}"
+    return None
+
+
+def _opencl_lacks(dtype: str, branches: Branches) -> str | None:
     from ..backends.opencl import devices
 
     if not devices.all_devices():
         return "no OpenCL device was found"
     lacks_dtype = dtype == "float64" != devices.target_of(devices.default_queue().device).wide
-    if lacks_dtype:
-        return "the device has no float64"
+    return "the device has no float64" if lacks_dtype else None
+
+
+def _cuda_lacks(dtype: str, branches: Branches) -> str | None:
+    from ..backends.cuda import driver, libraries
+
     try:
-        param, grad = to_device([np.ones(1, np.float32)] * 2)
-        _runtime([param], _SIMPLEST, backend).step([grad])
-    except RuntimeError as error:
-        return f"it cannot build even `p - g` here. {' '.join(str(error).split()).removesuffix('.')}"
+        driver.driver()
+    except RuntimeError:
+        return "no NVIDIA driver and GPU were found"
+    has_calls = any(trace.shaped for _, trace in branches.paths)
+    if has_calls and isinstance(libraries.imported_library(0), libraries.DriverLibrary):
+        return "a rule over matrices needs torch's or CuPy's routines. Import one of them first"
     return None
+
+
+_LACKS = {"opencl": _opencl_lacks, "cuda": _cuda_lacks}
+
+
+def _placed(tree: dict[str, np.ndarray], backend: str) -> Any:
+    if backend != "cuda":
+        return to_device(tree) if backend == "opencl" else tree
+    from ..backends.cuda import CudaBackend, libraries
+
+    upload = CudaBackend(libraries.imported_library(0)).upload
+    return {name: upload(values) for name, values in tree.items()}
 
 
 def _shapes_for(rule: Rule) -> list[Shape]:
@@ -245,13 +274,15 @@ def _run(
         for shape in shapes:
             values = np.where(random.random(shape) < zeros, 0.0, scale * random.normal(size=shape))
             tree[f"shape {shape}"] = values.astype(dtype, order="F" if shape == SHAPES[-1] else "C")
-        return to_device(tree) if backend == "opencl" else tree
+        return _placed(tree, backend)
 
     runtime = _runtime(drawn(case.weights), rule, backend)
     for step, counts in [*((step + 1, None) for step in range(case.steps)), *((own[0] + 1, own) for own in jumps)]:
         _jump(runtime, counts)
         grads = drawn(case.gradients, case.zeros)
         shares = shares_of(runtime, list(grads.values()))
+        if backend == "cuda" and any(share.trace.shaped for share in shares):
+            runtime.backend.routines.bfloat16 = False  # such products would hide any smaller error
         exact = Reference(shares, exact=True)
         expected = list(_expected(exact, Reference(shares, exact=False)))
         if not all(np.isfinite(own.after).all() for own in expected):

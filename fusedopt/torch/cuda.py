@@ -6,6 +6,10 @@ from collections.abc import Iterator
 import torch
 
 
+def is_available() -> bool:
+    return torch.cuda.is_available() and not torch.version.hip
+
+
 def current_stream(ordinal: int) -> int:
     """The driver's handle of the stream that this thread's work on a device goes to."""
     return torch.cuda.current_stream(ordinal).cuda_stream

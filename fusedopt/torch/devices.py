@@ -31,6 +31,10 @@ class TorchLibrary(Library):
         self._blocks: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._streams: set[int] = set()  # that torch knows all of the blocks to be used on
 
+    @staticmethod
+    def has_cuda() -> bool:
+        return cuda.is_available()
+
     def stream(self) -> int:
         stream = cuda.current_stream(self.ordinal)
         if stream not in self._streams:

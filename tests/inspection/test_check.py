@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import simulator
 
 import fusedopt as fo
 from fusedopt.backends.opencl import devices
@@ -16,9 +17,10 @@ def plain(p, g, s, *, lr=0.1):
 
 
 def test_runs_on_every_back_end():
+    simulator.install()
     report = fo.check(plain, dtypes=[np.float32])
     rows = [line.split() for line in report.splitlines() if " float32 " in line]
-    assert [(row[0], row[4]) for row in rows] == [("numpy", "ok"), ("llvm", "ok"), ("opencl", "ok")]
+    assert [(row[0], row[4]) for row in rows] == [("numpy", "ok"), ("llvm", "ok"), ("opencl", "ok"), ("cuda", "ok")]
     assert report.ok and 2**-26 < report.worst < 2**-22
 
 

@@ -20,3 +20,13 @@ def test_state_comes_from_torchs_allocator_and_the_step_joins_its_stream(simulat
         assert ours.state["w"]["exp_avg"].device == weight.device
         torch.testing.assert_close(ours.state["w"]["exp_avg"].cpu(), theirs.state[twin]["exp_avg"])
         torch.testing.assert_close(weight.cpu(), twin.detach())
+
+
+def test_check_takes_torchs_memory_and_routines(gpu):
+    @fo.rule
+    def narrow(p, g, s):
+        if p.shape != (7, 33):
+            raise ValueError("one shape is enough")
+        return p - fo.matmul(g, g.T @ fo.sign(g), precision="bfloat16")
+
+    assert fo.check(narrow, backends="cuda", dtypes="float32").ok

@@ -101,6 +101,13 @@ class CudaBackend(StreamBackend):
     def array(self, view: View) -> Any:
         return self.library.array(view)
 
+    def upload(self, values: np.ndarray) -> Any:
+        """A copy of a dense array, in the same memory order."""
+        strides = tuple(stride // values.itemsize for stride in values.strides)
+        view = self.allocate([values.nbytes])[0].part(0, values.dtype.name, values.shape, strides)
+        self.write(view, values)
+        return self.array(view)
+
     def fetch(self, array: Any) -> np.ndarray:
         return self._download(self.view(array))
 

@@ -4,6 +4,7 @@ import importlib
 import operator
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .. import dlpack
@@ -21,6 +22,11 @@ class Library(ABC):
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
+
+    @staticmethod
+    def has_cuda() -> bool:
+        """Whether this build of it can reach a device."""
+        return True
 
     @abstractmethod
     def stream(self) -> int:
@@ -51,9 +57,18 @@ class Library(ABC):
 
 
 def library_for(array: object, ordinal: int) -> Library:
-    known = next((LIBRARIES[name] for name in dlpack.libraries_of(array) if name in LIBRARIES), None)
-    kind: type[Library] = getattr(importlib.import_module(known[0]), known[1]) if known else DriverLibrary
-    return kind(ordinal)
+    return next(_kinds(dlpack.libraries_of(array)), DriverLibrary)(ordinal)
+
+
+def imported_library(ordinal: int) -> Library:
+    """For arrays of our own: one that the program uses already, as only those have matrix routines."""
+    kinds = _kinds(name for name in LIBRARIES if name in sys.modules)
+    return next((kind for kind in kinds if kind.has_cuda()), DriverLibrary)(ordinal)
+
+
+def _kinds(packages: Iterable[str]) -> Iterator[type[Library]]:
+    for module, name in (LIBRARIES[package] for package in packages if package in LIBRARIES):
+        yield getattr(importlib.import_module(module), name)
 
 
 class CupyLibrary(Library):
