@@ -215,7 +215,7 @@ class Device:
                 _add_veto(control, SKIP, Number(control.backend, table.view(table.totals[NONFINITE])), {})
             if step.skip:
                 _add_veto(control, SKIP, step.skip, {})
-            if step.is_captured:
+            if self._has_counts:  # outside a graph too, so that a capture finds all of its kernels loaded
                 _add_veto(control, SKIP, Number(control.backend, self._retired()), {})
             for tensor in map(self._tensors.__getitem__, unchecked):
                 first = self._faults.of_indices(tensor.name, tensor.shape[0])

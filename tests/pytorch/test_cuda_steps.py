@@ -188,6 +188,12 @@ class TestGraphs:
         replay()
         assert_alike(ours, run(eager, 1, 2), 1e-6)
 
+    def test_a_capture_loads_no_kernel(self, simulated):
+        ours = run(ft.AdamW(on("cuda:0"), lr=0.1, capturable=True), 1)
+        before = fo.cache_info()
+        simulated.captured(ours.step)
+        assert fo.cache_info() == before
+
     def test_a_replay_skips_what_is_not_finite(self, gpu):
         ours = run(ft.AdamW(on("cuda:0"), lr=0.1, capturable=True, skip_nonfinite=True), 1)
         replay = gpu.captured(ours.step)
