@@ -33,7 +33,7 @@ def refuse_missing_state(paths: Mapping[Tensor, Path], state: State) -> None:
 
 def stores_alike(tensors: Sequence[Tensor], earlier: Sequence[Tensor]) -> dict[Store, Store] | None:
     """For each store, the earlier one of its name. None unless a graph that steps those would be right for these."""
-    pairs = {}
+    pairs: dict[Store, Store] = {}
     for tensor, other in zip(tensors, earlier, strict=True):
         if tensor.slots.keys() != other.slots.keys():
             return None
