@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..formats import COMPANIONS, Format, coded_format, plain_dtypes
+from ..formats import COMPANIONS, LINEAR, Format, coded_format, plain_dtypes
 from ..language.errors import RuleError
 from ..language.extents import ELEMENT, MODEL, Shape, along
 from ..language.trace import Slot
@@ -165,11 +165,9 @@ def _saved(tensor: Tensor, name: str, described: Mapping[str, Any], own: Mapping
     given = tuple(_field(about, "shape", list | tuple, who)) if "shape" in about else None
     if given is not None and (extent != ELEMENT or name in COMPANIONS or any(type(n) is not int for n in given)):
         raise Misfit(f"{who} has a damaged 'shape'.")
-    slot = Slot(extent, _field(about, "narrowable", bool, who), given)
-    shape, coded = (
-        slot.shape_for(tensor.shape),
-        coded_format(name, own) if extent == ELEMENT and name not in COMPANIONS else None,
-    )
+    coded = coded_format(name, own) if extent == ELEMENT and name not in COMPANIONS else None
+    slot = Slot(extent, _field(about, "narrowable", bool, who), given, linear=coded in LINEAR.values())
+    shape = slot.shape_for(tensor.shape)
     arrays = tuple(own.get(key) for key in _keys(name, coded))
     if coded:
         for array, buffer in zip(arrays, coded.buffers, strict=True):

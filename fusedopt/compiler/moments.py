@@ -25,8 +25,16 @@ def second_moments(stores: Mapping[str, Node], result: Node | None) -> frozenset
     for node in nodes:
         signs[node] = _sign(node, [signs[arg] for arg in node.args])
     divisors = [node.args[_DIVIDES[node.op]] for node in nodes if node.op in _DIVIDES]
-    factors = _slots_in(results, stores) - _slots_in(divisors, stores)
-    return frozenset(slot for slot, node in stores.items() if signs[node] != _FLIPS and slot not in factors)
+    harmless = _slots_in(results, stores) - _slots_in(divisors, stores)
+    return frozenset(slot for slot, node in stores.items() if signs[node] != _FLIPS and slot not in harmless)
+
+
+def factors(stores: Mapping[str, Node], result: Node | None) -> set[str]:
+    """The slots that a matrix product takes before any second moment has scaled their elements."""
+    nodes = live([*stores.values(), *([] if result is None else [result])])
+    operands = [operand for node in nodes if node.op == "matmul" for operand in node.args[:2]]
+    scales = {slot for slot in second_moments(stores, result) if stores[slot].extent == ELEMENT} if operands else set()
+    return {slot for own in (_slots_in([operand], stores) for operand in operands) if not own & scales for slot in own}
 
 
 def _slots_in(roots: Iterable[Node], stores: Mapping[str, Node]) -> set[str]:

@@ -6,17 +6,20 @@ from .base import BLOCK, Buffer, Format, padded
 from .floats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Float, Narrow
 from .int4 import Int4
 from .int8 import Int8
+from .linear import LinearInt8
 from .roundings import Kahan, Master, Residual, Rounding, Stochastic
 
 # What a parameter or a gradient may be, what `state_dtype` may be, and what `rounding` may be.
 FLOATS: dict[str, Float] = {format.name: format for format in (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)}
 FORMATS: dict[str, Format] = {format.name: format for format in (FLOAT64, FLOAT32, BFLOAT16, Int8(), Int4())}
 ROUNDINGS: dict[str, Rounding] = {each.name: each for each in (Rounding(), Stochastic(), Kahan(), Master(), Residual())}
+# What stands in for one of those formats in state that goes into a matrix product.
+LINEAR: dict[str, Format] = {format.name: format for format in (LinearInt8(),)}
 
 # Each rounding that keeps a slot of state, by that slot's name.
 COMPANIONS: dict[str, Rounding] = {each.companion.slot: each for each in ROUNDINGS.values() if each.companion}
 # Each format that a checkpoint may hold and that is not plain numbers.
-CODED: tuple[Format, ...] = tuple(format for format in FORMATS.values() if format.blockwise)
+CODED: tuple[Format, ...] = tuple(format for format in (*FORMATS.values(), *LINEAR.values()) if format.blockwise)
 
 
 def plain_dtypes(slot: str) -> tuple[str, ...]:
@@ -36,6 +39,7 @@ __all__ = [
     "COMPANIONS",
     "FLOATS",
     "FORMATS",
+    "LINEAR",
     "ROUNDINGS",
     "Buffer",
     "Float",

@@ -37,6 +37,7 @@ class Slot:
     extent: int
     narrowable: bool
     shape: Shape | None = None  # from `s.init(shape=...)`. The extent is then `ELEMENT`, of this shape
+    linear: bool = False  # whether only its absolute error matters, as it goes into a matrix product
 
     @property
     def is_like_parameter(self) -> bool:

@@ -5,14 +5,14 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ..compiler.hoist import Hoisted
-from ..compiler.moments import second_moments
+from ..compiler.moments import factors, second_moments
 from ..compiler.pipeline import Pipeline
 from ..compiler.plan import Stage
 from ..language.capture import snapshot
 from ..language.graph import Node
 from ..language.recorder import Reads
 from ..language.rule import Layer, title_of
-from ..language.trace import Situation
+from ..language.trace import Situation, Trace
 from ..language.tracer import is_range_check, nearby_paths, trace
 from .hyper import Values
 from .step import Step
@@ -40,9 +40,16 @@ class Path:
     @functools.cached_property
     def wide(self) -> frozenset[str]:
         """The slots that hold a copy of the weights, on this step or on another."""
-        return frozenset(
-            n for path in nearby_paths(*self._given) for n, slot in path.slots.items() if not slot.narrowable
-        )
+        return frozenset(name for path in self._nearby for name, slot in path.slots.items() if not slot.narrowable)
+
+    @functools.cached_property
+    def linear(self) -> frozenset[str]:
+        """The slots that go into a matrix product, on this step or on another."""
+        return frozenset(name for path in self._nearby for name in factors(path.stores, path.result))
+
+    @functools.cached_property
+    def _nearby(self) -> list[Trace]:
+        return list(nearby_paths(*self._given))
 
     def is_second_moment(self, slot: str) -> bool | None:
         """None if the path does not tell."""

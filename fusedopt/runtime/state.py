@@ -47,8 +47,10 @@ class State:
 
     def to_make(self, path: Path, name: str, slot: Slot) -> Slot:
         """The slot as it is allocated, once and for all paths."""
-        is_wide = slot.narrowable and self._options.narrows and name in path.wide
-        return replace(slot, narrowable=False) if is_wide else slot
+        if not self._options.narrows:
+            return slot
+        is_narrowable = slot.narrowable and name not in path.wide
+        return replace(slot, narrowable=is_narrowable, linear=slot.linear or name in path.linear)
 
     def slots_of(self, tensor: Tensor, path: Path) -> dict[str, Slot]:
         """All that the tensor's step on that path needs."""

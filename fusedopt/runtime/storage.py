@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..formats import BLOCK, COMPANIONS, FORMATS, Format
+from ..formats import BLOCK, COMPANIONS, FORMATS, LINEAR, Format
 from ..formats.floats import BFLOAT16
 from ..language.extents import ELEMENT, MODEL, TENSOR
 from ..language.rule import suggest
@@ -40,6 +40,7 @@ def format_for(tensor: Tensor, name: str, slot: Slot, patterns: Patterns) -> For
     narrowable = slot.narrowable if slot.shape is None else pattern != "*"
     if slot.extent != ELEMENT or not narrowable or math.prod(shape) < format.smallest:
         return FORMATS[tensor.compute]
+    format = LINEAR.get(format.name, format) if slot.linear else format
     if not (format.blockwise and tensor.split):
         return format
     # The format must not depend on the number of ranks, so no block may lie across a place where a cut could come.

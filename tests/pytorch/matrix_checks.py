@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from pytorch.distributed_checks import assert_alike, mesh, train, train_my_part
-from pytorch.twins import noise
+from pytorch.distributed_checks import assert_alike, mesh, placed, step_spread, train, train_my_part
+from pytorch.twins import noise, params_of
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -178,3 +178,17 @@ def zero(name):
     train_my_part(model, optimizer, 4)
     train(alone, make([alone[0].weight, alone[2].weight]), 4)
     assert_alike(model.parameters(), alone.parameters(), 1e-9)
+
+
+def int8_momentum():
+    def make(params):
+        return ft.Optimizer(params, fo.rules.muon(ns_steps=1, precision=None), state_dtype="int8")
+
+    optimizer, alone = placed(mesh(), [[Shard(0)]], [(65, 64)], make)
+    for step in range(3):
+        step_spread(optimizer, alone, step)
+        optimizer.step()
+        alone.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert_alike(params_of(optimizer), params_of(alone), tolerance=1e-6)
+    return sorted(optimizer.state_dict()["state"][0])

@@ -49,3 +49,7 @@ def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(ranks, name
 @pytest.mark.parametrize("axes", [(None, 0), (0, 1), (0, 0)], ids=str)
 def test_a_mesh_of_two_dimensions_matches_one_process(ranks, axes):
     ranks.run("two_dimensions", axes)
+
+
+def test_int8_momentum_matches_one_process(ranks):
+    assert "momentum_buffer:multiples" in ranks.run("int8_momentum", size=3)[0]

@@ -46,6 +46,14 @@ def test_wide_narrow_and_master_state_survives_a_file(options, key, dtype):
     assert_unchanged(run(second, 3, 3), snapshot(run(first, 3, 3)))
 
 
+def test_muons_int8_momentum_survives_a_file():
+    first = run(ft.Muon(make_params([(64, 80)]), ns_steps=1, state_dtype="int8"), 2)
+    second = ft.Muon(copy.deepcopy(params_of(first)), ns_steps=1, state_dtype="int8")
+    second.load_state_dict(through_a_file(first.state_dict()))
+    assert "momentum_buffer:multiples" in second.state_dict()["state"][0]
+    assert_unchanged(run(second, 2, 2), snapshot(run(first, 2, 2)))
+
+
 def test_int8_state_reaches_torch_only_through_a_wider_optimizer():
     narrow = run(ft.AdamW(make_params([(64, 80)]), state_dtype="int8"), 3)
     wide, theirs = twins(shapes=[(64, 80)])
