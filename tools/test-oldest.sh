@@ -1,4 +1,4 @@
-#!/bin/sh
+#!/bin/bash
 # Runs the quick tests of the back ends and of the PyTorch adapter on the oldest version of each dependency that
 # pyproject.toml admits. They are installed in .venv-oldest or $OLDEST, and with --install nothing else is done.
 # It needs micromamba, because conda-forge's torch is a fifth the size of PyPI's. The oldest torch's FSDP2 does not run on a
@@ -28,7 +28,6 @@ fi
 POCL_WORK_GROUP_SPECIALIZATION=1 FUSEDOPT_CACHE_DIR="$prefix/kernels" "$prefix/bin/python" -m pytest -q -p no:cacheprovider \
     tests/backends/test_llvm_kernels.py tests/backends/test_llvm_matcher.py tests/backends/test_opencl_errors.py \
     tests/backends/test_opencl_queues.py tests/backends/test_opencl_transfer.py \
-    tests/pytorch/test_classes.py tests/pytorch/test_cuda.py tests/pytorch/test_in_backward.py \
-    tests/pytorch/test_keywords.py tests/pytorch/test_matcher.py tests/pytorch/test_protocol.py \
-    tests/pytorch/test_state.py tests/pytorch/test_tensors.py \
-    -k 'not (qemu or sse2 or avx2 or gibibytes or example or under_trainer)' "$@"
+    tests/pytorch/test_{classes,configuration,cuda,cuda_steps,evaluation,in_backward,keywords,matcher,protocol}.py \
+    tests/pytorch/test_{released,shared_memory,state,tensors,wrappers}.py \
+    -k 'not (qemu or sse2 or avx2 or gibibytes or example or under_trainer or schedulefree)' "$@"

@@ -1,7 +1,7 @@
 """int8 for state that goes into a matrix product. Checkpoints hold these bytes, so they never change.
 
-A product mixes neighbours, so a small value's own digits count for nothing, and equal steps have a fifth of the noise of
-tiny floats. A code is a sign bit and a number of units. A block's unit is a bfloat16, as its exponent and its fraction.
+A product mixes neighbours, so a small value's own digits count for nothing, and equal steps have a fifth of the noise
+of tiny floats. A code is a sign bit and a number of units. A block's unit is a bfloat16, kept in two bytes.
 """
 
 from ..language.values import Value, larger, select, smaller

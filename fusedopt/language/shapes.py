@@ -58,8 +58,8 @@ def broadcast(*shapes: Shape) -> Shape | None:
 def results_of(decomposition: str, shape: Shape) -> list[Shape]:
     *batch, m, n = shape
     k = min(m, n)
-    own = {"qr": [(m, k), (k, n)], "eigh": [(m,), (m, m)], "svd": [(m, k), (k,), (k, n)]}[decomposition]
-    return [(*batch, *lengths) for lengths in own]
+    own: dict[str, list[Shape]] = {"qr": [(m, k), (k, n)], "eigh": [(m,), (m, m)], "svd": [(m, k), (k,), (k, n)]}
+    return [(*batch, *lengths) for lengths in own[decomposition]]
 
 
 def is_integer(value: object) -> bool:

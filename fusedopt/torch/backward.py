@@ -178,9 +178,10 @@ class Backward:
 
     def _refuse_ddp(self, module: torch.nn.Module, _: object) -> None:
         """DDP leaves no mark on a parameter, and reduces its gradient only after our hook has run."""
-        if _reduces_later(type(module)) and any(param in self._watched for param in module.parameters()):
+        kind: Any = type(module)
+        if _reduces_later(kind) and any(param in self._watched for param in module.parameters()):
             raise RuntimeError(
-                f"in_backward cannot be used with {type(module).__name__}: each rank would apply its own gradients "
+                f"in_backward cannot be used with {kind.__name__}: each rank would apply its own gradients "
                 "before they are averaged. Shard the model with fully_shard, or leave in_backward out. "
                 "Nothing was updated."
             )

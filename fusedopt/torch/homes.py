@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ..backends.protocol import ITEMSIZE, View
+from ..compiler.layout import dense_strides
 from ..language.extents import Shape, varies
 from ..runtime.batches import Part
 from ..runtime.program import Action
@@ -192,7 +193,8 @@ class _Route:
     def _copy(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
         """Each pair is a target and its source."""
         if pairs:
-            self._actions.append(functools.partial(torch._foreach_copy_, *map(list, zip(*pairs, strict=True))))
+            targets, sources = zip(*pairs, strict=True)
+            self._actions.append(functools.partial(torch._foreach_copy_, targets, sources))
 
     def _new(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """When a room grows, the tensors that earlier routes have in it move along."""
@@ -203,7 +205,7 @@ class _Route:
             room = self._rooms.setdefault(device, tensor.new_empty(0).untyped_storage())
             if room.nbytes() < end:
                 room.resize_(end)
-            return tensor.set_(room, start // dtype.itemsize, shape)
+            return tensor.set_(room, start // dtype.itemsize, shape, dense_strides(shape))
 
 
 def _piece(block: torch.Tensor, split: Split) -> torch.Tensor:

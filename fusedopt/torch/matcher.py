@@ -83,7 +83,7 @@ class GuardMatcher(Matcher):
 def _positions(tensors: list[torch.Tensor], sizes: np.ndarray) -> np.ndarray:
     """A storage can be shrunk or freed under a tensor that keeps its shape."""
 
-    def column(values: Iterable[int]) -> np.ndarray:
+    def column(values: Iterable[Any]) -> np.ndarray:
         return np.fromiter(values, np.int64, len(tensors))
 
     room = column(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, tensors)))
@@ -92,7 +92,8 @@ def _positions(tensors: list[torch.Tensor], sizes: np.ndarray) -> np.ndarray:
 
 
 def _guard(tensor: torch.Tensor) -> Callable[[Any], bool]:
-    return torch._C._dynamo.guards.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    guards: Any = torch._C._dynamo.guards  # its type stub is wrong
+    return guards.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 @functools.cache
