@@ -190,11 +190,11 @@ class Tasks:
             self._stored[node, extent], self.makers[target.buffer] = target, Move(source, target, extent)
         return self._stored[node, extent]
 
-    def _operand(self, node: Node, first: bool) -> Ref:
+    def _operand(self, node: Node) -> Ref:
         """A tall matrix that a call takes transposed is stored so. Then it is batched with wide ones of that shape."""
         shape = self.shape(node)
         swapped = (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2)
-        if first and (node.op, node.attr) == ("transpose", swapped) and shape[-2] < shape[-1]:
+        if (node.op, node.attr) == ("transpose", swapped) and shape[-2] < shape[-1]:
             self._whole(node.args[0], transposed=True)
         ref = self._whole(node)
         maker = self.makers[ref.buffer]
@@ -204,7 +204,7 @@ class Tasks:
 
     def _call(self, result: Node, routine: Routine) -> Call | None:
         node = routine.node
-        inputs = [self._operand(operand, not i and node.op == "matmul") for i, operand in enumerate(routine.operands)]
+        inputs = list(map(self._operand, routine.operands))
         if node.op == "argsort" and self._placement.wide == "float32" and inputs[0].shape[-1] > 2**24:
             raise rule_error("a device without float64 sorts at most 2**24 values. Sort by rows.", node.origin)
         if node.op in DECOMPOSITIONS:

@@ -187,16 +187,21 @@ def galore(
     is_matrix = p.ndim > 1 and p.size > 0
     if is_matrix:
         rows, columns = p.shape[0], prod(p.shape[1:])
-        g, side, is_wide = g.reshape(rows, columns), min(rows, columns), rows < columns
+        g, side, is_tall = g.reshape(rows, columns), min(rows, columns), rows >= columns
         r = min(int(rank), side)
         s.init(basis=eye(side)[:, :r], shape=(side, r))
-        s.init(exp_avg=0.0, exp_avg_sq=0.0, shape=(r, columns) if is_wide else (rows, r))
+        s.init(exp_avg=0.0, exp_avg_sq=0.0, shape=(rows, r) if is_tall else (r, columns))
         if (s.t == 1) | (s.t % update_proj_gap == 0):
-            s.basis = _or_else(svd(g if is_wide else g.mT).U[:, :r], s.basis)
-        g = s.basis.mT @ g if is_wide else g @ s.basis
+            s.basis = _or_else(svd(_turned(g, is_tall)).U[:, :r], s.basis)
+        g = _turned(s.basis.mT @ _turned(g, is_tall), is_tall)
     m = s.exp_avg = lerp(s.exp_avg, g, 1 - b1)
     v = s.exp_avg_sq = b2 * s.exp_avg_sq + times_square(1 - b2, g)
     update = m / (sqrt(v) + eps)
     if is_matrix:
-        update = scale * (s.basis @ update if is_wide else update @ s.basis.mT).reshape(p.shape)
+        update = scale * _turned(s.basis @ _turned(update, is_tall), is_tall).reshape(p.shape)
     return (1 - lr * weight_decay) * (p - lr * sqrt(1 - b2**s.t) / (1 - b1**s.t) * update)
+
+
+def _turned(x: Expr, is_tall: bool) -> Expr:
+    """Working on a tall matrix's transpose makes the same calls as for a wide one, so both are one batch."""
+    return x.mT if is_tall else x

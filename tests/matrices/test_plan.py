@@ -62,6 +62,12 @@ def test_tensors_of_one_shape_or_its_transpose_are_one_call(products):
     assert [call["batch"] for call in products] == [4, 2] * 6
 
 
+@pytest.mark.parametrize("rule", [fo.rules.muon(ns_steps=2), fo.rules.normuon(ns_steps=2), fo.rules.galore(rank=2)])
+def test_built_in_rules_batch_a_tall_matrix_with_a_wide_one(rule, products):
+    Run(HOST, randoms([(4, 9), (9, 4)]), rule).step(randoms([(4, 9), (9, 4)], 1))
+    assert {call["batch"] for call in products} == {2}
+
+
 def test_groups_share_a_call_while_its_factors_are_equal(products):
     rule = fo.rule(lambda p, g, s, *, lr=1.0, c=2.0: lr * (c * g + g @ g / c) @ g)
     params, grads = [np.zeros((3, 3)) for _ in range(3)], randoms([(3, 3)] * 3)
