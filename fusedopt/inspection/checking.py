@@ -106,9 +106,13 @@ def check_showing(
     runs = [(b, d, case) for b in chosen for d in dtypes if (b, d) not in absent for case in CASES]
     if not runs:
         raise RuntimeError(f"there is nothing to check on: {next(iter(absent.values()))}.")
+    nudges: tuple[int, ...] = ()  # they triple the work, so they are left out until a miss may need an excuse
     for backend, dtype, case in progress(runs):
+        run = functools.partial(_run, rule, backend, dtype, case, shapes, faults, jumps if case is CASES[0] else [])
         with np.errstate(all="ignore"):
-            found = list(_run(rule, backend, dtype, case, shapes, faults, jumps if case is CASES[0] else []))
+            found = list(run(nudges))
+            if not nudges and any(miss.error > miss.allowed for miss in found):
+                found = list(run(nudges := (NUDGE, -NUDGE)))
         found += [misses.get((backend, dtype), Miss(0.0, _allowed(dtype, dtype), ""))]
         misses[backend, dtype] = max(reversed(found), key=lambda miss: miss.error / miss.allowed)
     broken = [
@@ -264,6 +268,7 @@ def _run(
     shapes: list[Shape],
     faults: dict[str, list[str]],
     jumps: list[Counts],
+    nudges: Sequence[int],
 ) -> Iterator[Miss]:
     """Each step is judged from the optimizer's own state before it, so that errors do not build on each other."""
     random = np.random.default_rng(0)
@@ -284,7 +289,7 @@ def _run(
         if backend == "cuda" and any(share.trace.shaped for share in shares):
             runtime.backend.routines.bfloat16 = False  # such products would hide any smaller error
         exact = Reference(shares, exact=True)
-        expected = list(_expected(exact, Reference(shares, exact=False)))
+        expected = list(_expected(exact, Reference(shares, exact=False), nudges))
         if not all(np.isfinite(own.after).all() for own in expected):
             for block in fault_blocks(exact)[:1]:
                 faults.setdefault(block[1], section(f"With {case.name}, on step {step}, even in float64:", block))
@@ -298,9 +303,9 @@ def _run(
             return
 
 
-def _expected(exact: Reference, rounded: Reference) -> Iterator[Expected]:
+def _expected(exact: Reference, rounded: Reference, nudges: Sequence[int]) -> Iterator[Expected]:
     decided, has_calls = set(), any(share.trace.shaped for share in exact.shares)
-    nudged = [Reference(exact.shares, True, nudge) for nudge in (NUDGE, -NUDGE) if has_calls]
+    nudged = [Reference(exact.shares, True, nudge) for nudge in nudges if has_calls]
     for share in exact.shares:
         trace, ties = share.trace, _ties(share, exact, rounded)
         roots = [trace.result, *trace.stores.values()]
