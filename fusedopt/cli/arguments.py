@@ -46,7 +46,7 @@ def parser() -> argparse.ArgumentParser:
     emit = command("emit", commands.emit, "print the code of a rule's first step")
     _add_rule(emit)
     emit.add_argument("--target", choices=(*TARGETS, "asm"), default="llvm", help="asm is this CPU's (default: llvm)")
-    _add_step(emit, "1024")
+    _add_step(emit, None)
 
     explain = command("explain", commands.explain, "describe a rule's passes, kernels and memory")
     _add_rule(explain)
@@ -89,10 +89,10 @@ def _add_rule(command: argparse.ArgumentParser) -> None:
     add("--set", metavar="NAME=VALUE", type=_setting, action="append", default=[], help="as in lr=0.1")
 
 
-def _add_step(command: argparse.ArgumentParser, shape: str) -> None:
+def _add_step(command: argparse.ArgumentParser, shape: str | None) -> None:
     add = command.add_argument
     add("--dtype", choices=DTYPES, default="float32", help="of the parameter and its gradient (default: float32)")
-    add("--shape", type=_shape, default=shape, help=f"of the parameter (default: {shape})")
+    add("--shape", type=_shape, default=shape, help=f"of the parameter (default: {shape or 'one the rule takes'})")
     add("--state-dtype", choices=STATE_DTYPES, help="(default: float32, or float64 for a float64 parameter)")
     add("--rounding", choices=ROUNDINGS, default="nearest", help="of a 16-bit parameter (default: nearest)")
     add("--zero-grads", action="store_true", help="clear the gradient in the same pass")

@@ -22,14 +22,16 @@ def diagnose(runtime: Runtime, grads: Sequence[Any]) -> Verdict:
     with runtime.lock, np.errstate(all="ignore"):
         shares = shares_of(runtime, grads)
         nonfinite, zero = _gradients(shares)
+        cut = dict.fromkeys(share for share in shares if share.trace.shaped and share.tensor.shard.axes)
+        followed = [share for share in shares if share not in cut]
         # These lead, as an infinite gradient can spoil other tensors through a finite value, such as a scale of zero.
         blocks = [section("Gradients that arrive with NaN or infinity:", some(nonfinite))]
         if nonfinite and runtime.options.skip_nonfinite:
             blocks += [["skip_nonfinite would skip this step."]]
         else:
-            reference = Reference(shares, exact=False)
-            overflows, lost = _roundings(reference, Reference(shares, exact=True))
-            held = [[line] for share in shares for line in _held(share)]
+            reference = Reference(followed, exact=False)
+            overflows, lost = _roundings(reference, Reference(followed, exact=True))
+            held = [[line] for share in followed for line in _held(share)]
             blocks += [
                 *fault_blocks(reference),
                 section("Results that overflow when they are stored:", some(overflows)),
@@ -38,7 +40,11 @@ def diagnose(runtime: Runtime, grads: Sequence[Any]) -> Verdict:
             ]
         blocks += [section("Gradients that are all zero:", some(zero, 4 * MOST_ITEMS))]
     text = paragraphs(*blocks)
-    return Verdict(text or f"No problems found in a step of {counted(len(shares), 'tensor')}.", ok=not text)
+    found = text or f"No problems found in a step of {counted(len(shares), 'tensor')}."
+    if cut:
+        names = some_names([share.tensor for share in cut])
+        found += f"\n\nFor {names} only the gradient was checked: the rule needs the whole matrix, which is sharded."
+    return Verdict(found, ok=not text)
 
 
 def fault_blocks(reference: Reference) -> list[list[str]]:

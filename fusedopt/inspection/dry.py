@@ -1,5 +1,6 @@
 """A runtime with no arrays and no device, which plans and renders a step but cannot take one."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -15,6 +16,7 @@ from ..backends.routines import ArrayRoutines, Routines
 from ..codegen import llvm, nvptx, opencl
 from ..compiler.kernel import Kernel, Target
 from ..compiler.layout import dense_strides
+from ..language.errors import RuleError
 from ..language.extents import Shape
 from ..runtime.options import Options, one_of
 from ..runtime.runtime import Runtime, runtime_for
@@ -67,8 +69,12 @@ class DryBackend(HostBackend):
 
 
 def dry_runtime(rule: Any, target: str, dtype: Any, shape: Any, **options: Any) -> Runtime:
-    """For one dense parameter."""
+    """For one dense parameter. With no `shape` it is a vector, or a matrix if the rule refuses that."""
     one_of("target", target, tuple(TARGETS))
+    if shape is None:
+        with contextlib.suppress(RuleError, ValueError):
+            return dry_runtime(rule, target, dtype, (1024,), **options)
+        shape = (1024, 1024)
     dtype, shape = float_name(dtype), checked_shape(shape)
     backend = DryBackend(TARGETS[target])
     param = backend.allocate([math.prod(shape) * ITEMSIZE[dtype]])[0].part(0, dtype, shape, dense_strides(shape))

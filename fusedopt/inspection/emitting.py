@@ -13,8 +13,8 @@ _DEFINITIONS = {"llvm": r"^define [^@]*(@[\w.]+)\(", "opencl": r"^(?!__kernel)\w
 _DEFINITIONS["cuda"] = _DEFINITIONS["llvm"]
 
 
-def emit(rule: Any, target: str = "llvm", dtype: Any = "float32", shape: Sequence[int] | int = (1024,)) -> str:
-    """The code of the first step of `rule` on one dense parameter.
+def emit(rule: Any, target: str = "llvm", dtype: Any = "float32", shape: Sequence[int] | int | None = None) -> str:
+    """The code of the first step of `rule` on one dense parameter: by default a vector, or a matrix if it needs one.
 
     `target` is "llvm" for this CPU's LLVM IR, "opencl", "ptx" for NVIDIA's sm_75, or "nvvm" for the IR behind that.
     A rule with reductions gives all its kernels as one file, in the order of `Optimizer.kernels`.

@@ -292,6 +292,12 @@ class Binding:
                     arrays[i] = self._gradient(member, arrays[i])
 
     def load_state(self, paths: Mapping[Tensor, Path]) -> None:
+        for member in (member for member in self.unusual if member.param.is_complex() and member.tensor in paths):
+            if (path := paths[member.tensor]).trace.shaped:
+                raise TypeError(
+                    f'{path.title} works on whole matrices of real numbers, but "{member.name}" is complex. '
+                    "Give it an element-wise rule. Nothing was updated."
+                )
         self.mirror.load(paths)
 
     def agree(self, program: Program) -> bool:

@@ -196,6 +196,20 @@ def test_emit_gives_the_passes(target):
     assert len(source) > 1000
 
 
+def test_emit_takes_a_matrix_if_the_rule_refuses_a_vector():
+    rule = fo.rules.muon(ns_steps=1)
+    assert fo.emit(rule, "opencl") == fo.emit(rule, "opencl", shape=(1024, 1024))
+
+
+def test_a_complex_parameter_is_refused():
+    """As pairs of reals it would be another matrix, with no word of that."""
+    param = torch.nn.Parameter(torch.ones(3, 2, dtype=torch.complex64))
+    param.grad = torch.ones_like(param)
+    with pytest.raises(TypeError, match='real numbers, but "0" is complex'):
+        ft.Optimizer([param], fo.rules.muon).step()
+    assert (param == 1).all()
+
+
 def test_diagnose_follows_a_nan_through_calls_and_views():
     @fo.rule
     def rooted(p, g, s):

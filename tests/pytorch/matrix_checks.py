@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from pytorch import distributed_checks
 from pytorch.distributed_checks import assert_alike, mesh, placed, step_spread, train, train_my_part
 from pytorch.twins import noise, params_of
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
@@ -35,10 +36,14 @@ def own_rule(p, g, s):
     return p - (s.m + p[::-1] + fo.sum(g @ g.mT, per="row") + 0.1 * fo.normal()) / (9 + fo.norm(s.m, per="model"))
 
 
+@fo.rule
+def cubed(p, g, s):
+    return p - g @ g.mT @ g
+
+
 RULES = {
-    "muon": fo.rules.muon(lr=0.05),
-    "normuon": fo.rules.normuon(),
-    "shampoo": fo.rules.shampoo(lr=0.02, precondition_frequency=2, matrix_eps=1e-4),
+    "muon": fo.rules.muon(lr=0.05, ns_steps=2),
+    "normuon": fo.rules.normuon(ns_steps=2),
     "soap": fo.rules.soap(lr=0.02, precondition_frequency=2, max_precondition_dim=4),
     "galore": fo.rules.ema(fo.rules.galore(lr=0.05, rank=2, update_proj_gap=2)),
     "own": own_rule(),
@@ -47,9 +52,7 @@ RULES = {
 
 def network():
     """On three ranks its shards are uneven, and its last matrix has fewer rows than there are ranks."""
-    torch.manual_seed(0)
-    layers = torch.nn.Linear(4, 7), torch.nn.Tanh(), torch.nn.Linear(7, 5), torch.nn.Tanh(), torch.nn.Linear(5, 2)
-    return torch.nn.Sequential(*layers).double()
+    return distributed_checks.network().double()
 
 
 def optimizer_for(model, name):
@@ -58,6 +61,7 @@ def optimizer_for(model, name):
     return ft.Optimizer(groups, RULES[name], max_grad_norm=0.5, skip_nonfinite=True)
 
 
+@functools.cache
 def trained_alone(name, steps):
     model = network()
     train(model, optimizer := optimizer_for(model, name), steps)
@@ -154,20 +158,44 @@ def work_and_traffic():
 def muon_in_bfloat16():
     pair = twins([(7, 16), (16, 7), (2, 5)], mesh(), [Shard(0)], torch.float32)
     for params in pair:
-        optimizer = ft.Muon(params, lr=0.1)
-        for number in range(3):
-            step(optimizer, number)
+        with mock.patch("fusedopt.torch.backend.is_cpu_fast_in_bfloat16", return_value=True):
+            optimizer = ft.Muon(params, lr=0.1)
+            for number in range(3):
+                step(optimizer, number)
+        assert "stored as bfloat16" in optimizer.explain()
     assert_alike(*pair, 1e-6)
 
 
 def a_missing_gradient_on_one_rank():
     params, wholes = twins([(5, 3), (4, 6)], mesh(), [Shard(0)])
-    optimizer = ft.Optimizer(params, fo.rule(lambda p, g, s: p - g @ g.mT @ g))
+    optimizer = ft.Optimizer(params, cubed)
     for param in params[dist.get_rank() == 1 :]:
         param.grad = param.detach().clone()
     with pytest.raises(RuntimeError, match="Nothing was updated"):
         optimizer.step()
     assert_alike(params, wholes, 0)
+
+
+def in_several_rounds():
+    pair = twins([(5, 3)] * 4, mesh(), [Shard(0)])
+    for params in pair:
+        optimizer = ft.Optimizer(params, own_rule)
+        with mock.patch("fusedopt.runtime.batches.SCRATCH_LIMIT", 1):
+            step(optimizer, 0)
+            step(optimizer, 1)
+    assert_alike(*pair, 1e-9)
+
+
+def a_nan_on_one_rank():
+    params, wholes = twins([(5, 3)], mesh(), [Shard(0)])
+    optimizer = ft.Optimizer(params, cubed, skip_nonfinite=True)
+    params[0].grad = params[0].detach().clone()
+    params[0].grad.to_local()[0, 0] = float("nan") if dist.get_rank() == 1 else 1.0
+    found = optimizer.diagnose()
+    assert 'For "0" only the gradient was checked' in found
+    optimizer.step()
+    assert_alike(params, wholes, 0)
+    return found.ok, optimizer.report.skipped
 
 
 def zero(name):

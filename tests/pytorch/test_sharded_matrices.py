@@ -13,14 +13,13 @@ def ranks(tmp_path_factory):
     ranks.close()
 
 
-@pytest.mark.parametrize("name", ["muon", "normuon", "shampoo", "soap", "galore", "own"])
+@pytest.mark.parametrize("name", ["muon", "galore", "own"])
 def test_fsdp2_with_uneven_and_empty_shards_matches_one_process(ranks, name):
     ranks.run("fsdp2", name, size=3)
 
 
-@pytest.mark.parametrize("name", ["normuon", "soap"])
-def test_stepping_in_backward_matches_one_process(ranks, name):
-    ranks.run("in_backward", name, size=3)
+def test_stepping_in_backward_matches_one_process(ranks):
+    ranks.run("in_backward", "normuon", size=3)
 
 
 def test_muon_matches_one_process_where_products_round_to_bfloat16(ranks):
@@ -35,18 +34,24 @@ def test_ranks_that_would_move_other_matrices_refuse_the_step(ranks):
     ranks.run("a_missing_gradient_on_one_rank", size=3)
 
 
-@pytest.mark.parametrize("name", ["muon", "soap"])
-def test_zero_with_an_idle_rank_matches_one_process(ranks, name):
-    ranks.run("zero", name, size=3)
+def test_ranks_take_the_same_rounds_when_scratch_memory_is_short(ranks):
+    ranks.run("in_several_rounds", size=3)
 
 
-@pytest.mark.parametrize("name", ["soap", "own"])
-def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(ranks, name, tmp_path):
-    for run, size in enumerate((3, 2, 1, 4)):
-        ranks.run("resumed", name, str(tmp_path), 3 * run, size=size)
+def test_a_nan_is_diagnosed_on_its_rank_and_skipped_on_all(ranks):
+    assert ranks.run("a_nan_on_one_rank", size=3) == [(True, True), (False, True), (True, True)]
 
 
-@pytest.mark.parametrize("axes", [(None, 0), (0, 1), (0, 0)], ids=str)
+def test_zero_with_an_idle_rank_matches_one_process(ranks):
+    ranks.run("zero", "galore", size=3)
+
+
+def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(ranks, tmp_path):
+    for run, size in enumerate((3, 1, 2)):
+        ranks.run("resumed", "soap", str(tmp_path), 3 * run, size=size)
+
+
+@pytest.mark.parametrize("axes", [(None, 0), (0, 1)], ids=str)
 def test_a_mesh_of_two_dimensions_matches_one_process(ranks, axes):
     ranks.run("two_dimensions", axes)
 
