@@ -48,12 +48,12 @@ class Share:
         self.compute = "float64" if is_double else self.tensor.compute
 
     def gradient(self, dtype: str) -> np.ndarray:
-        if self.rows is None:
-            return self.tensor.backend.fetch(self.given).astype(dtype, copy=False)
-        total = np.zeros(self.shape, dtype)
-        values = self.given.values  # which may be on the host, wherever the tensor is
-        is_on_host = isinstance(values, np.ndarray | np.generic | list | tuple | float)
+        values = self.given if self.rows is None else self.given.values
+        is_on_host = isinstance(values, np.ndarray | np.generic | list | tuple | float | int)  # wherever the tensor is
         values = np.asarray(values if is_on_host else self.tensor.backend.fetch(values), dtype)
+        if self.rows is None:
+            return values
+        total = np.zeros(self.shape, dtype)
         np.add.at(total, self._places, values.reshape(len(self._places), *self.shape[1:]))
         return total
 
