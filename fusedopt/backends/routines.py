@@ -84,6 +84,7 @@ def _transposed(view: View) -> View:
 
 
 _RANKS = {"qr": (2, 2), "eigh": (1, 2), "svd": (2, 1, 2)}  # of the results for one matrix
+_DECOMPOSED_BYTES = 8 << 20  # at a time, as a library allocates several times as much for its results and its work
 
 
 class ArrayRoutines(Routines):
@@ -105,7 +106,12 @@ class ArrayRoutines(Routines):
         return functools.partial(self._products, pieces, precision, symmetric)
 
     def decompose(self, kind: str, outs: Sequence[View], x: View) -> Run:
-        pieces = self._pieces([x, *outs], (2, *_RANKS[kind]))
+        most = max(1, _DECOMPOSED_BYTES // max(1, math.prod(x.shape[-2:]) * ITEMSIZE[x.dtype]))
+        pieces = [
+            [array[first : first + most] for array in arrays]
+            for arrays in self._pieces([x, *outs], (2, *_RANKS[kind]))
+            for first in range(0, len(arrays[0]), most)
+        ]
         return functools.partial(self._each, functools.partial(self._decompose, kind), pieces)
 
     def argsort(self, out: View, x: View) -> Run:

@@ -104,6 +104,16 @@ def test_a_model_larger_than_the_bound_stays_within_it():
 
 
 @pytest.mark.parametrize(("order", "blocks"), [("C", 4), ("F", 4), ("C", 3)])
+def test_a_library_decomposes_a_large_batch_a_part_at_a_time(monkeypatch):
+    sizes, qr = [], np.linalg.qr
+    monkeypatch.setattr("fusedopt.backends.routines._DECOMPOSED_BYTES", 2 * 9 * 8)
+    monkeypatch.setattr(np.linalg, "qr", lambda x: (sizes.append(len(x)), qr(x))[1])
+    params, grads = [np.zeros((3, 3)) for _ in range(5)], randoms([(3, 3)] * 5)
+    fo.Optimizer(params, fo.rule(lambda p, g, s: p + fo.qr(g).R)).step(grads)
+    assert sorted(sizes) == [1, 2, 2]
+    np.testing.assert_allclose(np.abs(params), abs(qr(np.array(grads)).R), atol=1e-12)
+
+
 def test_a_reshape_that_regroups_a_reduction_makes_no_copy(order, blocks):
     def by_blocks(f, p, g, s):
         s.init(v=0.0, shape=(blocks, 1))
