@@ -31,7 +31,7 @@ def in_the_text(branches: Branches) -> list[str]:
     warnings += _unread([traced for _, traced in branches.paths]) if not branches.faults else []
     if not branches.is_complete:
         return [*warnings, f"the rule has too many branches. The search for them ended after {MOST_TRACES:,} traces."]
-    return warnings + unreached[:1] * (not branches.faults)
+    return warnings + ([] if branches.faults else [*_unwritten(branches), *unreached[:1]])
 
 
 def _outputs(traced: Trace) -> list[Node]:
@@ -44,6 +44,16 @@ def _unread(traces: list[Trace]) -> list[str]:
     return [
         f"s.{name} is written, but none of the rule's steps reads it. Check its name."
         for name in sorted({name for traced in traces for name in traced.stores} - read)
+    ]
+
+
+def _unwritten(branches: Branches) -> list[str]:
+    """The tracer lets evaluation read any state, as only steps assign it. A mistyped name gives zeros there."""
+    known = {name for at, traced in branches.paths for name in (traced.fills if at.evaluating else traced.slots)}
+    read = {node.attr for _, traced in branches.paths for node in live([traced.result]) if node.op == "state"}
+    return [
+        f"s.{name} is read while evaluating, but no step assigns it, so it is zero. Check its name."
+        for name in sorted(read - known)
     ]
 
 

@@ -95,6 +95,13 @@ def only_checked(p, g, s, *, lr=0.1, eps=1e-8):
     return p - lr * g
 
 
+def misread(p, g, s):
+    if s.evaluating:
+        return s.avreage
+    s.average = 0.9 * s.average + 0.1 * p
+    return p - g
+
+
 def dead_end(p, g, s):
     if p.shape == (5, 5, 5):
         return p - 2 * g
@@ -117,6 +124,7 @@ def dead_end(p, g, s):
         (lambda p, g, s, *, betas=(0.9, 0.99): p - betas[0] * betas[0] * g, "betas[1] is never used"),
         (lambda p, g, s, *, decay=0.01: [p * decay, p - g][1], "decay is never used"),
         (only_checked, "eps is never used"),
+        (misread, "s.avreage is read while evaluating"),
         (dead_end, "reaches this line"),
     ],
 )
