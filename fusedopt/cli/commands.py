@@ -15,6 +15,7 @@ from ..inspection.checking import DTYPES, check_showing
 from ..inspection.dry import dry_runtime
 from ..inspection.emitting import as_one_file
 from ..inspection.words import counted, paragraphs, section, size, table
+from ..language.errors import RuleError
 from ..language.rule import Rule, layers_of, title_of
 from ..runtime.runtime import Runtime
 from .loading import failure, load_rule
@@ -52,7 +53,7 @@ def check(options: Namespace) -> int:
 def compare(options: Namespace) -> int:
     if importlib.util.find_spec("torch") is None:
         raise RuntimeError("compare needs PyTorch: pip install 'fusedopt[torch]'")
-    from ..torch import compare
+    from ..torch.compare import Difference, compare
 
     rule, peer = _rule(options), load_peer(options.peer)
     arguments = arguments_for(peer, rule, dict(options.peer_set))
@@ -61,10 +62,12 @@ def compare(options: Namespace) -> int:
     make = functools.partial(peer, **arguments)
     try:
         worst = compare(rule, make, steps=options.steps, shapes=options.shape, tolerance=options.tolerance)
-    except AssertionError as difference:
+    except Difference as difference:
         print(difference)
         return 1
-    except (ArithmeticError, AttributeError, LookupError, NameError) as error:
+    except (RuleError, ValueError, TypeError):
+        raise
+    except Exception as error:  # the peer's code may raise anything
         raise RuntimeError(failure(options.peer, error)) from None
     print(f"They agree for {counted(options.steps, 'step')}. The largest relative difference is {worst:.1e}.")
     return 0

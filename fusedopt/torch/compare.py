@@ -23,6 +23,10 @@ MOST_VALUES = 2**26  # steps times elements: every update is kept, to look for t
 Make = Callable[[list[torch.Tensor]], Any]
 
 
+class Difference(AssertionError):
+    """Unlike an `assert` of the peer's own, it means that both sides ran."""
+
+
 def compare(
     rule: Any, make: Make, *, steps: int = 50, shapes: Sequence[Any] | None = None, tolerance: float = 1e-9
 ) -> float:
@@ -44,7 +48,7 @@ def compare(
         trial = _Trial(rule, make, steps, _taken(rule, make) if shapes is None else _checked(shapes, steps))
         outcome = trial.run()
         if outcome.worst > tolerance:
-            raise AssertionError(f"{outcome.describe(tolerance)}\n{_cause(trial, outcome, tolerance)}")
+            raise Difference(f"{outcome.describe(tolerance)}\n{_cause(trial, outcome, tolerance)}")
         return outcome.worst
     finally:
         torch.set_default_dtype(default)

@@ -110,6 +110,8 @@ def test_refuses(make, options, message):
         ("sgd peers.py:halved --steps 3", 1, "constant factor, 2."),
         ("sgd torch.optim:SGD --peer-set lr=0.002 --tolerance 0.6", 0, "5.0e-01"),
         ("sgd peers.py:broken", 2, "peers.py:3: NameError"),
+        ("sgd peers.py:picky", 2, "peers.py:4: AssertionError"),
+        ("sgd peers.py:lacking", 2, "peers.py:5: ModuleNotFoundError"),
         ("sgd SDG", 2, "Did you mean 'SGD'"),
         ("sgd SGD --peer-set rate=1", 2, "the peer takes no 'rate'"),
         ("sgd peers.py", 2, "peers.py:name"),
@@ -118,6 +120,7 @@ def test_refuses(make, options, message):
 def test_the_command(line, status, text, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     source = "import torch\nhalved = lambda params, lr: torch.optim.SGD(params, lr / 2)\nbroken = lambda params: typo\n"
+    source += "def picky(params): assert params[0].is_cuda\ndef lacking(params): import their_kernels\n"
     (tmp_path / "peers.py").write_text(source)
     assert main(["compare", *line.split()]) == status
     assert text in "".join(capsys.readouterr())
