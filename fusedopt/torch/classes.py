@@ -42,6 +42,8 @@ class _Named(Optimizer):
         if kwargs.get("differentiable"):
             raise ValueError(DIFFERENTIABLE)
         options = {option.name: kwargs[option.name] for option in _OPTIONS if option.name in kwargs}
+        if "capturable" in options:
+            options["capturable"] = bool(options["capturable"])  # torch takes any value, such as None
         self._arguments = args, {k: value for k, value in kwargs.items() if k in self._torchs or k not in options}
         super().__init__(params, self._rule, **options)
 
@@ -50,7 +52,15 @@ class _Named(Optimizer):
 
     def _add_groups(self, params: ParamsT) -> None:
         args, kwargs = vars(self).pop("_arguments")
-        super(Optimizer, self).__init__(params, *args, **kwargs)
+        try:
+            super(Optimizer, self).__init__(params, *args, **kwargs)
+        except TypeError as error:
+            if any(isinstance(value, Mapping) or callable(value) for value in (*args, *kwargs.values())):
+                raise TypeError(
+                    f"{error}. {type(self).__name__} takes numbers, as torch's class does. For patterns or a schedule, "
+                    f"use as_class(fusedopt.rules.{self._rule.name})."
+                ) from None
+            raise
         if any(group.get("capturable") for group in self.param_groups):
             self._setup.options = dataclasses.replace(self._setup.options, capturable=True)
         self.state.clear()  # Adagrad's, which has the parameter's precision

@@ -66,3 +66,15 @@ def test_nesterov_may_meet_a_momentum_of_zero_in_a_group_or_a_warm_up():
             optimizer.param_groups[0]["momentum"] = momentum
             run(optimizer, 1, step)
     assert_alike(ours, theirs)
+
+
+@pytest.mark.parametrize("unset", [None, 0])
+def test_a_flag_that_a_configuration_leaves_unset_is_false_as_in_torch(unset):
+    ours, theirs = twins("Adam", capturable=unset, amsgrad=unset, maximize=unset, fused=unset)
+    assert_alike(run(ours, 2), run(theirs, 2))
+
+
+@pytest.mark.parametrize("hyper", [{"weight_decay": {"*": 0.1}}, {"lr": lambda step: 0.1}])
+def test_torchs_classes_say_which_class_takes_patterns_and_schedules(hyper):
+    with pytest.raises(TypeError, match=r"as_class\(fusedopt.rules.adamw\)"):
+        ft.AdamW(make_params(), **hyper)
