@@ -2,8 +2,10 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
+
+import torch
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -47,7 +49,16 @@ class ParamsWithOptions(list[Any]):
     They cannot be keys of the group: they are not saved, and a flattened checkpoint must have each of those.
     """
 
-    options: dict[str, Any]
+    def __init__(self, params: Iterable[Any] = (), options: dict[str, Any] | None = None) -> None:
+        super().__init__(params)
+        self.options = options or {}
+
+    def __reduce__(self) -> Any:
+        """In the one form that `torch.load` takes by default, for scripts that save `param_groups` themselves."""
+        return ParamsWithOptions, (list(self), self.options)
+
+
+torch.serialization.add_safe_globals([ParamsWithOptions])
 
 
 def inherits_options(init: Method) -> Method:
@@ -70,5 +81,4 @@ def inherits_options(init: Method) -> Method:
 
 def hand_on(options: dict[str, Any], group: dict[str, Any]) -> None:
     if options:
-        group["params"] = ParamsWithOptions(group["params"])
-        group["params"].options = options
+        group["params"] = ParamsWithOptions(group["params"], options)

@@ -5,7 +5,7 @@ import inspect
 
 import pytest
 import torch
-from pytorch.twins import NAMES, assert_alike, give_grads, make_params, params_of, run, twins
+from pytorch.twins import NAMES, assert_alike, give_grads, make_params, params_of, run, through_a_file, twins
 
 import fusedopt as fo
 import fusedopt.torch as ft
@@ -130,3 +130,8 @@ def test_an_optimizer_made_from_anothers_groups_has_its_options(make, before):
     assert "grad_norm" in run(make(ours.param_groups), 1).report
     assert "grad_norm" not in run(make(ours.param_groups, max_grad_norm=None), 1).report
     assert "grad_norm" not in run(make(first.param_groups[0]["params"]), 1).report
+
+
+def test_groups_that_a_script_saves_itself_load_with_torchs_default_and_keep_their_options():
+    groups = through_a_file(ft.SGD(make_params(), max_grad_norm=0.5, state_dtype=torch.float64).param_groups)
+    assert "grad_norm" in run(ft.SGD(groups), 1).report
