@@ -171,6 +171,7 @@ class Mirror:
         self.show_counts()
         runtime.replace({tensor: tensor.slots for tensor in runtime.tensors}, runtime.counts, runtime.seed)
 
+    @torch.inference_mode(False)  # a checkpoint during validation must not leave state that refuses writes
     def show(self, unused: bool = False, members: Sequence[Member] | None = None) -> None:
         """Add to `entries` what has come into use or, with `unused`, all that trainable parameters have."""
         runtime = self._runtime

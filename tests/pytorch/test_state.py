@@ -249,3 +249,16 @@ def test_a_captured_value_stays_fixed_through_a_new_group():
     optimizer.add_param_group({"params": make_params([(2,)])})
     optimizer.step()
     assert param.tolist() == [-1, -1]
+
+
+def test_state_that_is_first_seen_in_inference_mode_can_be_written_afterwards():
+    ours, theirs = twins("Adam")
+    for optimizer in (ours, theirs):
+        run(optimizer, 2)
+        with torch.inference_mode():  # as when Lightning saves at the end of a validation
+            optimizer.state_dict()
+        for own in optimizer.state.values():
+            for value in own.values():
+                value.zero_()
+        run(optimizer, 2)
+    assert_alike(ours, theirs)
