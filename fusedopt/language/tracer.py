@@ -391,6 +391,8 @@ def _reworded(error: Exception) -> str:
             return f"a traced value has no .{error.name}. {instead_of(error.name)}"
         if getattr(error.obj, "__name__", None) == "fusedopt":
             return f"there is no fo.{error.name}. {instead_of(error.name)}"
+    if str(error) == "'int' object is not callable":
+        return f"{type(error).__name__}: {error}. Write p.shape[0] for torch's p.size(0), and p.size for p.numel()."
     has_axis = re.match(r"(sum|mean|amax|norm)\(\) got an unexpected keyword argument '(axis|dim|keepdim)", str(error))
     return f"{type(error).__name__}: {str(error).removesuffix('.')}." + f" {PER}" * bool(has_axis)
 

@@ -23,6 +23,7 @@ HABITS = [
     (lambda p, g, s: torch.randn_like(p), r"fo\.normal"),
     (lambda p, g, s: torch.ones(3) * g, "as a hyperparameter"),
     (lambda p, g, s: g * torch.ones(3), "Use a number"),
+    (lambda p, g, s: p - g / g.size(0), r"p\.shape\[0\]"),
     (lambda p, g, s: p.data - p.grad, "Write p for the weight"),
 ]
 
