@@ -121,12 +121,13 @@ class Tracer:
                 self._grad = recorder.apply("div", self._grad, scale)
                 self._grad.label, self._grad.origin = "g_unscaled", None
             result = self._run_layer(0, self._param, self._grad)
+            self._name_nodes(result)
         finally:
             ACTIVE.reset(token)
+            recorder.frames.clear()  # in a cycle, they would keep their callers alive, and so the optimizer's state
         stores = {} if self._situation.evaluating else effects.stores
         if self._situation.evaluating and any(node.op == "grad" for node in live([result])):
             raise rule_error("there is no gradient while evaluating. Use only p and the state.", result.origin)
-        self._name_nodes(result)
         copies = copies_of_weights(stores, {result, *effects.results.values()})
         return Trace(
             param=self._param,
@@ -375,7 +376,6 @@ class Tracer:
             for name, value in frame.f_locals.items():
                 if isinstance(value, Expr) and value._node.args:
                     value._node.label = value._node.label or name
-        self._recorder.frames.clear()
 
     def _number(self, value: object) -> Node:
         return self._recorder.number(node_of(value, self._recorder))

@@ -1,5 +1,6 @@
 """What is traced, planned and compiled belongs to a kind of tensor, so other tensors in a step cost only table rows."""
 
+import contextlib
 import gc
 import weakref
 
@@ -86,11 +87,15 @@ def test_a_step_in_parts_gives_the_bits_of_a_whole_one_and_counts_once(backend):
     assert_same((parts.params, parts.state), (whole.params, whole.state))
 
 
-def test_dropping_an_optimizer_frees_its_state_without_the_collector():
+@pytest.mark.parametrize("state_dtype", [None, "bfloat16"])
+def test_dropping_an_optimizer_frees_its_state_without_the_collector(state_dtype):
     gc.collect()
     gc.disable()
     try:
-        opt = fo.Optimizer([ones(9), ones(4, 2)], fo.rules.ema(normalized()), skip_nonfinite=True)
+        rule = fo.rules.ema(normalized())
+        opt = fo.Optimizer([ones(9), ones(4, 2)], rule, skip_nonfinite=True, state_dtype=state_dtype)
+        with contextlib.suppress(ValueError):
+            opt.step([ones(9), ones(4, 2)], **{"ema.decay": 2.0})
         for _ in range(4):
             opt.step([ones(9), fo.Rows([1], ones(1, 2))])
         with opt.evaluating():
