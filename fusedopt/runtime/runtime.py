@@ -100,7 +100,9 @@ class Runtime:
         self._rules: dict[object, Paths] = earlier._rules if earlier else {}
         self._paths = [self._rules.get(g.rule) or self._rules.setdefault(g.rule, Paths(g.layers)) for g in groups]
         self._last_paths: list[Any] = [None] * len(tensors)
-        self._last_step: Step | None = earlier._last_step if earlier else None
+        self._last_step: Step | None = None
+        if earlier and (last := earlier._last_step):  # without its groups, which would keep the earlier state alive
+            self._last_step = Step(last.settings._replace(spans={}), self._counts, scheduled=last.scheduled)
         self._patterns_checked: bool = earlier._patterns_checked if earlier else list(options.patterns) == ["*"]
         self._forget()
 
