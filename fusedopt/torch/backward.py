@@ -44,10 +44,13 @@ class Backward:
         self._handles = [torch.nn.modules.module.register_module_forward_pre_hook(_weakly(self._refuse_ddp))]
         self._watched = WeakIdKeyDictionary()
         weakref.finalize(self, _remove, self._handles)
-        self._close()
+        self.close()
 
-    def _close(self) -> None:
+    def close(self) -> None:
+        """Forget the open step, if there is one."""
         self._step: Step | None = None
+        self._runtime: Any = None  # between steps it may be replaced, and its state must then be freed
+        self._has_applied = False
         self._seen: set[int] = set()  # the `id` of each parameter that has had its gradient in this step
         self._bucket: dict[int, torch.Tensor] | None = {}  # None stands for all that have one
         self._bytes = 0
@@ -55,7 +58,8 @@ class Backward:
 
     def watch(self, params: Sequence[torch.Tensor]) -> None:
         for param in params:
-            if param.requires_grad and param not in self._watched and not torch.nn.parameter.is_lazy(param):
+            is_watched = param in self._watched and self._watched[param] is _hooks[param]
+            if param.requires_grad and not is_watched and not torch.nn.parameter.is_lazy(param):
                 if param in _hooks:
                     _hooks[param].remove()
                 _hooks[param] = self._watched[param] = param.register_post_accumulate_grad_hook(_weakly(self._arrive))
@@ -76,6 +80,8 @@ class Backward:
             if self._accumulating or param.grad is None:
                 return
             self._open()
+            if id(param) not in self._listed:  # it has been taken out of the groups
+                return
             assert self._bucket is not None
             stream = cuda.stream_of(param) if param.is_cuda else None
             is_same = stream == self._stream  # torch answers false to `stream != None`
@@ -103,15 +109,16 @@ class Backward:
             left = [param for param in params if param.grad is not None]
             for param in (p for p in left if id(p) in self._seen and id(p) not in (self._bucket or ())):
                 raise _second_gradient(param, self._runtime)
-            self.watch(left)  # they may have been frozen or lazy until now
+            self.watch(left)  # they may have been frozen, lazy or another optimizer's until now
             self._open()
             self._bucket = None
             self._flush(left)
-            self._close()
+            self.close()
 
     def _open(self) -> None:
         if self._step is None:
-            self._runtime: Runtime = self._bound()().runtime  # type: ignore[misc]
+            binding = self._bound()()  # type: ignore[misc]
+            self._runtime, self._listed = binding.runtime, {id(each.param) for each in binding.members + binding.idle}
             self._step = self._runtime.begin()
             self._given = [dict(group.given) for group in self._runtime.groups]
             self._once: set[str] = set()  # the reports that are the same for all tensors
@@ -120,17 +127,19 @@ class Backward:
         self._take()(None, {}, self)  # type: ignore[misc]
         for param in params:
             param.grad = None
-        self._bucket, self._bytes = {}, 0
+        self._bucket, self._bytes, self._has_applied = {}, 0, True
 
     @contextlib.contextmanager
     def _abandoning(self) -> Iterator[None]:
         """An error ends the step, so that the next backward pass starts a new one."""
         try:
             yield
-        except BaseException:
-            if self._step and len(self._seen) > len(self._bucket or ()):
+        except BaseException as error:
+            if self._has_applied:
                 self._runtime.end(self._step)
-            self._close()
+                if "in_backward" not in str(error):
+                    error.add_note(f"With in_backward, earlier gradients of this step were applied. {_LEFT_BEHIND}")
+            self.close()
             raise
 
     def gradients(self, params: Sequence[torch.Tensor]) -> list[Any]:
@@ -143,7 +152,9 @@ class Backward:
             for given, group in zip(self._given, runtime.groups, strict=False):
                 for name in (name for name, value in given.items() if not alike(value, group.given.get(name))):
                     raise _changed(name)
-            self._runtime, self._step = runtime, runtime.begin()  # as when a lazy parameter has joined
+            # A group or a lazy parameter has joined. A new runtime would take a first step that is half done for done.
+            runtime.counts.all[-1] = self._runtime.counts.steps
+            self._runtime, self._step = runtime, runtime.begin()
             self._step.totals, step = step.totals, self._step
         self._refuse_totals(runtime.paths_of(step, [t for t in runtime.tensors if grads[t.index] is not None]))
         runtime.apply(step, grads, ends=self._bucket is None)

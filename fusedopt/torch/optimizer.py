@@ -190,6 +190,8 @@ class Optimizer(torch.optim.Optimizer):
     def _uncompiled(self, closure: Callable[[], Any] | None, hyper: Mapping[str, Any]) -> Any:
         if not self._backward:
             return self._take(closure, hyper)
+        if closure and self._aside:
+            self._resume_training(None)
         # Outside the lock: the backward pass of a device runs on another thread, which takes it.
         with torch.enable_grad():
             loss = closure() if closure else None
@@ -442,6 +444,8 @@ class Optimizer(torch.optim.Optimizer):
             if self._aside:
                 self._aside.give_way_to(weights)
             self._aside = TrainingWeights(weights) if weights else None
+            if self._backward:
+                self._backward.close()
         if not goes_on:
             graphs.warn_of_retired()
 

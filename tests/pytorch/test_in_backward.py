@@ -146,6 +146,79 @@ def test_what_scripts_do_between_steps(how):
     assert_equal(*outcomes)
 
 
+def closure_after_a_load_of_training_weights(model, optimizer):
+    train(model, optimizer, 2)
+    optimizer.eval()
+    optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    optimizer.zero_grad()
+    optimizer.step(lambda: run_backward(model))
+
+
+def new_group_within_the_first_step(model, optimizer):
+    run_backward(model)
+    optimizer.add_param_group({"params": model.unused.parameters()})
+    optimizer.step()
+
+
+def rollback_within_a_step(model, optimizer):
+    train(model, optimizer, 1)
+    weights, state = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    run_backward(model)
+    model.load_state_dict(weights), optimizer.load_state_dict(state)
+
+
+def handing_a_parameter_to_another_optimizer(model, optimizer):
+    other = torch.optim.SGD([optimizer.param_groups[0]["params"].pop(2)], lr=1.0)
+    run_backward(model)
+    optimizer.step(), other.step()
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        closure_after_a_load_of_training_weights,
+        new_group_within_the_first_step,
+        rollback_within_a_step,
+        handing_a_parameter_to_another_optimizer,
+    ],
+)
+def test_rarer_scripts_get_the_bits_of_ordinary_steps(script):
+    outcomes = []
+    for in_backward in (False, True):
+        model = Net()
+        optimizer = MAKERS["scheduled"](model.layers.parameters(), in_backward=in_backward)
+        script(model, optimizer)
+        train(model, optimizer, 2, first=5)
+        outcomes.append(model.state_dict())
+    assert_equal(*outcomes)
+
+
+def test_an_optimizer_takes_the_gradients_back_from_a_newer_one_that_was_dropped():
+    model = Net()
+    optimizer = ft.AdamW(model.parameters(), in_backward=True)
+    ft.AdamW(model.parameters(), in_backward=True)
+    train(model, optimizer, 1)
+    run_backward(model)
+    assert model.layers[3].weight.grad is None
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_load_frees_the_old_state(in_backward):
+    model = Net()
+    train(model, optimizer := ft.AdamW(model.parameters(), in_backward=in_backward), 1)
+    old = weakref.ref(optimizer._binding.runtime.tensors[0])
+    optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert old() is None
+
+
+def test_any_error_says_that_earlier_buckets_were_applied():
+    table, model = nn.Embedding(4097, 1, sparse=True), Net()
+    optimizer = ft.Adagrad([table.weight, *model.parameters()], state_dtype="int8", in_backward=True)
+    with pytest.raises(ValueError, match=r"(?s)whole blocks.*With in_backward, earlier gradients"):
+        model(table(torch.arange(WIDTH)).mT).backward()
+    assert [optimizer.state[p]["step"] for p in (table.weight, model.layers[3].weight)] == [0, 1]
+
+
 def test_a_dropped_optimizer_leaves_the_gradients_alone():
     model = Net()
     train(model, ft.AdamW(model.parameters(), in_backward=True), 1)
