@@ -6,7 +6,7 @@ import torch
 
 from ..runtime.evaluation import evaluation_paths, write_evaluation_weights
 from .binding import Binding, Groups
-from .meshes import is_dtensor
+from .meshes import is_dtensor, local_of
 from .saving import STATE_NAMES
 
 KEY = "weights:training"  # in a parameter's saved state. No rule's state can have that name.
@@ -16,7 +16,7 @@ class TrainingWeights:
     def __init__(self, weights: dict[torch.Tensor, torch.Tensor]) -> None:
         self.weights = weights
         self.is_lent = False  # if not, they come from a checkpoint, and the parameters may hold anything
-        self._versions: dict[torch.Tensor, int] = {}
+        self._marks: dict[torch.Tensor, tuple[int, torch.Tensor]] = {}  # of the evaluation weights
 
     def lend(self, binding: Binding) -> None:
         """Keep them, and write the evaluation weights in their place."""
@@ -26,7 +26,7 @@ class TrainingWeights:
             self.weights = {param: param.detach().clone() for param in params}
             write_evaluation_weights(runtime, step, paths)
             torch.autograd.graph.increment_version(params)
-        self._versions, self.is_lent = {param: param._version for param in params}, True
+        self._marks, self.is_lent = {param: _mark(param) for param in params}, True
 
     @torch.no_grad()
     def put_back(self) -> None:
@@ -41,7 +41,7 @@ class TrainingWeights:
 
     def give_way_to(self, loaded: dict[torch.Tensor, torch.Tensor]) -> None:
         """A parameter that has been written since it was lent has been loaded too, and must stay as it is."""
-        untouched = [p for p, version in self._versions.items() if p._version == version and p not in loaded]
+        untouched = [p for p, mark in self._marks.items() if p not in loaded and _mark(p) == mark]
         TrainingWeights({param: self.weights[param] for param in untouched}).put_back()
 
     def add_to(self, saved: dict[str, Any], groups: Groups) -> None:
@@ -49,6 +49,14 @@ class TrainingWeights:
             for param, key in zip(group["params"], packed["params"], strict=True):
                 if param in self.weights:
                     saved["state"].setdefault(key, {})[KEY] = self.weights[param]
+
+
+def _mark(param: torch.Tensor) -> tuple[int, torch.Tensor]:
+    """Its version, and a checksum of its bits: a write through `.data` leaves the version as it is."""
+    values = local_of(param.detach())
+    values = torch.view_as_real(values) if values.is_complex() else values
+    integers = getattr(torch, f"int{8 * values.element_size()}")
+    return param._version, values.view(integers).sum(dtype=integers)
 
 
 def take_from(state: dict[Any, Any], groups: Groups, notes: Groups) -> dict[torch.Tensor, torch.Tensor]:

@@ -129,6 +129,18 @@ def test_a_checkpoint_can_be_loaded_after_eval(saved_in, order):
     assert_holds(run(optimizer, 2, 2), weights_of(run(averaging(), 4)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+def test_weights_that_are_loaded_through_data_after_eval_stay(dtype):
+    optimizer = run(averaging(dtype=dtype), 2)
+    weights, saved = weights_of(optimizer), through_a_file(optimizer.state_dict())
+    run(optimizer, 2, first=2).eval()
+    for param, value in zip(params_of(optimizer), weights, strict=True):
+        param.data.copy_(value)
+    optimizer.load_state_dict(saved)
+    optimizer.train()
+    assert_holds(optimizer, weights)
+
+
 def test_loading_only_the_optimizer_after_eval_keeps_the_training_weights():
     optimizer = run(averaging(), 2)
     trained, saved = weights_of(optimizer), through_a_file(optimizer.state_dict())
