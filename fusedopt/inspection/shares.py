@@ -49,7 +49,7 @@ class Share:
 
     def gradient(self, dtype: str) -> np.ndarray:
         values = self.given if self.rows is None else self.given.values
-        is_on_host = isinstance(values, np.ndarray | np.generic | list | tuple | float | int)  # wherever the tensor is
+        is_on_host = isinstance(values, np.ndarray | np.generic | list | tuple | float)  # wherever the tensor is
         values = np.asarray(values if is_on_host else self.tensor.backend.fetch(values), dtype)
         if self.rows is None:
             return values

@@ -103,7 +103,6 @@ def test_a_model_larger_than_the_bound_stays_within_it():
     assert all(p[-1, -1] == -grad.size for p in params)
 
 
-@pytest.mark.parametrize(("order", "blocks"), [("C", 4), ("F", 4), ("C", 3)])
 def test_a_library_decomposes_a_large_batch_a_part_at_a_time(monkeypatch):
     sizes, qr = [], np.linalg.qr
     monkeypatch.setattr("fusedopt.backends.routines._DECOMPOSED_BYTES", 2 * 9 * 8)
@@ -114,6 +113,7 @@ def test_a_library_decomposes_a_large_batch_a_part_at_a_time(monkeypatch):
     np.testing.assert_allclose(np.abs(params), abs(qr(np.array(grads)).R), atol=1e-12)
 
 
+@pytest.mark.parametrize(("order", "blocks"), [("C", 4), ("F", 4), ("C", 3)])
 def test_a_reshape_that_regroups_a_reduction_makes_no_copy(order, blocks):
     def by_blocks(f, p, g, s):
         s.init(v=0.0, shape=(blocks, 1))
