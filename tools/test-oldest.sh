@@ -19,13 +19,14 @@ if [ "$(cat "$prefix/installed" 2>/dev/null)" != "$wanted" ]; then
     micromamba create --yes --quiet --no-pyc --prefix "$prefix" --channel conda-forge python=3.11 pip "${wanted%% *}"
     # shellcheck disable=SC2086
     "$prefix/bin/python" -m pip install --quiet --no-compile --root-user-action ignore ${wanted#* } \
-        expecttest hypothesis psutil pytest
+        expecttest hypothesis psutil pytest pytest-xdist
     echo "$wanted" >"$prefix/installed"
 fi
 [ "${1:-}" != --install ] || exit 0
 
 "$prefix/bin/python" -m pip install --quiet --root-user-action ignore --no-deps --editable .
 POCL_WORK_GROUP_SPECIALIZATION=1 FUSEDOPT_CACHE_DIR="$prefix/kernels" "$prefix/bin/python" -m pytest -q -p no:cacheprovider \
+    --numprocesses auto --dist worksteal \
     tests/backends/test_llvm_kernels.py tests/backends/test_llvm_matcher.py tests/backends/test_opencl_errors.py \
     tests/backends/test_opencl_queues.py tests/backends/test_opencl_transfer.py \
     tests/pytorch/test_{classes,configuration,cuda,cuda_steps,evaluation,in_backward,keywords,matcher,protocol}.py \

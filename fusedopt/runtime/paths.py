@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..compiler.hoist import Hoisted
 from ..compiler.moments import factors, second_moments
@@ -12,13 +12,18 @@ from ..language.capture import snapshot
 from ..language.graph import Node
 from ..language.recorder import Reads
 from ..language.rule import Layer, title_of
-from ..language.trace import Situation, Trace
+from ..language.trace import Situation
 from ..language.tracer import is_range_check, nearby_paths, trace
 from .hyper import Values
 from .step import Step
 from .tensors import FLOATS, Tensor
 
 MAX_PATHS = 256  # remembered for one kind of tensor; past that, the oldest is traced again when it is needed
+
+
+class Uses(NamedTuple):
+    wide: set[str]  # the slots that hold a copy of the weights
+    linear: set[str]  # those that go into a matrix product
 
 
 class Path:
@@ -38,18 +43,13 @@ class Path:
         return second_moments(self.trace.stores, self.trace.result)
 
     @functools.cached_property
-    def wide(self) -> frozenset[str]:
-        """The slots that hold a copy of the weights, on this step or on another."""
-        return frozenset(name for path in self._nearby for name, slot in path.slots.items() if not slot.narrowable)
-
-    @functools.cached_property
-    def linear(self) -> frozenset[str]:
-        """The slots that go into a matrix product, on this step or on another."""
-        return frozenset(name for path in self._nearby for name in factors(path.stores, path.result))
-
-    @functools.cached_property
-    def _nearby(self) -> list[Trace]:
-        return list(nearby_paths(*self._given))
+    def uses(self) -> Uses:
+        """What this step, or another, does with the slots."""
+        uses = Uses(set(), set())
+        for path in nearby_paths(*self._given):
+            uses.wide.update(name for name, slot in path.slots.items() if not slot.narrowable)
+            uses.linear.update(factors(path.stores, path.result))
+        return uses
 
     def is_second_moment(self, slot: str) -> bool | None:
         """None if the path does not tell."""

@@ -49,8 +49,8 @@ class State:
         """The slot as it is allocated, once and for all paths."""
         if not self._options.narrows:
             return slot
-        is_narrowable = slot.narrowable and name not in path.wide
-        return replace(slot, narrowable=is_narrowable, linear=slot.linear or name in path.linear)
+        is_narrowable = slot.narrowable and name not in path.uses.wide
+        return replace(slot, narrowable=is_narrowable, linear=slot.linear or name in path.uses.linear)
 
     def slots_of(self, tensor: Tensor, path: Path) -> dict[str, Slot]:
         """All that the tensor's step on that path needs."""

@@ -61,7 +61,7 @@ def refuse_partial_blocks(tensor: Tensor, path: Path, patterns: Patterns) -> Non
     row = math.prod(tensor.shape[1:])
     for name, slot in path.trace.slots.items():
         format = tensor.slots[name].format if name in tensor.slots else format_for(tensor, name, slot, patterns)
-        if row % format.block and (name in tensor.slots or name not in path.wide):
+        if row % format.block and (name in tensor.slots or name not in path.uses.wide):
             raise ValueError(
                 f'state_dtype="{format}" cannot be used with Rows for "{tensor.name}", whose rows of {row} are not '
                 f"whole blocks of {format.block}. Pad the rows, or keep its state wider, as in "
