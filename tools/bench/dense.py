@@ -122,6 +122,7 @@ def formats() -> Iterator[Figure]:
     cases = [
         ("all bfloat16, stochastic", bfloat16, {"rounding": "stochastic", "state_dtype": "bfloat16"}, 2),
         ("int8 state", np.float32, {"state_dtype": "int8"}, 1),
+        ("int4 state", np.float32, {"state_dtype": "int4"}, 0.8),
         ("bfloat16 state", np.float32, {"state_dtype": "bfloat16"}, NOISE),
         ("bfloat16, float32 state", bfloat16, {}, NOISE),
         ("bfloat16, Kahan", bfloat16, {"rounding": "kahan"}, NOISE),
@@ -137,7 +138,7 @@ def formats() -> Iterator[Figure]:
         }
         if label == "int8 state":
             makers["torchao AdamW8bit"] = torchao
-        outcome = race(f"AdamW, GPT-2 small, {label}", makers, 4, tolerance=0.1)
+        outcome = race(f"AdamW, GPT-2 small, {label}", makers, 4, tolerance=0.3 if "int4" in label else 0.1)
         yield from outcome.figures({FUSED: goal, MOVER: 0.9}, 20)
 
     optimizer = fo.Optimizer(filled(GPT2, PARAMS), fo.rules.adamw(), state_dtype="int8")
