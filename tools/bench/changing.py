@@ -1,5 +1,6 @@
 """Steps whose tensors change, and optimizers with many groups, through the PyTorch adapter."""
 
+import gc
 import itertools
 import statistics
 import time
@@ -115,5 +116,10 @@ def _to_first_step(make: Callable[..., Any], tensors: int, groups: int, adds: bo
 
 def _medians(runs: dict[str, Callable[[], float]]) -> dict[str, float]:
     """In milliseconds, of runs taken in turns. The first round, which compiles, is left out."""
-    rounds = [[run() for run in runs.values()] for _ in range(1 + ROUNDS)][1:]
+
+    def afresh(run: Callable[[], float]) -> float:
+        gc.collect()  # or one run pays for a full collection that the others brought about
+        return run()
+
+    rounds = [[afresh(run) for run in runs.values()] for _ in range(1 + ROUNDS)][1:]
     return {name: 1e3 * statistics.median(times) for name, times in zip(runs, zip(*rounds, strict=True), strict=True)}
