@@ -13,6 +13,7 @@ nav:
       - frameworks.md
       - arrays.md
       - catalogue.md
+      - memory.md
       - precision.md
       - checkpoints.md
       - gpu.md
