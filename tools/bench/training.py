@@ -17,7 +17,7 @@ from .storage import STORAGE
 WIDTH, HEADS = 768, 12
 LAYER: Shapes = [(WIDTH,), (3 * WIDTH, WIDTH), (WIDTH, WIDTH), (WIDTH,), (4 * WIDTH, WIDTH), (WIDTH, 4 * WIDTH)]
 TOKENS = 2  # so that activations, which no optimizer can shrink, are too small to count
-STEPS = 3  # the first allocates the state, and is not timed
+STEPS = 8  # the first allocates the state, and is not timed
 BYTES = "bytes a parameter"
 
 INT8, INT4 = "bfloat16, residual, int8 state", "bfloat16, stochastic, int4 state"
