@@ -1,4 +1,4 @@
-"""Write an optimizer as a few lines of math, and run it as one fused LLVM or OpenCL kernel."""
+"""Write an optimizer as a few lines of math, and run it as one fused kernel on a CPU or a GPU."""
 
 from . import language, rules
 from .cache import cache_info, clear_cache

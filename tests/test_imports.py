@@ -104,11 +104,11 @@ def test_built_in_rules_use_only_the_public_language():
     assert used <= {"fusedopt.language", *(f"fusedopt.language.{name}" for name in fo.language.__all__)}
 
 
-def test_a_step_on_the_cpu_loads_neither_torch_nor_pyopencl():
+def test_a_step_on_the_cpu_loads_nothing_slow_that_it_does_not_need():
     program = (
         "import sys, numpy as np, fusedopt as fo\n"
         "fo.Optimizer(np.ones(9), fo.rules.adamw()).step(np.ones(9))\n"
-        "print(*sorted({'torch', 'pyopencl', 'llvmlite'} & sys.modules.keys()))"
+        "print(*sorted({'torch', 'pyopencl', 'llvmlite', 'numpy.ma'} & sys.modules.keys()))"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "llvmlite\n"
 

@@ -13,7 +13,7 @@ from ..language.trace import Situation
 Place = tuple[Any, ...]  # of a number: its hyperparameter's name, then its index in each tuple
 Guards = Sequence[tuple[Node, bool]]
 
-_STEPS = np.unique(np.concatenate([np.arange(4096), np.geomspace(4096, 2**40, 512).round()]))
+_STEPS = np.concatenate([np.arange(4096), np.geomspace(4096, 2**40, 512).round()])
 _NUMBERS = [0.5, 1.0, 0.0, 2.0, 0.1, 10.0, 1e-3, 0.999, 1e3, -1.0]
 
 
