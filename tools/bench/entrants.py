@@ -73,6 +73,8 @@ def torch_like(
     give(sets[0])
     optimizer = make(params)
     getattr(optimizer, "train", tuple)()
+    if compiled:
+        torch.compiler.reset()  # or after eight entrants, torch would stop compiling the next line's function
     optimize = torch.compile(lambda: optimizer.step()) if compiled else optimizer.step
 
     def step() -> None:
