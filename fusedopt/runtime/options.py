@@ -33,6 +33,10 @@ class Options:
     def patterns(self) -> Patterns:
         return self.state_dtype if isinstance(self.state_dtype, Mapping) else {"*": self.state_dtype}
 
+    def patterns_for(self, tensor: Tensor, slot: str) -> Patterns:
+        """The patterns that choose the format of one slot of a tensor."""
+        return self.patterns
+
     @property
     def narrows(self) -> bool:
         return not set(self.patterns.values()) <= {None, "float32", "float64"}

@@ -43,7 +43,7 @@ class State:
         return tensor.slots.get(name) or self._model.get(self.key_of(tensor, name, slot))
 
     def format_of(self, tensor: Tensor, name: str, slot: Slot) -> Format:
-        return format_for(tensor, name, slot, self._options.patterns)
+        return format_for(tensor, name, slot, self._options.patterns_for(tensor, name))
 
     def to_make(self, path: Path, name: str, slot: Slot) -> Slot:
         """The slot as it is allocated, once and for all paths."""
