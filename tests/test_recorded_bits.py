@@ -1,4 +1,4 @@
-"""Every rule, wrapper, format and rounding gives the bits that it gave when `tools/record_bits.py` recorded them."""
+"""Every format, rounding and kind of noise gives the bits that it gave when `tools/record_bits.py` recorded them."""
 
 import json
 import platform
@@ -9,19 +9,16 @@ import llvmlite.binding
 import pytest
 
 TOOL = runpy.run_path(str(Path(__file__).parents[1] / "tools" / "record_bits.py"))
-CASES, FEATURES, RECORD = TOOL["CASES"], TOOL["FEATURES"], json.loads(TOOL["RECORD"].read_text())
-
-pytestmark = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="the record is of x86-64")
-
-
-def widths_for(name):
-    """A rule runs on this CPU's widest vectors. Loops and formats differ with the width, so they run on each."""
-    present = llvmlite.binding.get_host_cpu_features()
-    widths = [features for features in FEATURES if all(present.get(feature) for feature in features.split(","))]
-    return widths[-1:] if name.startswith(("rule/", "float64/")) else widths
+CASES, RECORD = TOOL["CASES"], json.loads(TOOL["RECORD"].read_text())
+X86_FEATURES = ("sse2", "avx2,f16c", "avx512f,avx512bw,avx512dq,avx512vl")
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_bits_are_as_recorded(name):
-    for features in widths_for(name):
-        assert CASES[name].digest(features) == RECORD[name][FEATURES.index(features)], features
+def test_the_bits_are_as_recorded_on_each_vector_width(name, monkeypatch):
+    if platform.machine() not in ("x86_64", "AMD64"):
+        assert CASES[name].digest() == RECORD[name]
+        return
+    present = llvmlite.binding.get_host_cpu_features()
+    for features in (each for each in X86_FEATURES if all(map(present.get, each.split(",")))):
+        monkeypatch.setenv("FUSEDOPT_CPU_FEATURES", features)
+        assert CASES[name].digest() == RECORD[name], features
