@@ -117,7 +117,7 @@ class Expr:
     __setitem__ = refused("a traced value never changes. Make a new one with fo.where(condition, a, b).")
     __iter__ = __len__ = refused(
         "a traced value cannot be unpacked or looped over, and has no len(). Index it, as in x[0], combine elements "
-        "with fo.sum, fo.mean, fo.amax or fo.norm, and read lengths from fo.shape(x)."
+        "with fo.sum, fo.mean, fo.amax or fo.norm, and read lengths from x.shape."
     )
     __array__ = refused("a traced value cannot become a NumPy array. Use fo's functions, such as fo.where.")
 
@@ -162,21 +162,22 @@ class Expr:
     @property
     def T(self) -> "Expr":
         """With all axes reversed."""
-        return record(shaping.transpose, [self], range(len(self._recorder.own_shape(self._node)))[::-1])
+        return record(shaping.transpose, [self], range(self.ndim)[::-1])
 
     @property
     def shape(self) -> Shape:
-        """Its own shape once a matrix operation has gone into it, and else the parameter's. See `fo.shape`."""
-        recorder = self._recorder
-        return recorder.own_shape(self._node) if self._node in recorder.own else recorder.read(Reads.SHAPE)
+        """The shape of this value, as `fo.shape` gives it. A reduction keeps its axes, at length 1."""
+        return self._recorder.own_shape(self._node)
 
     @property
     def ndim(self) -> int:
-        return len(self.shape if self._node in self._recorder.own else self._recorder.read(Reads.NDIM))
+        """The number of this value's axes."""
+        return len(self._recorder.own_shape(self._node, Reads.NDIM))
 
     @property
     def size(self) -> int:
-        return int(np.prod(self.shape, dtype=np.int64))
+        """The number of this value's elements."""
+        return math.prod(self.shape)
 
     @property
     def eps(self) -> float:

@@ -29,7 +29,7 @@ class SVD(NamedTuple):
 
 
 def shape(x: Operand) -> Shape:
-    """The shape of `x` itself. A reduction keeps its axes, at length 1."""
+    """`x.shape`, or `()` for a plain number."""
     recorder = recorder_for("fo.shape")
     return recorder.own_shape(node_of(x, recorder))
 
@@ -165,7 +165,8 @@ def _only(function: Callable[[Expr], Any], option: str, value: str) -> Callable[
 NUMPY_SPELLINGS.update(
     {
         np.shape: shape,
-        np.ndim: lambda x: len(shape(x)),
+        np.ndim: lambda x: x.ndim,
+        np.size: lambda x, axis=None: x.size if axis is None else x.shape[shaping.axis_of(axis, x.shape)],
         np.reshape: lambda x, shape: x.reshape(shape),
         np.ravel: _only(lambda x: x.reshape(-1), "order", "C"),
         np.transpose: _numpy_transpose,

@@ -1,5 +1,6 @@
 """`orthogonalize`, written in the public language."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ from .errors import rule_error
 from .expr import Expr, Operand
 from .functions import maximum, norm
 from .matrices import eye, matmul, shape
+from .recorder import MAX_OPERATIONS
 
 Triple = Sequence[Operand]
 
@@ -25,7 +27,7 @@ def orthogonalize(
     `a * s + b * s**3 + c * s**5`. `coefficients` is `(a, b, c)`, or one such triple for each step. The defaults are
     Muon's (Jordan 2024), which leave the values between about 0.7 and 1.2.
     """
-    own, triples = shape(x), _for_each_step(coefficients, len(range(steps)))
+    own, triples = shape(x), _for_each_step(coefficients, operator.index(steps))
     if len(own) < 2:
         raise rule_error(f"fo.orthogonalize needs 2 or more axes, but this value has shape {own}. Branch on p.ndim.")
     short, long = sorted(own[-2:])
@@ -55,6 +57,11 @@ def _for_each_step(coefficients: Any, steps: int) -> list[Triple]:
     def is_triple(value: Any) -> bool:
         return isinstance(value, Sequence) and len(value) == 3 and not any(isinstance(x, Sequence) for x in value)
 
+    if not 0 <= steps < MAX_OPERATIONS:
+        raise rule_error(
+            f"fo.orthogonalize cannot take {steps:,} steps. Each is unrolled, and a rule has at most "
+            f"{MAX_OPERATIONS:,} operations. Muon takes 5 steps."
+        )
     if is_triple(coefficients):
         return [coefficients] * steps
     if not isinstance(coefficients, Sequence) or len(coefficients) != steps or not all(map(is_triple, coefficients)):

@@ -56,7 +56,6 @@ class Recorder:
         self.shared: list[Node] = []  # the reductions across the model
         self.varying_hypers: set[Node] = set()
         self.first_shaped: Origin | None = None
-        self.own: set[Node] = set()  # values whose `.shape` is their own, where the others give the parameter's
         self.just_assumed = False
         self._assumed = list(assumed)
         self._decisions = 0
@@ -80,8 +79,6 @@ class Recorder:
         else:
             node.shape = shape
             self.use_shapes()
-        if shape is not None or op in ("sin", "cos") or not self.own.isdisjoint(args):
-            self.own.add(node)
         return node
 
     def use_shapes(self) -> None:
@@ -196,13 +193,17 @@ class Recorder:
     def shape_of(self, node: Node) -> Shape:
         return shape_of(node, self.read(Reads.SHAPE))
 
-    def own_shape(self, node: Node) -> Shape:
-        """As `shape_of`, but a reduction of a whole tensor has the axes of its operand."""
+    def own_shape(self, node: Node, reads: Reads = Reads.SHAPE) -> Shape:
+        """As `shape_of`, but a reduction of a whole tensor has the axes of its operand.
+
+        A caller that only counts the axes says so with `reads`, and the trace then holds for other lengths.
+        """
+        parameter = self.read(reads)
         if node.extent != TENSOR:
-            return self.shape_of(node)
+            return shape_of(node, parameter)
         sources = live([node], lambda source: source.op in ("reduce", "spread"))
         operands = [source.args[0] for source in sources if source.op == "reduce" and source.extent == TENSOR]
-        return (1,) * max((len(self.shape_of(operand)) for operand in operands), default=0)
+        return (1,) * max((len(shape_of(operand, parameter)) for operand in operands), default=0)
 
     def shaped(self, node: Node) -> Node:
         """`node` as an array, which a view can be taken of."""
@@ -248,10 +249,7 @@ class Recorder:
     def reduce_per(self, kind: str, node: Node, per: Per) -> Node:
         """`per` names axes of `node` itself."""
         if node.shape is None or (isinstance(per, str) and per in _PLAIN):
-            result = self.reduce(kind, node, self.extent(per))
-            if isinstance(per, tuple | list) and result is not node:
-                self.own.add(result)
-            return result
+            return self.reduce(kind, node, self.extent(per))
         kept = self._kept(per, node.shape, "this value")
         if len(kept) in (0, len(node.shape)):
             return self.reduce(kind, node, ELEMENT if kept else TENSOR)

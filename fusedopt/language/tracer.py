@@ -103,7 +103,6 @@ class Tracer:
         self._fills: dict[str, Node] = {}
         self._starts: dict[str, Node] = {}
         self._started: dict[str, Origin] = {}
-        self._own_slots: set[str] = set()  # whose `.shape` is not the parameter's
         self._asked: set[int] = set()
         self._known: set[int] = set()  # layers that have run or been rehearsed, other than to evaluate
         self._evaluations: dict[tuple[int, Node], Node] = {}  # by layer and its `p`
@@ -180,8 +179,6 @@ class Tracer:
                 raise rule_error("s.init takes per or shape, not both. Give the shape that the state has.")
             own = lengths(shape, "the shape of state")
             recorder.use_shapes()
-        if own is not None or isinstance(per, tuple | list):
-            self._own_slots.add(slot)
         self._slots[slot] = Slot(extent, False, own)
         given = self._number(start)
         fitted = self._fitted(slot, name, given)
@@ -350,8 +347,6 @@ class Tracer:
         if node is None:
             node = self._recorder.leaf("state", slot, self._slots[slot].extent, slot)
             node.shape = self._slots[slot].shape
-        if slot in self._own_slots:
-            self._recorder.own.add(node)
         return self._expr(node)
 
     def _fitted(self, slot: str, name: str, node: Node) -> Node:
@@ -391,6 +386,10 @@ def _reworded(error: Exception) -> str:
             return f"a traced value has no .{error.name}. {instead_of(error.name)}"
         if getattr(error.obj, "__name__", None) == "fusedopt":
             return f"there is no fo.{error.name}. {instead_of(error.name)}"
+    if isinstance(error, MemoryError):
+        return "Python ran out of memory while it traced this line. Is a list or an array far larger than you meant?"
+    if not str(error):
+        return f"this line raised {type(error).__name__}."
     if str(error) == "'int' object is not callable":
         return f"{type(error).__name__}: {error}. Write p.shape[0] for torch's p.size(0), and p.size for p.numel()."
     has_axis = re.match(r"(sum|mean|amax|norm)\(\) got an unexpected keyword argument '(axis|dim|keepdim)", str(error))

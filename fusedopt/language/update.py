@@ -27,9 +27,7 @@ def update(inner: Inner, p: Operand, g: Operand, /, **overrides: Any) -> Expr:
         raise rule_error("fo.update takes the wrapper's inner rule, not its result. Write fo.update(inner, p, g).")
     result = node_of(inner(p, g, **overrides), recorder)
     algebra = _Algebra(recorder, recorder.spread(recorder.number(node_of(p, recorder)), ELEMENT))
-    change = recorder.spread(node_of(algebra.solve(result), recorder), ELEMENT)
-    recorder.own.add(change)
-    return Expr(recorder, change)
+    return Expr(recorder, recorder.spread(node_of(algebra.solve(result), recorder), ELEMENT))
 
 
 class _Split(NamedTuple):

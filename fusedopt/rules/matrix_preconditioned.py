@@ -16,7 +16,6 @@ from ..language import (
     qr,
     rsqrt,
     rule,
-    shape,
     sqrt,
     sum,
     svd,
@@ -154,13 +153,13 @@ def soap(
 
 def _unfolded(x: Expr, axis: int) -> Expr:
     """A matrix with one row for each index of that axis."""
-    sides = shape(x)
+    sides = x.shape
     return x.reshape(prod(sides[:axis]), -1).mT.reshape(sides[axis], -1)
 
 
 def _rotated(x: Expr, bases: dict[int, Expr]) -> Expr:
     """`bases[0].mT @ x @ bases[1]` for a matrix, and likewise along any axes."""
-    sides = shape(x)
+    sides = x.shape
     for axis, basis in bases.items():
         if axis == len(sides) - 1:
             x = x.reshape(-1, sides[axis]) @ basis

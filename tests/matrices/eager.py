@@ -78,7 +78,8 @@ class PlainState:
         self.__dict__.update(t=0, shapes={}, parameter=shape)
 
     def init(self, per=None, shape=None, **starts):
-        own = np.shape(PLAIN.sum(np.zeros(self.parameter), per)) if per else self.parameter if shape is None else shape
+        own = self.parameter if shape is None else shape
+        own = own if per is None else np.shape(PLAIN.sum(np.zeros(own), per))
         for name in starts.keys() - self.shapes.keys():
             self.shapes[name] = own
             setattr(self, name, starts[name])

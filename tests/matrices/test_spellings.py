@@ -171,13 +171,13 @@ def test_noise_has_any_shape_and_is_the_same_on_every_back_end(backend):
     assert len(set(seen)) == len(seen)
 
 
-def test_a_values_shape_is_its_own_once_a_matrix_spelling_has_gone_into_it():
+def test_a_values_shape_is_its_own():
     @fo.rule
     def asking(p, g, s):
         s.init(shape=1.0, eye=0.0)
         s.init(left=0.0, shape=(4, 4))
         rows, x = fo.sum(g, per="row"), g.reshape(4, 6)
-        assert (rows.shape, rows.ndim, rows.size, fo.shape(rows)) == ((4, 2, 3), 3, 24, (4, 2, 1))
+        assert (rows.shape, rows.ndim, rows.size, fo.shape(rows)) == ((4, 2, 1), 3, 8, (4, 2, 1))
         assert (fo.shape(fo.norm(g)), fo.shape(s.t), fo.shape(2.0)) == ((1, 1, 1), (), ())
         assert (x.shape, x.ndim, x[0].size, s.left.shape, np.shape(x.mT)) == ((4, 6), 2, 6, (4, 4), (6, 4))
         assert (fo.sum(x, per="row").shape, fo.norm(x).shape, (x / fo.norm(g)).shape) == ((4, 1), (1, 1), (4, 6))
@@ -188,6 +188,33 @@ def test_a_values_shape_is_its_own_once_a_matrix_spelling_has_gone_into_it():
     run = Run(HOST, np.zeros((4, 2, 3)), asking())
     run.step(np.ones((4, 2, 3)))
     assert (run.params == 1).all()
+
+
+@pytest.mark.parametrize("per", ["row", "column", 0, (0, 2)], ids=str)
+@pytest.mark.parametrize("has_unused_line", [False, True])
+def test_a_sum_over_the_size_of_a_reduction_or_of_small_state_is_its_mean(per, has_unused_line):
+    def by_size(f, p, g, s):
+        if has_unused_line:
+            f.norm(g, per=(0, 1))
+        s.init(v=0.0, per=per)
+        n = f.norm(g, per=per)
+        before = s.v.size
+        s.v = s.v + n
+        return p - f.sum(n) / n.size - f.sum(s.v) / np.size(s.v) - before - f.norm(g).size
+
+    assert_like_numpy(HOST, by_size, [(4, 2, 3), (2, 5, 3)])
+
+
+def test_a_rule_that_only_counts_axes_is_traced_once_for_all_lengths():
+    traced_for = []
+
+    @fo.rule
+    def counting(p, g, s):
+        traced_for.append((p.ndim, fo.sum(g, per="row").ndim, fo.norm(g).ndim, s.t.ndim))
+        return p - g
+
+    fo.Optimizer([np.zeros((2, 3)), np.zeros((4, 5))], counting())
+    assert traced_for == [(2, 2, 2, 0)]
 
 
 def test_several_axes_and_waves_share_a_kernel_across_shapes_and_take_rows():
