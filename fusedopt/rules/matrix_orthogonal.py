@@ -27,11 +27,14 @@ def muon(
     Matches `torch.optim.Muon`, and with `precision=None` also `optax.contrib.muon`. A convolution's kernel is one
     matrix, its first axis by the rest. With `flatten=False` the leading axes are a stack of matrices, such as experts.
     It refuses a vector: give those to `adamw`, in the same optimizer.
+
+    `adjust_lr_fn` scales the step: `None` or `"original"` by `sqrt(max(1, rows / columns))`, `"spectral_unclamped"` by
+    `sqrt(rows / columns)`, and `"match_rms_adamw"` by `0.2 * sqrt(max(rows, columns))`.
     """
     lr = checked_rate(lr)
     at_least(0, weight_decay=weight_decay, momentum=momentum, eps=eps)
     _check_iteration(ns_steps, ns_coefficients, precision)
-    one_of(None, "original", "match_rms_adamw", adjust_lr_fn=adjust_lr_fn)
+    one_of(None, "original", "match_rms_adamw", "spectral_unclamped", adjust_lr_fn=adjust_lr_fn)
     if p.ndim < 2:
         raise ValueError(
             f"muon steps matrices, but this parameter has shape {p.shape}. Give the others to AdamW in the same "
@@ -42,7 +45,12 @@ def muon(
     m = s.momentum_buffer = lerp(s.momentum_buffer, g, 1 - momentum)
     x = (lerp(g, m, momentum) if nesterov else m).reshape(*stack, rows, columns)
     x = orthogonalize(x, ns_steps, ns_coefficients, precision, eps=eps)
-    scale = 0.2 * max(rows, columns) ** 0.5 if adjust_lr_fn == "match_rms_adamw" else _aspect(rows, columns)
+    if adjust_lr_fn == "match_rms_adamw":
+        scale = 0.2 * max(rows, columns) ** 0.5
+    elif adjust_lr_fn == "spectral_unclamped":
+        scale = (rows / max(columns, 1)) ** 0.5
+    else:
+        scale = _aspect(rows, columns)
     return (1 - lr * weight_decay) * p - lr * scale * x.reshape(p.shape)
 
 

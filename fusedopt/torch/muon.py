@@ -25,9 +25,10 @@ class _Arguments(_Base):
         for name, value in [("Learning rate", lr), ("momentum", momentum), ("weight decay", weight_decay)]:
             if not value >= 0:
                 raise ValueError(f"{name} should be >= 0 but is: {value}")
-        if adjust_lr_fn not in (None, "original", "match_rms_adamw"):
+        if adjust_lr_fn not in (None, "original", "match_rms_adamw", "spectral_unclamped"):
             raise ValueError(
-                f'Adjust learning rate function {adjust_lr_fn} is not supported. Use "original" or "match_rms_adamw".'
+                f'Adjust learning rate function {adjust_lr_fn} is not supported. Use "original", "match_rms_adamw" '
+                'or "spectral_unclamped".'
             )
         defaults: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
         defaults |= {"ns_coefficients": ns_coefficients, "eps": eps, "ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}

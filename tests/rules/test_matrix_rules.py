@@ -14,6 +14,7 @@ from rules.trial import assert_close
 from support import Backend
 
 import fusedopt as fo
+import fusedopt.torch as ft
 
 STEPS = 50
 # The interpreter is slow to run and OpenCL to build, so they take only each rule's first case. OpenCL takes
@@ -224,3 +225,20 @@ def test_orthogonalize_applies_each_steps_polynomial_to_the_singular_values(shap
     for a, b, c in triples:
         s = a * s + b * s**3 + c * s**5
     assert_close(*ours(rule(), params, grads)[0].values(), u * s[..., None, :] @ vh, 1e-12)
+
+
+@pytest.mark.parametrize("front_door", ["arrays", "torch"])
+def test_spectral_unclamped_is_torchs_muon_at_a_rate_scaled_by_the_root_of_rows_over_columns(front_door):
+    params, grads = problem([(4, 16), (16, 4)], 3)
+    hyper = {"lr": 0.02, "weight_decay": 0.0, "adjust_lr_fn": "spectral_unclamped"}
+    if front_door == "torch":
+        weights = theirs(functools.partial(ft.Muon, **hyper), params, grads).weights
+    else:
+        weights, _ = ours(fo.rules.muon(**hyper), params, grads)
+
+    def peer(params):
+        """torch's own scale is 1 for the wide matrix, where the root is a half, and the root for the tall one."""
+        groups = [{"params": [p], "lr": 0.02 * scale} for p, scale in zip(params, [0.5, 1], strict=True)]
+        return torch.optim.Muon(groups, weight_decay=0.0)
+
+    assert_close(weights, theirs(peer, params, grads).weights, 0.03)
