@@ -114,7 +114,7 @@ def _checksum(name: str, code: bytes) -> bytes:
 
 
 def _read(name: str, load: Callable[[bytes], T]) -> T | None:
-    with contextlib.suppress(Exception):  # a driver may refuse even sound bytes, with any error
+    try:
         path = folder() / name
         entry = path.read_bytes()
         checksum, code = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
@@ -122,6 +122,10 @@ def _read(name: str, load: Callable[[bytes], T]) -> T | None:
             with contextlib.suppress(OSError):
                 os.utime(path)
             return load(code)
+    except MemoryError:  # compiling would take more, and LLVM ends the process when it runs out
+        raise
+    except Exception:  # a driver may refuse even sound bytes, with any error
+        pass
     return None
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import mmap
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -118,5 +119,29 @@ def _link(code: bytes, name: str, imports: Mapping[str, int]) -> Function:
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(name)
     for symbol, address in imports.items():
         library.import_symbol(symbol, address)
-    tracker = library.link(_JIT, f"fusedopt{next(_library_numbers)}")
+    try:
+        tracker = library.link(_JIT, f"fusedopt{next(_library_numbers)}")
+    except RuntimeError:
+        _check_room_for(code)
+        raise
     return Function(tracker[name], tracker)
+
+
+def _check_room_for(code: bytes) -> None:
+    """LLVM does not say why a link failed. So ask the system for what the linker needed, and raise if it refuses."""
+    size = len(code) + 16 * mmap.PAGESIZE  # each section starts on a page of its own
+    how: dict[str, Any] = {}
+    if sys.platform != "win32":
+        how = {"flags": mmap.MAP_PRIVATE, "prot": mmap.PROT_READ | mmap.PROT_EXEC}
+    try:
+        mmap.mmap(-1, size).close()
+        mmap.mmap(-1, size, **how).close()
+    except PermissionError as error:
+        raise PermissionError(
+            'this system does not let the process run code that it has compiled. Allow that, or use backend="numpy".'
+        ) from error
+    except OSError as error:
+        raise MemoryError(
+            f"there is no memory left to load a compiled kernel ({error.strerror}). Free some, or raise the limit of "
+            "the process, such as ulimit -v."
+        ) from error
