@@ -12,6 +12,7 @@ from ..language.extents import ELEMENT
 from ..language.rule import suggest
 from .hyper import Group
 from .paths import Path
+from .sparse import refuse_partial_starts
 from .step import Counts
 from .storage import Patterns, dtype_names, refuse_partial_blocks
 from .tensors import Tensor
@@ -93,6 +94,8 @@ def refuse_unsound(tensor: Tensor, group: Group, path: Path, sparse: bool, optio
             f"{group.title} works on whole matrices ({path.trace.shaped}), so it cannot be used with {what}. "
             "Give such tensors an element-wise rule. Nothing was updated."
         )
+    if sparse:
+        refuse_partial_starts(tensor, path.trace)
     ran, so_far = path.trace.ran, counts.by_tensor[tensor.index]
     for depth, layer in enumerate(group.layers[:-1] if sparse else ()):
         waits = ran[depth] and (not ran[depth + 1] or so_far[depth] != so_far[depth + 1])

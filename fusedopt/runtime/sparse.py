@@ -14,7 +14,9 @@ from ..backends.overlap import unwritable
 from ..backends.protocol import Backend, Unusable, View
 from ..backends.streams import StreamBackend
 from ..compiler.layout import AHEAD, dense_strides
-from ..language.extents import Shape
+from ..language.extents import Shape, varies
+from ..language.graph import live
+from ..language.trace import Trace
 from .tensors import Tensor, new_arrays
 
 
@@ -150,6 +152,17 @@ def list_rows(rows: Rows, tensor: Tensor, zero_grads: bool, arrays: list[Any], s
     copy = new_arrays(backend, [(view.dtype, flat, None)])[0]
     backend.write(copy, (values if must_upload else backend.fetch(values)).reshape(flat))
     return backend.array(copy), Listed(indices, copy._replace(base=None), values if zero_grads else None)
+
+
+def refuse_partial_starts(tensor: Tensor, trace: Trace) -> None:
+    """State takes its start on one step only, on which `Rows` has no gradient for the rows that it does not list."""
+    for name, start in trace.starts.items():
+        if varies(trace.slots[name].extent, 0) and trace.grad in live([start]):
+            raise ValueError(
+                f'the state {name!r} of "{tensor.name}" starts from the first gradient, but that is sparse, so the '
+                "rows that it does not list would get no start. Start it from a number or from p, or make the first "
+                "gradient dense. Nothing was updated."
+            )
 
 
 def room_for_update(tensor: Tensor, grad: object) -> tuple[str, Shape, Shape | None]:

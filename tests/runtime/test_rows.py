@@ -127,16 +127,32 @@ def test_state_starts_for_rows_that_the_first_step_does_not_list(backend):
     assert_same((run.state["0"]["start"], run.params), (table, table - floats(0, 1, 0, 2)[:, None]))
 
 
-def test_state_that_starts_from_the_gradient_is_zero_in_rows_that_have_none():
+@pytest.mark.parametrize("wrap", [lambda rule: rule, fo.rules.clip_by_value], ids=["bare", "wrapped"])
+@pytest.mark.parametrize(("over", "per"), [("element", "element"), ("row", "row"), ("tensor", "element")])
+def test_state_of_rows_starts_only_from_a_dense_gradient(over, per, wrap):
     @fo.rule
     def first_gradient(p, g, s):
-        s.init(first=g)
-        return p - s.first
+        s.init(v=fo.mean(g * g, per=over), per=per)
+        return p - g / s.v
+
+    run = Run(HOST, ones(4, 3), wrap(first_gradient()))
+    with run.refuses(ValueError, "'v' of \"0\" starts from the first gradient, but that is sparse"):
+        run.step(fo.Rows([1], ones(1, 3)))
+    run.step(ones(4, 3) / 2)
+    run.step(fo.Rows([2], ones(1, 3)))
+    assert_same(run.params[:, 0], floats(-1, -1, -5, -1))
+
+
+def test_state_that_all_rows_share_starts_from_the_listed_ones():
+    @fo.rule
+    def first_gradient(p, g, s):
+        s.init(v=fo.mean(g, per="column"), per="column")
+        return p - s.v
 
     run = Run(HOST, ones(4, 3), first_gradient())
     run.step(fo.Rows([1], ones(1, 3) * 3))
-    run.step(fo.Rows([1, 2], ones(2, 3)))
-    assert_same(run.params[:, 0], floats(1, -5, 1, 1))
+    run.step(fo.Rows([2], ones(1, 3)))
+    assert_same(run.params[:, 0], floats(1, -2, -2, 1))
 
 
 def test_noise_follows_the_row_and_not_its_place_in_the_batch():
