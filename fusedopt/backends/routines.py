@@ -31,7 +31,7 @@ class Routines(ABC):
     def matmul(
         self, out: View, a: View, b: View, c: View | None = None, precision: str | None = None, symmetric: bool = False
     ) -> Product:
-        """`out = alpha * a @ b + beta * c`.
+        """`out = alpha * (a @ b) + beta * c`. As in NumPy, a factor of 0 does not hide a NaN.
 
         The precision "bfloat16" allows float32 operands and results to be rounded to it, which is cheapest if the
         views are bfloat16 already. `symmetric` promises that the result is, so that one triangle may be mirrored.

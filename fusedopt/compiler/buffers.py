@@ -88,10 +88,9 @@ class Factor(NamedTuple):
 
     sign: int = 1
     times: tuple[Node, ...] = ()
-    over: tuple[Node, ...] = ()
 
     def by(self, other: "Factor") -> "Factor":
-        return Factor(self.sign * other.sign, self.times + other.times, self.over + other.over)
+        return Factor(self.sign * other.sign, self.times + other.times)
 
 
 @dataclass(eq=False)

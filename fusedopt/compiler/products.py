@@ -1,5 +1,10 @@
-"""Finds a trace's library calls, and folds step-wide factors and one addend into each product."""
+"""Finds a trace's library calls, and folds step-wide factors and one addend into each product.
 
+A factor is folded only where that changes no more than rounding. With `c = 1e-20` and `g = 1e20`, `(c * g) @ (c * g)`
+is finite and `c * c * (g @ g)` is not, so such an operand is scaled by a pass, as it is written.
+"""
+
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -8,6 +13,8 @@ from ..language.extents import ELEMENT, STEP, Shape
 from ..language.graph import Node, live
 from ..language.shapes import ROUTINES, VIEWS, shape_of
 from .buffers import Factor
+
+_LARGEST_MOVED = 16
 
 
 class Routine(NamedTuple):
@@ -41,7 +48,7 @@ class _Finder:
             if node.op in ROUTINES or not self._late.isdisjoint(node.args):
                 self._late.add(node)
             if node.op == "matmul":
-                (left, a), (right, b) = (_unscaled(arg, self._is_stored) for arg in node.args)
+                (left, a), (right, b) = (_unscaled(arg, self._is_stored, _may_move) for arg in node.args)
                 self.found[node] = Routine(node, (a, b), left.by(right))
             elif node.op in ROUTINES:
                 self.found[node] = Routine(node, node.args)
@@ -63,10 +70,12 @@ class _Finder:
 
     def _fold(self, total: Node, first: tuple[Factor, Node], second: tuple[Factor, Node]) -> bool:
         """Make one call of a sum, if its first term is a multiple of a product that nothing else reads."""
-        alpha, product = _unscaled(first[1], self.found.__contains__)
-        beta, addend = _unscaled(second[1], self._is_stored)
+        alpha, product = _unscaled(first[1], self.found.__contains__, _may_merge)
+        beta, addend = _unscaled(second[1], self._is_stored, _may_merge)
         routine = self.found.get(product)
         if not routine or routine.node.op != "matmul" or len(routine.operands) > 2:
+            return False
+        if not _may_merge(routine.alpha.by(alpha)):
             return False
         link = first[1]
         while self._readers[link] == 1 and link is not product:
@@ -92,8 +101,19 @@ def _rounds(node: Node) -> bool:
     return node.op == "matmul" and node.attr is not None
 
 
-def _unscaled(node: Node, wanted: Callable[[Node], bool]) -> tuple[Factor, Node]:
-    """`node` as a step-wide multiple of the innermost value that is `wanted`, or else of itself."""
+def _may_move(factor: Factor) -> bool:
+    """Whether it can be applied after a product in place of before: literals that cannot cause an overflow there."""
+    sizes = [abs(node.attr) if node.op == "const" else math.inf for node in factor.times]
+    return all(size >= 1 for size in sizes) and math.prod(sizes) <= _LARGEST_MOVED
+
+
+def _may_merge(factor: Factor) -> bool:
+    """Whether it can be applied as one number. The product of two that fit in float32 may not."""
+    return len(factor.times) < 2 or _may_move(factor)
+
+
+def _unscaled(node: Node, wanted: Callable[[Node], bool], allowed: Callable[[Factor], bool]) -> tuple[Factor, Node]:
+    """`node` as an `allowed` step-wide multiple of the innermost value that is `wanted`, or else of itself."""
     best = factor, _ = Factor(), node
     while node.extent != STEP:
         scales = [arg for arg in node.args if arg.extent == STEP]
@@ -101,11 +121,9 @@ def _unscaled(node: Node, wanted: Callable[[Node], bool]) -> tuple[Factor, Node]
             factor = factor.by(Factor(-1))
         elif node.op == "mul" and len(scales) == 1:
             factor = factor.by(Factor(times=(scales[0],)))
-        elif node.op == "div" and scales == [node.args[1]]:
-            factor = factor.by(Factor(over=(scales[0],)))
         else:
             break
         node = next(arg for arg in node.args if arg.extent != STEP)
-        if wanted(node):
+        if wanted(node) and allowed(factor):
             best = factor, node
     return best

@@ -40,7 +40,5 @@ def _name(ref: Ref) -> str:
 
 
 def _times(factor: Factor) -> str:
-    over = "".join(f" / ({name_of(node)})" for node in factor.over)
-    times = " * ".join(f"({name_of(n)})" if n.args and not n.label else name_of(n) for n in factor.times)
-    text = (times or "1" * bool(over)) + over
+    text = " * ".join(f"({name_of(n)})" if n.args and not n.label else name_of(n) for n in factor.times)
     return "-" * (factor.sign < 0) + (f"{text} * " if text else "")

@@ -9,13 +9,12 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..backends.protocol import View
 from ..compiler.buffers import Call, Factor, Move, Pass, Ref
 from ..compiler.pipeline import Plan
 from ..compiler.plan import Stage
-from ..language.ops import OPS
 from ..language.shapes import DECOMPOSITIONS
 from .scalars import Scalars
 from .tables import Entry, Table
@@ -198,11 +197,7 @@ def _factors(entry: Entry, call: Call, scalars: Scalars) -> Callable[[], tuple[f
     first, places = scalars.offsets[scalars.row_of[entry.index]], entry.path.hoisted.scalars
 
     def value(factor: Factor) -> float:
-        numbers: Any = (
-            [node.attr if node.op == "const" else scalars.numbers[first + places[node]] for node in nodes]
-            for nodes in (factor.times, factor.over)
-        )
-        times, over = map(math.prod, numbers)
-        return float(factor.sign * OPS["div"].on_host(times, over))
+        numbers = [node.attr if node.op == "const" else scalars.numbers[first + places[node]] for node in factor.times]
+        return float(factor.sign * math.prod(numbers))
 
     return lambda: (value(call.alpha), value(call.beta))

@@ -142,7 +142,7 @@ def _needs(program: Program, rows: list[Row]) -> Iterator[tuple[str, Node, str]]
     maths = {row.first: row.math for row in rows}
     for each in program.instructions if rows else ():
         for entry, call in each.calls.items() if isinstance(each, LibraryCall) else ():
-            for node in itertools.chain(call.alpha.times, call.alpha.over, call.beta.times, call.beta.over):
+            for node in (*call.alpha.times, *call.beta.times):
                 if node in maths[program.scalars.row_of[entry.index]].nodes:
                     yield entry.pipeline.title, node, "to scale a matrix product"
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from ..backends.llvm.jit import host
 from ..backends.protocol import View
 from ..backends.routines import ArrayRoutines
+from .float32 import full_float32
 
 
 def is_cpu_fast_in_bfloat16() -> bool:
@@ -34,7 +35,20 @@ class TorchRoutines(ArrayRoutines):
     def _products(
         self, pieces: list[list[Any]], precision: str | None, symmetric: bool, alpha: float = 1.0, beta: float = 1.0
     ) -> None:
-        self._each(functools.partial(self._multiply, precision, symmetric, alpha=alpha, beta=beta), pieces)
+        multiply = functools.partial(self._multiply, precision, symmetric)
+        if all(2.0**-10 <= abs(factor) <= 2.0**10 for factor in (alpha, beta)):
+            self._each(functools.partial(multiply, alpha=alpha, beta=beta), pieces)
+            return
+
+        # A BLAS skips a term whose factor is 0, with any NaN in it, and may scale an operand out of range. torch raises
+        # for a factor that float32 cannot hold.
+        def apart(out: Any, a: Any, b: Any, c: Any = None) -> None:
+            multiply(out, a, b, alpha=1.0, beta=1.0)
+            out *= alpha
+            if c is not None:
+                out += beta * c
+
+        self._each(apart, pieces)
 
     def _multiply(self, precision: str | None, symmetric: bool, out: Any, *operands: Any, **factors: float) -> None:
         narrow = self.bfloat16 and precision == "bfloat16" and out.dtype != torch.float64
@@ -44,7 +58,7 @@ class TorchRoutines(ArrayRoutines):
         # Each strip must be tall enough to keep all threads busy. A GPU gains too little for the launches.
         height = max(256 if narrow else 128, 32 * torch.get_num_threads())
         strips = out.shape[1] // height if symmetric and out.is_cpu and out.shape[1] >= 384 else 0
-        with _full_float32(out.device.type) if dtype == torch.float32 else contextlib.nullcontext():
+        with full_float32(out.device.type) if dtype == torch.float32 else contextlib.nullcontext():
             if strips > 1 and a.shape[2] >= 256:
                 for i in range(len(out)):
                     _by_strips(min(strips, 8), out[i], a[i], b[i], addend[0][i] if addend else None, factors)
@@ -71,22 +85,3 @@ def _by_strips(strips: int, out: Any, a: Any, b: Any, c: Any, factors: dict[str,
         torch.addmm(strip if c is None else c[top:end, :end], a[top:end], b[:, :end], out=strip, **factors)
         out[top:end, :end] = strip
         out[:top, top:end] = strip[:, :top].mT
-
-
-@contextlib.contextmanager
-def _full_float32(device: str) -> Iterator[None]:
-    """What the user allows the model's products, such as TF32, is not meant for a rule's."""
-    choose: Callable[[str], None]
-    flags: Any = getattr(torch.backends.cuda if device == "cuda" else torch.backends.mkldnn, "matmul", None)
-    if hasattr(flags, "fp32_precision"):
-        before, exact, choose = flags.fp32_precision, "ieee", functools.partial(setattr, flags, "fp32_precision")
-    else:  # before torch 2.9
-        before, exact, choose = torch.get_float32_matmul_precision(), "highest", torch.set_float32_matmul_precision
-    if before in (exact, "none"):
-        yield
-        return
-    choose(exact)
-    try:
-        yield
-    finally:
-        choose(before)

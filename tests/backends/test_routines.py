@@ -1,5 +1,6 @@
 """Each library's matrix routines, on strided views, against float64 NumPy and the definitions."""
 
+import itertools
 import multiprocessing
 import types
 
@@ -192,6 +193,40 @@ def test_torch_keeps_float32_under_autocast_and_the_users_own_precision():
         assert torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+LEVELS = [("generic", "all"), ("mkldnn", "all"), ("mkldnn", "matmul")]
+
+
+def precisions_as_levels_are_reset(settings, work):
+    """What products use after `work`, and then as the user goes back to IEEE, from the most general level down."""
+    try:
+        for level, value in zip(LEVELS, settings, strict=True):
+            torch._C._set_fp32_precision_setter(*level, value)
+        work()
+        seen = [torch.backends.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision]
+        for level in LEVELS:
+            torch._C._set_fp32_precision_setter(*level, "ieee")
+            seen.append(torch.backends.mkldnn.matmul.fp32_precision)
+        return seen
+    finally:
+        for level in LEVELS:
+            torch._C._set_fp32_precision_setter(*level, "none")
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="torch 2.9 added these settings")
+def test_a_product_leaves_torchs_precision_as_it_was_set_at_every_level(monkeypatch):
+    library, during, baddbmm = Library("torch"), set(), torch.baddbmm
+
+    def watched(*args, **options):
+        during.add(torch.backends.mkldnn.matmul.fp32_precision)
+        return baddbmm(*args, **options)
+
+    monkeypatch.setattr(torch, "baddbmm", watched)
+    for settings in itertools.product(["none", "ieee", "tf32", "bf16"], repeat=3):
+        expected = precisions_as_levels_are_reset(settings, lambda: None)
+        assert precisions_as_levels_are_reset(settings, lambda: product_error(library)) == expected, settings
+    assert during == {"none", "ieee"}
 
 
 def test_the_blas_runs_on_our_threads_and_gets_its_own_back(monkeypatch):

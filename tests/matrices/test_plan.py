@@ -69,7 +69,7 @@ def test_built_in_rules_batch_a_tall_matrix_with_a_wide_one(rule, products):
 
 
 def test_groups_share_a_call_while_its_factors_are_equal(products):
-    rule = fo.rule(lambda p, g, s, *, lr=1.0, c=2.0: lr * (c * g + g @ g / c) @ g)
+    rule = fo.rule(lambda p, g, s, *, lr=1.0, c=2.0: lr * (c * g + 1 / c * (g @ g)) @ g)
     params, grads = [np.zeros((3, 3)) for _ in range(3)], randoms([(3, 3)] * 3)
     run = Run(HOST, params, {"0": rule(lr=0.5), "*": rule()})
     for factors, sizes in [([2, 2, 2], [3, 3]), ([2, 2, 4], [2, 1, 3]), ([5, 5, 5], [3, 3])]:

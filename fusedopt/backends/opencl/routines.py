@@ -43,8 +43,10 @@ class OpenclRoutines(Routines):
             launches.append((count * -(-rows // tile) * -(-columns // tile), arguments))
 
         def run(alpha: float = 1.0, beta: float = 1.0) -> None:
+            with np.errstate(over="ignore"):
+                factors = number(alpha), number(beta)
             for tiles, arguments in launches:
-                self._timeline.enqueue(program.launch, tiles, (number(alpha), number(beta), *arguments))
+                self._timeline.enqueue(program.launch, tiles, (*factors, *arguments))
 
         return run
 
