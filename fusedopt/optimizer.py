@@ -31,7 +31,7 @@ class Optimizer:
         zero_grads: bool = False,
         skip_nonfinite: bool = False,
         state_dtype: Any = None,
-        rounding: str = "nearest",
+        rounding: str | None = None,
         seed: int = 0,
         threads: int | None = None,
         hogwild: bool = False,
@@ -64,7 +64,7 @@ class Optimizer:
         return self._runtime.step(self._read(grads), grad_scale, hyper)
 
     def updates(self, grads: Any) -> Any:
-        """Advance the state, leave the parameters alone, and return what `step` would have added to them."""
+        """Advance the state, leave the parameters alone, and return the change that the rule makes to them."""
         updates = iter(self._runtime.updates(self._read(grads)))
         return trees.map_leaves(lambda is_param: next(updates) if is_param else None, self._outline)
 

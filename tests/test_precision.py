@@ -79,7 +79,7 @@ def test_dtypes_mix_in_a_tree_and_in_a_pair_with_math_in_float32(backend):
     pairs = [(np.float16, bfloat16), (bfloat16, np.float32), (np.float32, np.float16)]
     params = [normal(37, p, seed=1) for p, _ in pairs]
     grads = [normal(37, g, seed=2) for _, g in pairs]
-    stepped, _ = run(backend, params, descend(lr=0.3), [grads])
+    stepped, _ = run(backend, params, descend(lr=0.3), [grads], rounding="nearest")
     for p, g, actual in zip(params, grads, stepped, strict=True):
         assert_same_bits(actual, (p.astype(np.float32) - np.float32(0.3) * g.astype(np.float32)).astype(p.dtype))
 
@@ -89,7 +89,7 @@ def test_conversions_match_numpy_at_ties_limits_and_special_values(backend, dtyp
     every = np.arange(1 << 16, dtype=np.uint16).view(dtype)
     ties = np.arange(1 << 20, dtype=np.uint32) << 12
     for source, target in [(every, np.float32), (np.append(ties, ties[::8] - 1).view(np.float32), dtype)]:
-        actual, _ = run(backend, np.zeros(source.shape, target), assign(), [source])
+        actual, _ = run(backend, np.zeros(source.shape, target), assign(), [source], rounding="nearest")
         expected = source.astype(target)
         nan = np.isnan(expected)
         np.testing.assert_array_equal(np.isnan(actual), nan)
@@ -108,7 +108,7 @@ def test_small_updates_add_up(name, dtype, rounding, spread):
 
 
 def test_nearest_rounding_loses_small_updates(backend):
-    p, _ = run(backend, np.ones(20, bfloat16), descend(lr=1e-4), [np.ones(20, bfloat16)] * 50)
+    p, _ = run(backend, np.ones(20, bfloat16), descend(lr=1e-4), [np.ones(20, bfloat16)] * 50, rounding="nearest")
     assert (p == 1).all()
 
 

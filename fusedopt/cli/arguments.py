@@ -94,7 +94,7 @@ def _add_step(command: argparse.ArgumentParser, shape: str | None) -> None:
     add("--dtype", choices=DTYPES, default="float32", help="of the parameter and its gradient (default: float32)")
     add("--shape", type=_shape, default=shape, help=f"of the parameter (default: {shape or 'one the rule takes'})")
     add("--state-dtype", choices=STATE_DTYPES, help="(default: float32, or float64 for a float64 parameter)")
-    add("--rounding", choices=ROUNDINGS, default="nearest", help="of a 16-bit parameter (default: nearest)")
+    add("--rounding", choices=ROUNDINGS, help="of a 16-bit parameter (default: stochastic)")
     add("--zero-grads", action="store_true", help="clear the gradient in the same pass")
     add("--skip-nonfinite", action="store_true", help="skip a step whose gradient has NaN or infinity")
 

@@ -239,7 +239,8 @@ class _Lowering:
         else:
             stored = format.round(value)
         if mode == "updates":
-            update = (format.decode(stored) - self._weight()).named("update")
+            new = format.decode(stored) if self._storage.rounding == "nearest" else value
+            update = (new - self._weight()).named("update")
             self._write([Operand("output", None, update.dtype, ELEMENT, "update")], [update])
         else:
             self._write([self._param], [stored])

@@ -18,17 +18,27 @@ from .storage import Patterns, dtype_names, refuse_partial_blocks
 from .tensors import Tensor
 
 STATE_DTYPES, ROUNDINGS = tuple(formats.FORMATS), tuple(formats.ROUNDINGS)
+DEFAULT_ROUNDING = "stochastic"
 
 
 @dataclass(frozen=True)
 class Options:
+    """An optimizer's options. Pickles hold them, so a new field's default must give the earlier behaviour."""
+
     zero_grads: bool = False
     skip_nonfinite: bool = False
     state_dtype: str | Patterns | None = None
-    rounding: str = "nearest"
+    rounding: str = "nearest"  # the one in force
     seed: int = 0
     hogwild: bool = False
     capturable: bool = False  # whether a step on a CUDA device can go into a graph
+    is_rounding_given: bool = True
+
+    @property
+    def public(self) -> dict[str, Any]:
+        """Those that users set, by name."""
+        names = "zero_grads", "skip_nonfinite", "state_dtype", "rounding", "seed", "hogwild", "capturable"
+        return {name: getattr(self, name) for name in names}
 
     @property
     def patterns(self) -> Patterns:
@@ -48,8 +58,9 @@ class Options:
         return any(name and formats.FORMATS[name].blockwise for name in self.patterns.values())
 
     @classmethod
-    def checked(cls, **given: Any) -> "Options":
-        options = vars(cls(**given))
+    def checked(cls, rounding: str | None = None, **given: Any) -> "Options":
+        in_force = DEFAULT_ROUNDING if rounding is None else rounding
+        options = vars(cls(**given, rounding=in_force, is_rounding_given=rounding is not None))
         for name in ("zero_grads", "skip_nonfinite", "hogwild", "capturable"):
             if not isinstance(options[name], bool | np.bool_):
                 raise TypeError(f"{name} must be True or False, not {options[name]!r}.")

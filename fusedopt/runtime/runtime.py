@@ -221,8 +221,11 @@ class Runtime:
 
     def updates(self, grads: list[Any]) -> list[Any]:
         """Step the state alone, and give what would have been added to each parameter."""
-        if self.options.rounding != "nearest":
-            raise ValueError(f'updates needs rounding="nearest", but this optimizer has "{self.options.rounding}".')
+        if self.options.is_rounding_given and self.options.rounding != "nearest":
+            raise ValueError(
+                f'updates writes no weights, so it cannot use rounding="{self.options.rounding}". Leave the option out '
+                'for the unrounded change, or give rounding="nearest".'
+            )
         with self.lock:
             wanted = {t: room_for_update(t, grads[t.index]) for t in self.tensors if grads[t.index] is not None}
             views = dict(zip(wanted, new_arrays(self.backend, list(wanted.values())), strict=True))

@@ -52,7 +52,7 @@ class Optimizer(torch.optim.Optimizer):
         rule: Any,
         *,
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
-        rounding: str = "nearest",
+        rounding: str | None = None,
         skip_nonfinite: bool = False,
         max_grad_norm: float | None = None,
         seed: int = 0,
@@ -131,7 +131,7 @@ class Optimizer(torch.optim.Optimizer):
         """As in torch. If the group is refused, nothing changes."""
         if isinstance(param_group, dict):
             whole = {name: getattr(self._setup, name) for name in ("max_grad_norm", "in_backward", "offload")}
-            for name, own in (vars(self._setup.options) | whole).items():
+            for name, own in (self._setup.options.public | whole).items():
                 if name not in self.defaults and dtype_names(param_group.get(name, own)) != own:
                     raise ValueError(f"{name} holds for the whole optimizer, so a group cannot set it.")
             hyper = hyperparameters_of(param_group.get("rule", self._setup.rule))

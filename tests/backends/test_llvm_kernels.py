@@ -154,7 +154,7 @@ def test_float16_converts_as_in_numpy_with_and_without_the_cpus_instructions(mon
         around = np.concatenate([wide, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
         for source, dtype in [(every, np.float32), (around, np.float16)]:
             p, wanted = np.zeros(source.shape, dtype), source.astype(dtype)
-            opt = fo.Optimizer(p, fo.rule(lambda p, g, s: g)())
+            opt = fo.Optimizer(p, fo.rule(lambda p, g, s: g)(), rounding="nearest")
             opt.step(source)
             numbers = ~np.isnan(wanted)
             assert np.isnan(p[~numbers]).all()

@@ -168,7 +168,7 @@ def test_lists_gradients_that_are_not_finite_or_all_zero():
 def test_lists_updates_that_rounding_would_lose(backend):
     start = np.array([1, 1, 1, 2**-10], "bfloat16")
     params, grads = backend.put(start), backend.put(np.array([1, 1, 0, 1], "bfloat16"))
-    opt = backend.optimizer(params, fo.rules.sgd(lr=1e-4))
+    opt = backend.optimizer(params, fo.rules.sgd(lr=1e-4), rounding="nearest")
     assert "2 of 3 updates (67%) would leave a bfloat16 weight as it is, such as -0.0001 on 1" in opt.diagnose(grads)
     opt.step(grads)
     assert (backend.get(params) == start).tolist() == [True, True, True, False]

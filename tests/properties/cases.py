@@ -116,7 +116,7 @@ def _draw_options(rng, backend):
         "zero_grads": [True, None, None],
         "skip_nonfinite": [True, None, None],
         "state_dtype": [None, None, None, "float32", "float64", "bfloat16", "int8"],
-        "rounding": [None, None, None, "stochastic", "kahan", "master"],
+        "rounding": [None, "nearest", "nearest", "stochastic", "kahan", "master"],
         "seed": [None, 7],
         "hogwild": [None] * 9 + [backend in ("numpy", "llvm") or None],
     }

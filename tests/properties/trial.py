@@ -150,7 +150,7 @@ class _Trial:
         sparse = [name for name in given if given[name].rows is not None]
         reasons = {
             r"accumulate.*Rows": any("accumulate." in outcomes[name].ran for name in sparse),
-            r"updates.*nearest": step.call == "updates" and "rounding" in self.options,
+            r"updates.*nearest": step.call == "updates" and self.options.get("rounding", "nearest") != "nearest",
         }
         return [reason for reason, applies in reasons.items() if applies]
 
@@ -234,7 +234,7 @@ class _Trial:
                 self.within(part, low, high, "state", f"{name} {key}")
 
     def check_weight(self, name, rows, weight, stored, state):
-        rounding = self.options.get("rounding") if stored.itemsize == 2 else None
+        rounding = self.options.get("rounding", "stochastic") if stored.itemsize == 2 else None
         full, bounds = (
             full_weight(stored, state),
             rounded(weight.low, weight.high, stored.dtype, rounding == "stochastic"),
@@ -252,7 +252,9 @@ class _Trial:
         if given.rows is not None:
             assert np.array_equal(rows, given.rows), f"the rows of the update [{name}]"
             old = old[rows]
-        low, high = rounded(weight.low, weight.high, self.weights[name].dtype)
+        dtype = self.weights[name].dtype
+        is_unrounded = dtype.itemsize == 2 and "rounding" not in self.options
+        low, high = rounded(weight.low, weight.high, np.dtype("float32") if is_unrounded else dtype)
         self.within(update, *widened(low - old, high - old, given.precision), "update", name)
 
     def within(self, actual, low, high, kind, name):

@@ -165,7 +165,7 @@ def ddp_with_stochastic_rounding():
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 300).bfloat16())
     start = model.module.weight.clone()
     torch.manual_seed(dist.get_rank())
-    train_my_part(model, ft.AdamW(model.parameters(), lr=1e-4, rounding="stochastic", state_dtype="bfloat16"), 4)
+    train_my_part(model, ft.AdamW(model.parameters(), lr=1e-4), 4)
     is_large = start.abs() > 0.25  # rounding to nearest would never move these
     assert 0 < (model.module.weight != start)[is_large].float().mean() < 0.9
     return model.module.weight.tolist()

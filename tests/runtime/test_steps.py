@@ -140,8 +140,8 @@ def test_updates_are_what_step_would_have_added(backend):
 def test_updates_of_16_bit_weights_are_float32_and_land_on_what_step_writes():
     p, g = np.random.default_rng(0).standard_normal((2, 7, 30)).astype(bfloat16)
     stepped = np.asfortranarray(p)
-    updates = fo.Optimizer(np.asfortranarray(p), momentum(lr=0.1)).updates(g)
-    fo.Optimizer(stepped, momentum(lr=0.1)).step(g)
+    updates = fo.Optimizer(np.asfortranarray(p), momentum(lr=0.1), rounding="nearest").updates(g)
+    fo.Optimizer(stepped, momentum(lr=0.1), rounding="nearest").step(g)
     assert updates.dtype == np.float32
     assert_same(p + updates, stepped)
 
@@ -153,8 +153,14 @@ def test_updates_are_zero_for_a_skipped_step_and_for_a_rule_that_waits():
     assert not np.any(grads)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+def test_updates_of_16_bit_weights_are_not_rounded_by_default(backend, dtype):
+    opt = backend.optimizer(backend.put(np.ones(3, dtype)), fo.rules.sgd(lr=2**-16))
+    assert_same(backend.get(opt.updates(backend.put(floats(1, -2, 3)))), floats(-1, 2, -3) * 2**-16)
+
+
 @pytest.mark.parametrize("rounding", ["stochastic", "kahan", "master"])
-def test_updates_need_nearest_rounding(rounding):
+def test_updates_refuse_a_rounding_that_needs_a_write(rounding):
     run = Run(HOST, np.ones(2, bfloat16), momentum(), rounding=rounding)
     with run.refuses(ValueError, 'rounding="nearest"'):
         run.opt.updates(ones(2))
