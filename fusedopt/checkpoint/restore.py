@@ -4,6 +4,7 @@ import contextlib
 import math
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from ..runtime.runtime import Runtime
 from ..runtime.step import Counts, Step
 from ..runtime.tensors import Request, Store, Tensor, new_stores
 from .record import EXTENTS, FORMAT
+from .shampoo import kept_blocks
 from .view import count_names
 
 
@@ -76,6 +78,8 @@ def restore(runtime: Runtime, saved: Mapping[str, Any]) -> None:
     _check_shared(runtime, slots)
     try:
         changes = {group: _hyper(group, groups[group.label]) for group in runtime.groups if group.tensors}
+        for group, hyper in changes.items():
+            hyper |= kept_blocks(group.layers, hyper, ((t.shape, partial(_holds, slots[t])) for t in group.tensors))
         settings = runtime.hyper.changed_by_group(changes)
         try:
             _check_next(runtime, tensors, slots, runtime.look_ahead(settings, counts))
@@ -128,6 +132,10 @@ def _write(tensor: Tensor, store: Store, saved: Saved, shape: Shape) -> None:
     with np.errstate(all="ignore"):
         for view, array in zip(store.views, arrays, strict=True):
             tensor.backend.write(view, array.reshape(view.shape))
+
+
+def _holds(own: Mapping[str, Saved], slot: str, shape: Shape) -> bool:
+    return slot in own and own[slot].slot.shape == shape
 
 
 def _keys(slot: str, coded: Format | None) -> list[str]:

@@ -22,6 +22,7 @@ from ..language import (
     take,
     where,
 )
+from .blocks import Blocks, BlockSize, check_block_size
 from .checks import at_least, checked_betas, checked_rate, fraction, positive, whole
 from .terms import times_square
 
@@ -30,15 +31,18 @@ from .terms import times_square
 def shampoo(
     p: Expr, g: Expr, s: State, *, lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8,
     weight_decay: float = 0.0, shampoo_beta: float | None = None, matrix_eps: float = 1e-12,
-    precondition_frequency: int = 10, block_size: int = 1024, graft: bool = True,
+    precondition_frequency: int = 10, block_size: BlockSize = 1024, graft: bool = True,
 ) -> Expr:  # fmt: skip
     """Momentum between the inverse fourth roots of the gradient's two covariances (Gupta et al. 2018).
 
     Matches `pytorch_optimizer.Shampoo` with `betas[0]=0, shampoo_beta=1, precondition_frequency=1, graft=False`. The
     rest is from Shi et al. 2023: covariances are averages, with `betas[1]` unless `shampoo_beta` is given, where 1
-    makes them sums; a matrix is cut into equal blocks, whose sides are the longest that divide its own and are at most
-    `block_size`; and `graft` gives each block's step the length of Adam's. A convolution's kernel is its first axis by
-    the rest. A vector gets AdamW.
+    makes them sums; a matrix is cut into blocks; and `graft` gives each block's step the length of Adam's. A
+    convolution's kernel is its first axis by the rest. A vector gets AdamW.
+
+    A side is cut into the longest equal blocks that are at most `block_size`. If those would be under half of it, as
+    for a prime number of rows, it is cut into as few as can be, of which the last is shorter. A pair such as
+    `block_size=(1024, "exact")` always takes equal blocks. A checkpoint keeps the blocks that it has.
     """
     lr = checked_rate(lr)
     at_least(0, eps=eps, weight_decay=weight_decay)
@@ -46,10 +50,11 @@ def shampoo(
     beta = b2 if shampoo_beta is None else shampoo_beta
     fraction(shampoo_beta=beta)
     positive(matrix_eps=matrix_eps)
-    whole(1, precondition_frequency=precondition_frequency, block_size=block_size)
+    whole(1, precondition_frequency=precondition_frequency)
+    check_block_size(block_size)
     is_matrix = p.ndim > 1 and p.size > 0
     if is_matrix:
-        blocks = _Blocks(p.shape, int(block_size))
+        blocks = Blocks(p.shape, block_size)
         s.init(left=0.0, left_root=eye(blocks.height), shape=(*blocks.grid, blocks.height, blocks.height))
         s.init(right=0.0, right_root=eye(blocks.width), shape=(*blocks.grid, blocks.width, blocks.width))
     s.exp_avg = lerp(s.exp_avg, g, 1 - b1)
@@ -71,22 +76,6 @@ def shampoo(
             direction = where(isfinite(length) & (length > 0), norm(adam, per=(0, 1)) / length * direction, adam)
         update = blocks.join(direction)
     return (1 - lr * weight_decay) * p - lr * update
-
-
-class _Blocks:
-    """A tensor as a grid of equal matrices."""
-
-    def __init__(self, whole: tuple[int, ...], most: int) -> None:
-        sides = whole[0], prod(whole[1:])
-        self.height, self.width = (max(n for n in range(1, min(side, most) + 1) if side % n == 0) for side in sides)
-        self.grid = sides[0] // self.height, sides[1] // self.width
-        self._whole = whole
-
-    def cut(self, x: Expr) -> Expr:
-        return x.reshape(self.grid[0], self.height, -1).mT.reshape(*self.grid, self.width, self.height).mT
-
-    def join(self, blocks: Expr) -> Expr:
-        return blocks.mT.reshape(self.grid[0], -1, self.height).mT.reshape(self._whole)
 
 
 def _inverse_fourth_root(covariances: Expr, eps: float, noise: float) -> Expr:

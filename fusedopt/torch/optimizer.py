@@ -23,6 +23,7 @@ from .devices import OutOfMemoryError
 from .distributed import enclosing_zero
 from .evaluation import TrainingWeights
 from .meshes import is_dtensor
+from .shampoo import keep_blocks
 from .wrappers import KeptByOriginal, hand_on, inherits_options, on_original
 
 
@@ -434,6 +435,7 @@ class Optimizer(torch.optim.Optimizer):
                     group[name] = value
         try:
             weights = evaluation.take_from(state, groups, notes)
+            keep_blocks(groups, state, self._setup.rule)
             binding = self._bind(groups, state, saving.steps_in(notes))
             saving.check(binding, groups, self._setup.rule, notes, self._optional_state)
         except (TypeError, ValueError) as error:
@@ -478,6 +480,7 @@ class Optimizer(torch.optim.Optimizer):
             self._setup.fused = bool(state["defaults"].get("fused"))
         self._prepare(state["_steps"])
         torch.optim.Optimizer.__setstate__(self, state)
+        keep_blocks(self.param_groups, state["state"], self._setup.rule)
         self._listed = set(map(id, _params_in(self.param_groups)))
         self._is_made = self._is_state_out = True
         if self._backward:

@@ -158,7 +158,8 @@ def numpy_shampoo(p, grads, *, lr, betas, weight_decay, precondition_frequency, 
 @runs({"block_size": 4, "matrix_eps": 0.1}, {"block_size": 1024, "matrix_eps": 1e-3})
 def test_shampoo_matches_numpy_in_blocks_and_gives_a_vector_adamw(hyper, backend, dtype):
     adam = {"lr": 0.01, "betas": (0.8, 0.9), "weight_decay": 0.2}
-    blocks = {(8, 6): (4, 3), (5, 2, 2): (1, 4)} if hyper["block_size"] == 4 else {(8, 6): (8, 6), (3, 2, 2): (3, 4)}
+    blocks = {(7, 5): (4, 3), (8, 6): (4, 3), (5, 2, 2): (3, 4), (2, 11): (2, 4)}  # some of the last are shorter
+    blocks = blocks if hyper["block_size"] == 4 else {(8, 6): (8, 6), (3, 2, 2): (3, 4)}
     params, grads = problem([*blocks, (5,)])
     weights, _ = ours(fo.rules.shampoo(precondition_frequency=7, **adam, **hyper), params, grads, backend, dtype)
     expected = theirs(functools.partial(torch.optim.AdamW, **adam), params, grads).weights
@@ -166,6 +167,22 @@ def test_shampoo_matches_numpy_in_blocks_and_gives_a_vector_adamw(hyper, backend
         own = {"precondition_frequency": 7, "block": block, "matrix_eps": hyper["matrix_eps"], **adam}
         expected[key] = numpy_shampoo(params[key], [tree[key] for tree in grads], **own)
     assert_matches(weights, expected, dtype)
+
+
+@pytest.mark.parametrize(("rows", "block_size"), [(30_522, 1024), (32_003, 1024), (50_257, 1024), (50_257, 512)])
+def test_shampoos_state_is_like_that_for_a_round_number_of_rows(rows, block_size):
+    shapes = []
+
+    @fo.rule
+    def watching(p, g, s, inner):
+        shapes.extend([inner.left.shape, inner.right.shape])
+        return inner(p, g)
+
+    # No step is taken, so no page of the parameter or of the state is touched.
+    fo.Optimizer(np.empty((rows, 768), np.float32), watching(fo.rules.shampoo(block_size=block_size)))
+    width = 768 if block_size == 1024 else 384
+    ideal = rows * 768 / (block_size * width) * (block_size**2 + width**2)
+    assert sum(map(np.prod, shapes[:2])) < 1.03 * ideal
 
 
 def test_shampoo_matches_pytorch_optimizer_in_the_papers_form():
