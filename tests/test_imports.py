@@ -26,7 +26,7 @@ MAY_IMPORT = {
     "backends": {"language", "formats", "compiler", "codegen", "cache"},
     "runtime": BELOW_THE_RUNTIME,
     "transfer": BELOW_THE_RUNTIME | {"runtime"},
-    "checkpoint": BELOW_THE_RUNTIME | {"runtime"},
+    "checkpoint": BELOW_THE_RUNTIME | {"rules", "runtime"},
     "inspection": BELOW_THE_RUNTIME | {"rules", "runtime", "checkpoint", "transfer"},
     "optimizer": BELOW_THE_RUNTIME | {"runtime", "checkpoint", "inspection"},
     "torch": BELOW_THE_RUNTIME | {"rules", "runtime", "checkpoint", "inspection"},
