@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from ..backends.protocol import ITEMSIZE, View
 from ..compiler.layout import dense_strides
@@ -19,6 +18,7 @@ from ..language.extents import Shape, varies
 from ..runtime.batches import Part
 from ..runtime.program import Action
 from ..runtime.tensors import Tensor
+from . import hosts
 from .backend import as_tensor
 from .members import Member
 from .meshes import Split, block_of, local_of, splits_of
@@ -178,7 +178,7 @@ class _Route:
         outbox, sent_sizes, outgoing = self._packed(sent, device)
         inbox, received_sizes, incoming = self._packed(received, device)
         self._copy([(place, piece) for piece, place in outgoing])
-        self._actions.append(lambda: dist.all_to_all_single(inbox, outbox, received_sizes, sent_sizes, group))
+        self._actions.append(lambda: hosts.all_to_all(inbox, outbox, received_sizes, sent_sizes, group))
         self._copy(incoming)
 
     def _packed(self, messages: Messages, device: torch.device) -> tuple[torch.Tensor, list[int], list[Any]]:

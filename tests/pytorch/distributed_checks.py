@@ -1,5 +1,6 @@
 """What each rank does in `test_distributed.py`. Each compares its part with a run that it takes on its own."""
 
+import contextlib
 import copy
 import functools
 import runpy
@@ -430,6 +431,36 @@ def trouble_on_one_rank():
         optimizer.step()
         alone.step()
         assert_alike(params_of(optimizer), params_of(alone))
+
+
+@contextlib.contextmanager
+def gloo_calls(*names):
+    """Lists the calls of those methods on gloo groups that were opened outside of torch's own functions."""
+    calls = []
+
+    def noting(name):
+        method = getattr(dist.ProcessGroupGloo, name)
+        return lambda *arguments: calls.append(name) or method(*arguments)
+
+    with mock.patch.multiple(dist.ProcessGroupGloo, **{name: noting(name) for name in names}):
+        yield calls
+
+
+def votes():
+    """A failure on each rank in turn reaches all. Returns what a plain step sends."""
+    optimizer, alone = placed(mesh(), [[Shard(0)]], [(8,)], ft.AdamW)
+    step_spread(optimizer, alone, 0)
+    optimizer.step()
+    for culprit in range(dist.get_world_size()):
+        fails = dist.get_rank() == culprit
+        with pytest.raises(ZeroDivisionError) if fails else pytest.raises(RuntimeError, match=f"on rank {culprit}"):
+            optimizer.step((lambda: 1 / 0) if fails else None)
+    with gloo_calls("send", "allreduce") as calls:
+        optimizer.step()
+    alone.step()
+    alone.step()
+    assert_alike(params_of(optimizer), params_of(alone))
+    return calls
 
 
 def nan_reaches_every_shard():

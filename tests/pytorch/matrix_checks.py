@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from pytorch import distributed_checks
-from pytorch.distributed_checks import assert_alike, mesh, placed, step_spread, train, train_my_part
+from pytorch.distributed_checks import assert_alike, gloo_calls, mesh, placed, step_spread, train, train_my_part
 from pytorch.twins import noise, params_of
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
@@ -145,14 +145,31 @@ def work_and_traffic():
     for params in pair[::-1]:
         optimizer = ft.Optimizer(params[:-1], fo.rules.soap)
         step(optimizer, 0)
-        with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as collective:
+        with gloo_calls("alltoall_base") as collective:
             step(optimizer, 1)
         before = [len(optimizer.state[p]["basis_0"]) for p in params[:-1]]
         optimizer.add_param_group({"params": params[-1:]})
         step(optimizer, 2)
     assert_alike(*pair, 1e-9)
     assert before == [len(optimizer.state[p]["basis_0"]) for p in pair[0][:-1]]
-    return sorted(filter(None, before)), collective.call_count
+    return sorted(filter(None, before)), len(collective)
+
+
+def saved_in_the_background(folder):
+    """Rank 0 starts to save before the steps and the others after them, so its save is under way throughout."""
+    make = functools.partial(ft.Optimizer, rule=own_rule, max_grad_norm=0.5)
+    optimizer, alone = placed(mesh(), [[Shard(0)]] * 2, [(5, 3), (7,)], make, torch.float64)
+    saved = {"weight": params_of(optimizer)[0].detach().clone()}
+    saving = dcp.async_save(saved, checkpoint_id=folder) if dist.get_rank() == 0 else None
+    for number in range(3):
+        step_spread(optimizer, alone, number)
+        optimizer.step()
+        alone.step()
+    optimizer.state_dict()  # cuts up the state that lives at a home
+    (saving or dcp.async_save(saved, checkpoint_id=folder)).result()
+    assert_alike(params_of(optimizer), params_of(alone), 1e-9)
+    dcp.load(loaded := {"weight": torch.zeros_like(saved["weight"])}, checkpoint_id=folder)
+    assert_alike([loaded["weight"]], [noise((5, 3), 0, torch.float64)], 0)
 
 
 def muon_in_bfloat16():

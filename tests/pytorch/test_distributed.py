@@ -91,6 +91,11 @@ def test_a_skip_or_an_error_on_one_rank_reaches_all(ranks):
     ranks.run("trouble_on_one_rank", size=3)
 
 
+@pytest.mark.parametrize(("size", "rounds"), [(2, 1), (4, 2), (3, 2)])
+def test_a_vote_reaches_all_ranks_in_a_logarithmic_number_of_rounds(ranks, size, rounds):
+    assert ranks.run("votes", size=size) == [["send"] * rounds] * size
+
+
 def test_a_maximum_over_shards_keeps_a_nan(ranks):
     ranks.run("nan_reaches_every_shard", size=3)
 

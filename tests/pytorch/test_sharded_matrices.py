@@ -30,6 +30,11 @@ def test_each_matrix_has_one_home_work_is_even_and_shards_travel_together(ranks)
     assert ranks.run("work_and_traffic", size=3) == [([4, 4, 8], 4)] * 3
 
 
+@pytest.mark.parametrize("size", [2, 3])
+def test_steps_go_on_during_an_asynchronous_save(ranks, tmp_path, size):
+    ranks.run("saved_in_the_background", str(tmp_path), size=size)
+
+
 def test_ranks_that_would_move_other_matrices_refuse_the_step(ranks):
     ranks.run("a_missing_gradient_on_one_rank", size=3)
 
