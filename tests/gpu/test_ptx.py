@@ -1,5 +1,6 @@
-"""What NVIDIA's assembler makes of our PTX. No GPU can time it here, so these stand in for its speed."""
+"""What NVIDIA's assembler makes of our PTX: that it rounds as we wrote, and that it keeps all values in registers."""
 
+import functools
 import importlib.metadata
 import re
 import subprocess
@@ -11,7 +12,7 @@ from simulator import cupy
 
 import fusedopt as fo
 from fusedopt.backends.cuda import backend, launches
-from fusedopt.backends.llvm.nvptx import ARCHITECTURES, ptx
+from fusedopt.backends.llvm.nvptx import ARCHITECTURES, machine_for, ptx
 from fusedopt.formats import FORMATS, ROUNDINGS
 from fusedopt.inspection.dry import dry_runtime
 from fusedopt.inspection.listing import kernels
@@ -20,23 +21,49 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the tests insta
 
 ADAMW = fo.rules.adamw()
 MOST_REGISTERS = 96
-OLDEST_ASSEMBLED = 75  # CUDA 13 dropped the older ones, but it compiles their PTX for a later device, as a driver does
+FUSED_OR_PAIRED = re.compile(r"\b(?:[FD]FMA\w*|F(?:MUL|ADD)2)\b")
+
+
+@functools.cache
+def tool(package, name):
+    (program,) = (file.locate() for file in importlib.metadata.files(package) if file.name == name)
+    return program
+
+
+def output_of(name, *arguments, package="nvidia-cuda-nvcc"):
+    done = subprocess.run([tool(package, name), *arguments], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout + done.stderr
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `device` runs for each architecture that ptxas knows."""
+    if "device" in metafunc.fixturenames:
+        known = re.findall(r"'sm_(\d+)'", output_of("ptxas", "--help")) if sys.platform == "linux" else []
+        assert not known or {"75", "90", "100", "120"} <= set(known)
+        metafunc.parametrize("device", sorted(set(map(int, known))))
 
 
 @pytest.fixture
 def assemble(tmp_path):
-    (program,) = (file.locate() for file in importlib.metadata.files("nvidia-cuda-nvcc") if file.name == "ptxas")
-
     def registers(code, architecture):
-        """Of a kernel that keeps nothing in local memory."""
+        """Of a kernel that keeps nothing in local memory. Its machine code is left in kernel.cubin."""
         (tmp_path / "kernel.ptx").write_text(code)
-        command = [program, "-v", f"-arch=sm_{max(architecture, OLDEST_ASSEMBLED)}", "kernel.ptx"]
-        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=False)
-        assert done.returncode == 0, done.stderr
-        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", done.stderr)) == {"0"}, done.stderr
-        return int(re.search(r"Used (\d+) registers", done.stderr)[1])
+        files = tmp_path / "kernel.ptx", "-o", tmp_path / "kernel.cubin"
+        notes = output_of("ptxas", "-v", f"-arch=sm_{architecture}", *files)
+        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", notes)) == {"0"}, notes
+        return int(re.search(r"Used (\d+) registers", notes)[1])
 
     return registers
+
+
+@pytest.fixture
+def machine_code(assemble, tmp_path):
+    def disassembled(code, architecture):
+        assemble(code, architecture)
+        return output_of("nvdisasm", "--print-code", tmp_path / "kernel.cubin", package="nvidia-cuda-nvdisasm")
+
+    return disassembled
 
 
 def sources(rule, dtype="float32", **options):
@@ -71,7 +98,56 @@ def test_every_architecture_takes_shuffles_and_float16(assemble, architecture):
     code = ptx(source, architecture)
     assert f".target sm_{architecture}\n" in code
     assert "shfl.sync" in code
-    assemble(code, architecture)
+    assemble(code, max(architecture, 75))  # CUDA 13 dropped the older ones, but takes their PTX for a later device
+
+
+@fo.rule
+def products_and_sums(p, g, s, *, lr=0.1):
+    """It has no division or root, whose exact routines are made of fused operations."""
+    s.m = 0.9 * s.m + lr * g
+    return p * p - lr * s.m
+
+
+def ptx_of_products_and_sums(device):
+    """In float32 and in float64, as one module: the disassembler is slow to start."""
+    narrow, wide = (ptx(*sources(products_and_sums, dtype), device) for dtype in ("float32", "float64"))
+    return narrow + wide[wide.index(".visible") :].replace("fusedopt_kernel", "wide_kernel")
+
+
+def test_no_architecture_fuses_a_product_with_a_sum(machine_code, device):
+    """Some releases of ptxas fuse paired operations and some do not, so there may be none of those either."""
+    code = ptx_of_products_and_sums(device)
+    assert int(re.search(r"\.target sm_(\d+)", code)[1]) <= min(device, 90)
+    found = machine_code(code, device)
+    assert "FMUL" in found and "DMUL" in found
+    assert not FUSED_OR_PAIRED.findall(found)
+
+
+def test_fusing_would_be_seen(machine_code):
+    code = re.sub(r"(add|sub|mul)\.rn\.", r"\1.", ptx_of_products_and_sums(120))
+    assert set(FUSED_OR_PAIRED.findall(machine_code(code, 120))) == {"FFMA", "DFMA"}
+
+
+@functools.cache
+def crowded_kernels():
+    """Those that need the most registers, and those that ptxas is the quickest to spill."""
+    narrow = {"dtype": "bfloat16", "rounding": "stochastic"}
+    adamw = [source for name in ("bfloat16", "int8", "int4") for source in sources(ADAMW, state_dtype=name, **narrow)]
+    normuon = [own for own in sources(fo.rules.normuon, **narrow) if "shfl" in own and "fdiv <4 x float>" in own]
+    assert normuon
+    return adamw, [sources(fo.rules.adafactor, **narrow)[0], *normuon]
+
+
+@functools.cache
+def cached_ptx(source, machine):
+    return ptx(source, int(machine.cpu.removeprefix("sm_")))
+
+
+def test_no_architecture_spills(assemble, device):
+    adamw, others = ([cached_ptx(source, machine_for(device)) for source in own] for own in crowded_kernels())
+    assert max(assemble(code, device) for code in adamw) <= MOST_REGISTERS
+    for code in others:
+        assemble(code, device)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
@@ -83,7 +159,7 @@ def test_each_array_moves_in_wide_accesses(dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_ptx_leaves_the_assembler_no_freedom_to_round_otherwise(dtype):
-    """The simulator runs the IR, and so would not see it. Without `.rn`, a product and a sum may be fused."""
+    """Without `.rn`, a product and a sum may be fused."""
     code = ptx(*sources(ADAMW, dtype), 90)
     assert set(re.findall(r"\b(?:add|sub|mul|div|sqrt|rcp)((?:\.[a-z]+)*)\.f(?:32|64)", code)) == {".rn"}
 

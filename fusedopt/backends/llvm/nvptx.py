@@ -9,8 +9,9 @@ import llvmlite.binding as llvm
 
 from .jit import Machine
 
-# The compute capabilities that every LLVM which we admit knows. A driver compiles their PTX for any later device.
-ARCHITECTURES = (60, 70, 75, 80, 86, 89, 90, 100, 120)
+# The compute capabilities that we write PTX for. A driver compiles it for any later device. For 100 and later, LLVM
+# would pair operations as `mul.rn.f32x2` and `add.rn.f32x2`, which ptxas 12.9 and 13.0 fuse in spite of `.rn`.
+ARCHITECTURES = (60, 70, 75, 80, 86, 89, 90)
 DEFAULT_ARCHITECTURE = 75
 
 _MARK = re.compile(r"\t// begin inline asm\n\t// (\d+)\n\t// end inline asm")
@@ -18,7 +19,7 @@ _MARK = re.compile(r"\t// begin inline asm\n\t// (\d+)\n\t// end inline asm")
 
 @functools.cache
 def machine_for(capability: int) -> Machine:
-    """For the newest architecture that a device of this compute capability, such as 86, can run."""
+    """For the newest of those architectures that a device of this compute capability, such as 86, can run."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     architecture = max(known for known in ARCHITECTURES if known <= capability)
