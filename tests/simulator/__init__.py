@@ -1,4 +1,4 @@
-"""A hostile stand-in for NVIDIA's driver and two GPUs, which runs our kernels' IR on the host. It is not a GPU.
+"""A hostile stand-in for NVIDIA's driver and two GPUs, which interprets our kernels' PTX. It is not a GPU.
 
 It defers every launch and copy until something waits, keeps streams and devices apart, records and replays graphs, and
 raises `Fault` on a missing context, a misaligned, out-of-bounds or freed access, or a wait under `no_waiting`.
@@ -6,25 +6,16 @@ raises `Fault` on a missing context, a misaligned, out-of-bounds or freed access
 
 import functools
 
-from fusedopt.backends.cuda import backend, driver, launches, libraries
+from fusedopt.backends.cuda import driver, libraries
 
 from . import cupy
-from .libcuda import Library, thread
+from .libcuda import Library
 from .machine import PINNED, Fault, Graph, Memory, Stream, admit, current_stream, expel, finish, no_waiting
 
 __all__ = ["PINNED", "Fault", "Graph", "Memory", "Stream", "admit", "cupy", "current_stream", "expel", "no_waiting"]
 
 libraries.LIBRARIES["simulator"] = cupy.__name__, "Library"
 library = Library()
-_compile = launches.function_for
-
-
-def _function_for(device, source, **options):
-    thread.source = source
-    return _compile(device, source, **options)
-
-
-launches.function_for = backend.function_for = _function_for
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """Stands in for libcuda.so.1. Where the real one would fail, or might give a wrong result, this raises `Fault`."""
 
 import ctypes
-import re
 import threading
 
 from fusedopt.runtime.interrupts import uninterrupted
@@ -11,12 +10,12 @@ from .kernels import Kernel
 from .machine import CAPABILITIES, Fault
 
 NOT_READY = 600
+MOST_THREADS = 1024
 PER_THREAD = 2  # the handle of each thread's own default stream
 
 
 class Thread(threading.local):
     context = None  # a new thread has none
-    source = None  # the IR behind the PTX that is being loaded
 
     def __init__(self):
         self.streams = {}
@@ -45,7 +44,8 @@ class Library:
         self.version = version
         self.failures = {}  # the status that each of these calls returns
         self.contexts = set()  # the devices that have one
-        self._kernels, self._events, self._memory = {}, {}, {}
+        self.kernels = {}  # by handle, each with its device
+        self._events, self._memory = {}, {}
 
     def __getattr__(self, name):
         if not name.startswith("cu"):
@@ -99,29 +99,30 @@ class Library:
         context.value = thread.context
 
     def _cuModuleLoadData(self, module, ptx):
-        if int(re.search(rb"\.target sm_(\d+)", ptx)[1]) > CAPABILITIES[self._device()] or not ptx.isascii():
+        kernel = Kernel(ptx.decode("ascii"))
+        if kernel.program.target > CAPABILITIES[self._device()]:
             raise Fault("the device cannot run this PTX")
         machine.refuse_in_a_capture("a module was loaded")
         module.value = next(machine.handles)
-        self._kernels[module.value] = self._device(), Kernel(thread.source), re.findall(rb"\.entry (\w+)", ptx)
+        self.kernels[module.value] = self._device(), kernel
 
     def _cuModuleGetFunction(self, function, module, name):
         function.value = module
-        return 500 * (name not in self._kernels[module][2])
+        return 500 * (name.decode() != self.kernels[module][1].program.name)
 
     def _cuLaunchKernel(self, function, blocks, *rest):
         *sizes, handle, pointers, extra = rest
-        (ordinal, kernel, _), stream, threads = self._kernels[function], self._stream(handle), sizes.pop(2)
+        (ordinal, kernel), stream, threads = self.kernels[function], self._stream(handle), sizes.pop(2)
         if ordinal != stream.ordinal:
             raise Fault("the kernel was loaded in another context")
-        if not (0 < blocks < 2**31 and 0 < threads <= kernel.most_threads) or sizes != [1, 1, 1, 1, 0] or extra:
+        if not (0 < blocks < 2**31 and 0 < threads <= MOST_THREADS) or sizes != [1, 1, 1, 1, 0] or extra:
             raise Fault(f"a launch of {blocks} blocks of {threads} threads")
-        if sum(kernel.sizes) > 4096:
+        if sum(kernel.program.sizes) > 4096:
             raise Fault("the arguments are too large")
-        values = [ctypes.string_at(pointer, size) for pointer, size in zip(pointers, kernel.sizes, strict=True)]
+        arguments = b"".join(ctypes.string_at(*pair) for pair in zip(pointers, kernel.program.sizes, strict=True))
 
         def run():
-            if fault := kernel.run(values, blocks, threads, ordinal):
+            if fault := kernel.run(arguments, blocks, threads, ordinal):
                 raise Fault(fault)
 
         stream.launches += 1
