@@ -27,7 +27,7 @@ def _freeze(value: Any, done: dict[int, Any], depth: int = 0) -> Any:
     if id(value) in done:
         return done[id(value)]
     if isinstance(value, FunctionType):
-        return value if _is_from_library(value) else _freeze_function(value, done)
+        return value if is_from_library(value) else _freeze_function(value, done)
     if type(value) is functools.partial:
         function, args, keywords = (_freeze(part, done, depth) for part in (value.func, value.args, value.keywords))
         return functools.partial(function, *args, **keywords)
@@ -52,10 +52,10 @@ def _is_record(value: object) -> bool:
     kind = type(value)
     hooks = ("__reduce__", "__reduce_ex__", "__new__", "__del__", "__copy__", "__setstate__", "__getattr__")
     is_plain = all(getattr(kind, hook, None) is getattr(object, hook, None) for hook in hooks)
-    return kind is SimpleNamespace or (is_plain and hasattr(value, "__dict__") and not _is_from_library(kind))
+    return kind is SimpleNamespace or (is_plain and hasattr(value, "__dict__") and not is_from_library(kind))
 
 
-def _is_from_library(definition: FunctionType | type) -> bool:
+def is_from_library(definition: FunctionType | type) -> bool:
     return str(definition.__module__).partition(".")[0] in _LIBRARIES
 
 
@@ -67,7 +67,7 @@ def _freeze_function(function: FunctionType, done: dict[int, Any]) -> FunctionTy
     )
     copied.__kwdefaults__ = function.__kwdefaults__
     copied.__dict__.update(function.__dict__)
-    for name in scope.keys() & set(_global_names(function.__code__)):
+    for name in scope.keys() & set(global_names(function.__code__)):
         scope[name] = _freeze(scope[name], done)
     for cell, original in zip(cells, function.__closure__ or (), strict=True):
         if original != CellType():
@@ -75,8 +75,8 @@ def _freeze_function(function: FunctionType, done: dict[int, Any]) -> FunctionTy
     return copied
 
 
-def _global_names(code: CodeType) -> Iterator[str]:
+def global_names(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _global_names(constant)
+            yield from global_names(constant)

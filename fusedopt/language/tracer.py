@@ -15,6 +15,7 @@ from .errors import Origin, RuleError, is_users, origin_of, rule_error, user_fra
 from .expr import Expr, node_of
 from .extents import ELEMENT, MODEL, STEP, Per
 from .formula import name_of
+from .generators import refusing_draws
 from .graph import Node, live
 from .recorder import ACTIVE, Recorder, Undecided
 from .rule import Layer, suggest
@@ -242,8 +243,10 @@ class Tracer:
         if layer.definition.wraps:
             arguments.append(Inner(self, depth + 1))
         outer_scope, recorder.scope = recorder.scope, layer.name
+        function = self._functions[depth]
         try:
-            returned = self._functions[depth](*arguments, **{n: self._hyper[layer.prefix + n] for n in layer.hyper})
+            with refusing_draws(function, layer.definition.origin):
+                returned = function(*arguments, **{n: self._hyper[layer.prefix + n] for n in layer.hyper})
         except Exception as error:
             explained = self._explain(error, layer)
             if explained is None:
