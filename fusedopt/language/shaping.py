@@ -18,6 +18,8 @@ def lengths(shape: object, what: str) -> Shape:
     given = integers(shape)
     if given is None or min(given, default=0) < 0:
         raise rule_error(f"{what} needs whole numbers that are not negative, not {shape!r}.")
+    if math.prod(given) >= 2**60:
+        raise rule_error(f"{what} is {given}, which has more elements than any memory holds.")
     return given
 
 

@@ -21,6 +21,7 @@ BAD = [
     (lambda p, g, s: fo.orthogonalize(g, 10**9), "cannot take 1,000,000,000 steps.*at most 5,000 operations"),
     (lambda p, g, s: fo.orthogonalize(g, -1), "cannot take -1 steps"),
     (lambda p, g, s: fo.orthogonalize(g, 4000), "more than 5,000 operations"),
+    (lambda p, g, s: s.init(a=0.0, shape=(10**10, 10**10)), "more elements than any memory holds"),
     (lambda p, g, s: [g] * 10**18, "Python ran out of memory while it traced this line"),
     (lambda p, g, s: next(iter([])), "this line raised StopIteration"),
     (lambda p, g, s: g.reshape(4.0, 6), "whole numbers"),
