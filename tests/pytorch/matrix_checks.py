@@ -44,6 +44,7 @@ def cubed(p, g, s):
 RULES = {
     "muon": fo.rules.muon(lr=0.05, ns_steps=2),
     "normuon": fo.rules.normuon(ns_steps=2),
+    "shampoo": fo.rules.shampoo(lr=0.02, block_size=4, matrix_eps=0.1),
     "soap": fo.rules.soap(lr=0.02, precondition_frequency=2, max_precondition_dim=4),
     "galore": fo.rules.ema(fo.rules.galore(lr=0.05, rank=2, update_proj_gap=2)),
     "own": own_rule(),

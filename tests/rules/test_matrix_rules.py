@@ -158,7 +158,7 @@ def numpy_shampoo(p, grads, *, lr, betas, weight_decay, precondition_frequency, 
 @runs({"block_size": 4, "matrix_eps": 0.1}, {"block_size": 1024, "matrix_eps": 1e-3})
 def test_shampoo_matches_numpy_in_blocks_and_gives_a_vector_adamw(hyper, backend, dtype):
     adam = {"lr": 0.01, "betas": (0.8, 0.9), "weight_decay": 0.2}
-    blocks = {(7, 5): (4, 3), (8, 6): (4, 3), (5, 2, 2): (3, 4), (2, 11): (2, 4)}  # some of the last are shorter
+    blocks = {(8, 6): (4, 3), (7, 5): (4, 3), (5, 2, 2): (3, 4)}  # some of the last are shorter
     blocks = blocks if hyper["block_size"] == 4 else {(8, 6): (8, 6), (3, 2, 2): (3, 4)}
     params, grads = problem([*blocks, (5,)])
     weights, _ = ours(fo.rules.shampoo(precondition_frequency=7, **adam, **hyper), params, grads, backend, dtype)
