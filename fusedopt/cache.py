@@ -15,8 +15,6 @@ from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import platformdirs
-
 T = TypeVar("T")
 
 # Past a limit, the entries that were used longest ago go. Code that an optimizer still holds stays loaded.
@@ -58,7 +56,11 @@ def clear_cache() -> None:
 def folder() -> Path:
     """Raises `OSError` if it would be in a home folder that the user lacks, as in many containers."""
     try:
-        return Path(os.environ.get("FUSEDOPT_CACHE_DIR") or platformdirs.user_cache_dir("fusedopt")).expanduser()
+        if not (named := os.environ.get("FUSEDOPT_CACHE_DIR")):
+            import platformdirs  # only here, so that a checkout runs on a Python that lacks it
+
+            named = platformdirs.user_cache_dir("fusedopt")
+        return Path(named).expanduser()
     except RuntimeError:
         raise FileNotFoundError("there is no home folder for the cache. Set FUSEDOPT_CACHE_DIR.") from None
 

@@ -57,9 +57,8 @@ def stepped(name, rule, shapes, dtype="float32", device=0, sparse=False, **optio
             if sparse:
                 grads = {key: fo.Rows(place.put(np.int32([2, 0, 2])), grad[:3]) for key, grad in grads.items()}
             opt.step(grads)
-    state = {key: {slot: own for slot, own in opt.state[key].items() if slot != "step"} for key in shapes}
-    arrays = [*place.get(params).values(), *(own for slots in place.get(state).values() for own in slots.values())]
-    return opt, [array.tobytes() for array in arrays]
+    state = [array for stored in opt.state_dict()["state"].values() for array in stored.values()]
+    return opt, [np.asarray(array).tobytes() for array in (*place.get(params).values(), *state)]
 
 
 def assert_cpus_bits(*given, **named):

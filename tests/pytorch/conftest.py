@@ -1,7 +1,8 @@
 import pytest
 import torch
-from pytorch.gpus import Real, Simulated, real
+from pytorch.gpus import Simulated, real
 from pytorch.posing import posing
+from pytorch.real_gpu import Real
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +20,6 @@ def simulated():
         yield Simulated()
 
 
-@pytest.fixture(params=["simulated", pytest.param("real", marks=real)])
+@pytest.fixture(params=[pytest.param("simulated", marks=pytest.mark.simulated), pytest.param("real", marks=real)])
 def gpu(request):
     return Real() if request.param == "real" else request.getfixturevalue("simulated")

@@ -1,23 +1,16 @@
 """One test body for the simulated driver and for a real GPU. `pytest -m gpu` runs only the real ones."""
 
 import contextlib
-import threading
 
 import pytest
 import simulator
 import torch
 from pytorch import posing
+from pytorch.real_gpu import Gpus
 from pytorch.twins import SHAPES, noise, params_of
 from simulator import machine
 
-BUSY_CYCLES = 500_000_000  # about a quarter of a second
 real = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
-
-
-class Gpus:
-    def at_most(self, devices):
-        """The first GPU stands in for a second that is not there."""
-        return [name if self.count > 1 else name.replace("cuda:1", "cuda:0") for name in devices]
 
 
 class Simulated(Gpus):
@@ -34,39 +27,6 @@ class Simulated(Gpus):
 
     def captured(self, action):
         with simulator.Graph() as graph:
-            action()
-        return graph.replay
-
-
-class Real(Gpus):
-    Thread = threading.Thread
-
-    @property
-    def count(self):
-        return torch.cuda.device_count()
-
-    def synchronize(self):
-        for ordinal in range(min(self.count, 2)):
-            torch.cuda.synchronize(ordinal)
-
-    @contextlib.contextmanager
-    def without_waiting(self, holds=True):
-        self.synchronize()
-        torch.cuda._sleep(BUSY_CYCLES)
-        (slept := torch.cuda.Event()).record()
-        yield
-        assert not (holds and slept.query()), "the host waited for the device"
-
-    @contextlib.contextmanager
-    def side_stream(self):
-        self.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(BUSY_CYCLES)
-            yield
-        self.synchronize()
-
-    def captured(self, action):
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             action()
         return graph.replay
 

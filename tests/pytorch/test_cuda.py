@@ -360,6 +360,9 @@ class TestTrouble:
 
 @pytest.mark.parametrize("length", [pytest.param(2**32 + 17, marks=real)])
 def test_a_tensor_of_more_than_four_billion_elements(length):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 5 * length:
+        pytest.skip("the GPU has too little memory")
     param = torch.nn.Parameter(torch.zeros(length, dtype=torch.bfloat16, device="cuda"))
     param.grad = torch.ones_like(param)
     ft.SGD([param], lr=2.0).step()
