@@ -18,7 +18,7 @@ from .record import record
 from .restore import Misfit, check_format, refusing, restore
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8", "I8": "int8"}
-_PARTS = {part: f"fusedopt.{part}" for part in ("format", "seed", "steps", "groups", "tensors", "counts")}
+_PARTS = {part: f"fusedopt.{part}" for part in ("format", "seed", "steps", "options", "groups", "tensors", "counts")}
 _CHECKSUMS = "fusedopt.checksums"
 
 
@@ -100,11 +100,12 @@ def _read(file: Any) -> dict[str, Any]:
     if _PARTS["format"] not in metadata:
         raise Misfit("it is a safetensors file, but no fusedopt optimizer saved it. Does it hold weights?")
     try:
-        check_format(json.loads(metadata[_PARTS["format"]]))
+        check_format(version := json.loads(metadata[_PARTS["format"]]))
+        parts = {part: key for part, key in _PARTS.items() if part != "options" or version >= 3}
         checksums = json.loads(metadata[_CHECKSUMS])
-        for key in _PARTS.values():
+        for key in parts.values():
             _verify(key, metadata[key], checksums)
-        saved = {part: json.loads(metadata[key]) for part, key in _PARTS.items()}
+        saved = {part: json.loads(metadata[key]) for part, key in parts.items()}
         state = saved["state"] = {name: dict(own) for name, own in saved.pop("counts").items()}
     except Misfit:
         raise

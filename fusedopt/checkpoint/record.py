@@ -14,7 +14,7 @@ from ..runtime.runtime import Runtime
 from ..runtime.tensors import Store
 from .view import counts_of, stores_of
 
-FORMAT = 2  # the newest. A record has the oldest that can hold its state, so that more releases read it.
+FORMAT = 3
 EXTENTS = {"element": ELEMENT, "tensor": TENSOR, "model": MODEL}
 
 
@@ -32,11 +32,10 @@ def record(runtime: Runtime, keep: Callable[[np.ndarray], Any]) -> dict[str, Any
     upcoming: Mapping[str, Mapping[str, Slot]] = {}
     with contextlib.suppress(Exception):  # a schedule that has run out, or a bad rate, must not cost a checkpoint
         upcoming = {tensor.name: path.trace.slots for tensor, path in runtime.paths_of(runtime.begin()).items()}
-    tensors, state, version = {}, {}, 1
+    tensors, state = {}, {}
     for name, tensor in runtime.named.items():
         group = runtime.groups[tensor.group]
         stores = stores_of(runtime, tensor)
-        version = max([version, *(store.format.since for store in stores.values())])
         tensors[name] = {
             "group": group.label,
             "shape": list(tensor.shape),
@@ -48,8 +47,15 @@ def record(runtime: Runtime, keep: Callable[[np.ndarray], Any]) -> dict[str, Any
             for slot, store in stores.items()
             for buffer, view in zip(store.format.buffers, store.views, strict=True)
         }
-    groups = {group.label: {"rule": group.title, "hyper": plain(group.given)} for group in runtime.groups}
-    totals = {"format": version, "seed": runtime.seed, "steps": runtime.counts.steps}
+    groups = {}
+    for group in runtime.groups:
+        hyper = plain(group.given)
+        groups[group.label] = {
+            "rule": group.title,
+            "hyper": hyper,
+            "unsaved": sorted(group.given.keys() - hyper.keys()),
+        }
+    totals = {"format": FORMAT, "seed": runtime.seed, "steps": runtime.counts.steps, "options": runtime.options.record}
     return totals | {"groups": groups, "tensors": tensors, "state": state}
 
 

@@ -11,15 +11,17 @@ import numpy as np
 
 from ..formats import COMPANIONS, LINEAR, Format, coded_format, plain_dtypes
 from ..language.errors import RuleError
-from ..language.extents import ELEMENT, MODEL, Shape, along
+from ..language.extents import ELEMENT, MODEL, TENSOR, Shape, along
 from ..language.trace import Slot
 from ..runtime.hyper import Group, plain
+from ..runtime.options import Options
 from ..runtime.paths import Path
 from ..runtime.runtime import Runtime
 from ..runtime.step import Counts, Step
 from ..runtime.tensors import Request, Store, Tensor, new_stores
 from .record import EXTENTS, FORMAT
 from .shampoo import kept_blocks
+from .unsaved import likely_unsaved, not_given_again
 from .view import count_names
 
 
@@ -34,6 +36,17 @@ class Saved(NamedTuple):
     arrays: tuple[Any, ...]  # the values, or with `coded`, one for each of its buffers
     coded: Format | None = None
     is_second_moment: bool | None = None  # if that is known
+
+    @property
+    def is_array(self) -> bool:
+        """Whether it has a format to choose. One number for the tensor or the model is always as wide as can be."""
+        return self.slot.extent not in (TENSOR, MODEL)
+
+    @property
+    def format_name(self) -> str:
+        """Of the `state_dtype` that holds it whole."""
+        dtype = getattr(self.arrays[0].dtype, "name", self.arrays[0].dtype)
+        return self.coded.name if self.coded else dtype if dtype in ("float64", "bfloat16") else "float32"
 
     def for_path(self, runtime: Runtime, path: Path, name: str) -> "Saved":
         """With what the next step's path tells of how to store it."""
@@ -76,6 +89,38 @@ def restore(runtime: Runtime, saved: Mapping[str, Any]) -> None:
         for extra in own.keys() - listed:
             raise Misfit(f'"{name}" has the state {extra!r}, which is not among its slots.')
     _check_shared(runtime, slots)
+    seed, options = _whole(saved, "seed", "it", math.inf), _options(runtime, saved, slots)
+    with runtime.trying(options):
+        changes = _checked_hyper(runtime, groups, tensors, slots, counts)
+        stores = stores_from(runtime, slots)
+    runtime.replace(stores, counts, seed, changes, options)
+
+
+def _options(runtime: Runtime, saved: Mapping[str, Any], slots: Mapping[Tensor, Mapping[str, Saved]]) -> Options:
+    """The runtime's, with the record's storage wherever they leave that open."""
+    record = saved.get("options", {})
+    is_whole = isinstance(record, Mapping) and isinstance(record.get("rounding"), str) and "state_dtype" in record
+    if "options" in saved and not is_whole:
+        raise Misfit("its options are damaged: they must have a 'rounding' and a 'state_dtype'.")
+    try:
+        options = runtime.options.resuming(record)
+    except (TypeError, ValueError) as error:
+        raise Misfit(f"its options are damaged: {error}") from None
+    arrays = ((t, name, each) for t, own in slots.items() for name, each in own.items() if each.is_array)
+    options = options.keeping({(tensor.name, name): each.format_name for tensor, name, each in arrays})
+    if "float64" in options.formats and runtime.backend.target.wide != "float64":
+        raise Misfit(f'it has float64 state, which {runtime.backend.device} lacks. Give state_dtype="float32".')
+    return options
+
+
+def _checked_hyper(
+    runtime: Runtime,
+    groups: Mapping[str, Any],
+    tensors: Mapping[str, Any],
+    slots: dict[Tensor, dict[str, Saved]],
+    counts: Counts,
+) -> dict[Group, dict[str, Any]]:
+    """The record's hyperparameters, once the next step is known to work with them."""
     try:
         changes = {group: _hyper(group, groups[group.label]) for group in runtime.groups if group.tensors}
         for group, hyper in changes.items():
@@ -89,8 +134,7 @@ def restore(runtime: Runtime, saved: Mapping[str, Any]) -> None:
         raise
     except (TypeError, ValueError, OverflowError, RecursionError, RuleError) as error:
         raise Misfit(f"its hyperparameters do not suit the rule: {error}") from None
-    seed = _whole(saved, "seed", "it", math.inf)
-    runtime.replace(stores_from(runtime, slots), counts, seed, changes)
+    return changes
 
 
 def check_format(version: int) -> None:
@@ -213,6 +257,9 @@ def _hyper(group: Group, about: Mapping[str, Any]) -> dict[str, Any]:
         raise Misfit(f'"{group.tensors[0].name}" was stepped with {name!r}, which {group.title} does not take here.')
     for name in hyper.keys() - plain(hyper).keys():
         raise Misfit(f"its {name!r} is {type(hyper[name]).__name__}, which is not a plain value.")
+    unsaved = _field(about, "unsaved", list | tuple, "it") if "unsaved" in about else likely_unsaved(group.given, hyper)
+    for name in (name for name in unsaved if name in replaceable and name not in hyper):
+        raise Misfit(not_given_again(name, group.label))
     return {name: value for name, value in plain(hyper).items() if name in replaceable}
 
 

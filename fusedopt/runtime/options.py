@@ -1,8 +1,9 @@
 """An optimizer's options, and the combinations that have no sound meaning."""
 
+import functools
 import numbers
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,10 @@ class Options:
     hogwild: bool = False
     capturable: bool = False  # whether a step on a CUDA device can go into a graph
     is_rounding_given: bool = True
+    # These three count only while `state_dtype` is None.
+    follows_bfloat16: bool = False  # whether a bfloat16 parameter's new state is bfloat16, as in torch
+    saved_dtype: str | Patterns | None = None  # the `state_dtype` of a loaded run, for state that starts later
+    kept: Mapping[tuple[str, str], str | None] | None = None  # the formats of loaded state, by parameter and slot
 
     @property
     def public(self) -> dict[str, Any]:
@@ -42,20 +47,53 @@ class Options:
 
     @property
     def patterns(self) -> Patterns:
-        return self.state_dtype if isinstance(self.state_dtype, Mapping) else {"*": self.state_dtype}
+        dtype = self.saved_dtype if self.state_dtype is None else self.state_dtype
+        return dtype if isinstance(dtype, Mapping) else {"*": dtype}
 
     def patterns_for(self, tensor: Tensor, slot: str) -> Patterns:
         """The patterns that choose the format of one slot of a tensor."""
-        return self.patterns
+        if self.kept and (kept := self.kept.get((tensor.name, slot))):
+            # Unless it was asked for, float32 only says that the state is not narrow: a float64 model's is float64.
+            return {"*": None if kept == "float32" and self.saved_dtype is None else kept}
+        is_open = self.state_dtype is None and self.saved_dtype is None
+        return {"*": "bfloat16"} if is_open and self.follows_bfloat16 and tensor.dtype == "bfloat16" else self.patterns
+
+    @functools.cached_property
+    def formats(self) -> set[str | None]:
+        """The names of all that `patterns_for` may give."""
+        return {*self.patterns.values(), *(self.kept or {}).values(), *["bfloat16"] * self.follows_bfloat16}
 
     @property
     def narrows(self) -> bool:
-        return not set(self.patterns.values()) <= {None, "float32", "float64"}
+        return not self.formats <= {None, "float32", "float64"}
 
     @property
     def blockwise(self) -> bool:
         """Whether some state may be in blocks."""
-        return any(name and formats.FORMATS[name].blockwise for name in self.patterns.values())
+        return any(name and formats.FORMATS[name].blockwise for name in self.formats)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint records of them."""
+        is_chosen = self.state_dtype is not None or self.saved_dtype is not None
+        return {"rounding": self.rounding, "state_dtype": dict(self.patterns) if is_chosen else None}
+
+    def resuming(self, record: Mapping[str, Any]) -> "Options":
+        """For a load: `rounding` and `state_dtype` as the checkpoint records them, where they were not given."""
+        if not isinstance(record, Mapping):
+            raise TypeError(f"its record of options is {type(record).__name__}, not a dict.")
+        saved = Options.checked(rounding=record.get("rounding"), state_dtype=record.get("state_dtype"))
+        rounding = self.rounding if self.is_rounding_given else saved.rounding
+        return replace(self, rounding=rounding, saved_dtype=None if self.hogwild else saved.state_dtype, kept=None)
+
+    def keeping(self, stored: Mapping[tuple[str, str], str | None]) -> "Options":
+        """For state that is in these formats, by parameter and slot. It stays so, unless an option says otherwise."""
+        rounding = self.rounding
+        if not self.is_rounding_given:
+            rounding = next((formats.COMPANIONS[s].name for _, s in stored if s in formats.COMPANIONS), rounding)
+        if self.hogwild:  # which cannot step blocks
+            stored = {key: name for key, name in stored.items() if name and not formats.FORMATS[name].blockwise}
+        return replace(self, rounding=rounding, kept=stored if self.state_dtype is None else None)
 
     @classmethod
     def checked(cls, rounding: str | None = None, **given: Any) -> "Options":

@@ -4,7 +4,7 @@ import contextlib
 import operator
 import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Protocol
 
@@ -268,15 +268,35 @@ class Runtime:
         return checked
 
     def replace(
-        self, stores: Mapping[Tensor, dict[str, Store]], counts: Counts, seed: int, changes: Changes | None = None
+        self,
+        stores: Mapping[Tensor, dict[str, Store]],
+        counts: Counts,
+        seed: int,
+        changes: Changes | None = None,
+        options: Options | None = None,
     ) -> None:
-        """Go on from other state, counts and hyperparameters, all of which have been checked."""
+        """Go on from other state, counts, hyperparameters and options, all of which have been checked."""
         with self.lock, uninterrupted():
+            self._use(options or self.options)
             self.hyper.set_by_group(changes or {})
             self.state.replace(stores)
             self.counts.all[:] = counts.all
             self.seed = seed
             self._forget()
+
+    @contextlib.contextmanager
+    def trying(self, options: Options) -> Iterator[None]:
+        """Within the block state is made by other options, as a load needs. Hold the lock."""
+        before = self.options
+        try:
+            self._use(options)
+            yield
+        finally:
+            self._use(before)
+
+    def _use(self, options: Options) -> None:
+        self.options = options
+        self.state.use(options)
 
     def preview(self) -> Program:
         """The latest program or, before any, the next, for gradients that are laid out as their parameters are."""
@@ -403,9 +423,8 @@ class Runtime:
 
     def _pipeline(self, path: Path, mode: str) -> Pipeline:
         options = self.options
-        return path.pipeline(
-            mode, mode, lambda: plan_step(path.trace, options.skip_nonfinite, options.zero_grads, options.blockwise)
-        )
+        flags = options.skip_nonfinite, options.zero_grads, options.blockwise  # a load may change the last
+        return path.pipeline((mode, flags), mode, lambda: plan_step(path.trace, *flags))
 
     def _write(self, step: Step, space: _Workspace, program: Program, arrays: list[Any]) -> None:
         for entry in program.unstarted:

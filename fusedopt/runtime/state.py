@@ -26,11 +26,15 @@ Work = Sequence[tuple[Tensor, Path | None, Pipeline]]
 
 class State:
     def __init__(self, tensors: Sequence[Tensor], groups: Sequence[Group], options: Options, counts: Counts) -> None:
-        self._tensors, self._groups, self._options, self._counts = tensors, groups, options, counts
-        companion = ROUNDINGS[options.rounding].companion
-        self._companion = {companion.slot: Slot(ELEMENT, False)} if companion else {}
+        self._tensors, self._groups, self._counts = tensors, groups, counts
+        self.use(options)
         self.spans: np.ndarray  # the first and end position of the state in each buffer, as two rows
         self.replace({})
+
+    def use(self, options: Options) -> None:
+        """State is made by these options from now on."""
+        self._options, companion = options, ROUNDINGS[options.rounding].companion
+        self._companion = {companion.slot: Slot(ELEMENT, False)} if companion else {}
 
     def key_of(self, tensor: Tensor, name: str, slot: Slot) -> tuple[object, str]:
         """State of the model's extent is shared by all groups in which the same rule has it."""
@@ -159,7 +163,7 @@ class State:
             fills = {name: _spread(path.trace.fills[name], path.trace.slots[name], i) for i, name in enumerate(names)}
             return plan(path.trace, fills | starts, blocks=self._options.blockwise)
 
-        return path.pipeline((*names, bool(starts)), "start", stages)
+        return path.pipeline((*names, bool(starts), self._options.blockwise), "start", stages)
 
     def _age(self, tensor: Tensor, slot: Slot) -> int:
         return self._counts.steps if slot.extent == MODEL else self._counts.of(tensor)

@@ -36,6 +36,7 @@ from .keys import for_one_step
 from .members import Idle, Member, kind_of
 from .meshes import is_dtensor, is_elsewhere, local_of
 from .mirror import Mirror
+from .storage import options_for
 
 Groups = Sequence[dict[str, Any]]
 
@@ -100,12 +101,16 @@ class Binding:
         self.unusual = [member for member in self.members if not member.is_plain]
         self._params = [member.param for member in self.members]
         self._is_cut = is_cut_by_fsdp1(self._params)
-        self._start_runtime(setup, zero, earlier)
+        before = earlier.members if earlier and earlier.mirror.entries is state else ()
+        was = {id(member.param): member.tensor.dtype for member in before}
+        cast = {m.name for m in self.members if was.get(id(m.param), m.tensor.dtype) != m.tensor.dtype}
+        options = options_for(setup.options, {member.name: member.param for member in self.members}, state, cast)
+        self._start_runtime(setup, options, zero, earlier)
         self.mirror = Mirror(self.runtime, self.members, state, setup.max_grad_norm is not None)
         self._starting: list[int] = []  # the tensors whose state the latest step may have brought into use
         self._stepped: tuple[Program | None, list[torch.Tensor]] = None, []  # and the parameters that it writes
 
-    def _start_runtime(self, setup: Setup, zero: Any, earlier: "Binding | None") -> None:
+    def _start_runtime(self, setup: Setup, options: Options, zero: Any, earlier: "Binding | None") -> None:
         tensors, arrays = [member.tensor for member in self.members], [member.memory() for member in self.members]
         # A rank that has nothing to step in a group still joins its reductions, through an empty stand-in.
         for i, group in enumerate(zero.param_groups[: len(self._groups)] if zero else ()):
@@ -150,7 +155,7 @@ class Binding:
             arrays,
             tensors,
             groups,
-            setup.options,
+            options,
             weakref.proxy(self),
             earlier.runtime if earlier else None,
         )

@@ -22,6 +22,7 @@ class _Named(Optimizer):
     _rule: ClassVar[Definition]
     _torchs: ClassVar[frozenset[str]]  # the names of the arguments that torch's class takes
     _lists_state = False
+    _follows_bfloat16 = True
 
     def __init_subclass__(cls, rule: Definition | None = None, **more: Any) -> None:
         super().__init_subclass__(**more)
@@ -48,7 +49,9 @@ class _Named(Optimizer):
         super().__init__(params, self._rule, **options)
 
     def eval(self) -> None:
-        """Does nothing, as torch's class has no evaluation weights."""
+        """Does nothing, as torch's class has no evaluation weights, unless a group has a rule of its own."""
+        if any("rule" in group for group in self.param_groups):
+            super().eval()
 
     def _add_groups(self, params: ParamsT) -> None:
         args, kwargs = vars(self).pop("_arguments")
@@ -114,7 +117,20 @@ class Adam(_Named, torch.optim.Adam, rule=rules.adam):
     _optional_state = ("max_exp_avg_sq",)
 
 
-class AdamW(_Named, torch.optim.AdamW, rule=rules.adamw):
+@rule
+def adamw(
+    p: Expr, g: Expr, s: State, *, lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8,
+    weight_decay: float = 1e-2, amsgrad: bool = False, maximize: bool = False, decoupled_weight_decay: bool = True,
+) -> Expr:  # fmt: skip
+    """AdamW that, like torch's, obeys a group that says not to decouple the decay, as one of `Adam`'s does."""
+    same = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
+    if decoupled_weight_decay:
+        return rules.adamw.function(p, g, s, maximize=maximize, **same)
+    return rules.adam.function(p, g, s, maximize=maximize, decoupled_weight_decay=False, **same)
+
+
+class AdamW(_Named, torch.optim.AdamW, rule=adamw):
+    _after_load = {"decoupled_weight_decay": True}  # noqa: RUF012 (as in torch)
     _optional_state = ("max_exp_avg_sq",)
 
 

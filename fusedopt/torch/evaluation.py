@@ -16,7 +16,7 @@ class TrainingWeights:
     def __init__(self, weights: dict[torch.Tensor, torch.Tensor]) -> None:
         self.weights = weights
         self.is_lent = False  # if not, they come from a checkpoint, and the parameters may hold anything
-        self._marks: dict[torch.Tensor, tuple[int, torch.Tensor]] = {}  # of the evaluation weights
+        self._marks: dict[torch.Tensor, _Mark] = {}  # of the evaluation weights
 
     def lend(self, binding: Binding) -> None:
         """Keep them, and write the evaluation weights in their place."""
@@ -26,7 +26,7 @@ class TrainingWeights:
             self.weights = {param: param.detach().clone() for param in params}
             write_evaluation_weights(runtime, step, paths)
             torch.autograd.graph.increment_version(params)
-        self._marks, self.is_lent = {param: _mark(param) for param in params}, True
+        self._marks, self.is_lent = {param: _Mark(param) for param in params}, True
 
     @torch.no_grad()
     def put_back(self) -> None:
@@ -39,24 +39,56 @@ class TrainingWeights:
         for param, weights in self.weights.items():
             param.copy_(weights)
 
+    def are_in_place(self) -> bool:
+        """Whether the parameters hold them."""
+        return all(torch.equal(param, own.to(param.device, param.dtype)) for param, own in self.weights.items())
+
+    def _written(self) -> set[torch.Tensor]:
+        """The parameters that have been given other weights since they were lent."""
+        changed = {param for param, mark in self._marks.items() if mark.has_other_values(param)}
+        # A load also writes those that it leaves equal. Alone, such a write is no load, and would lose the weights.
+        return changed and changed | {param for param, mark in self._marks.items() if param._version != mark.version}
+
+    def current(self) -> dict[torch.Tensor, torch.Tensor]:
+        """The weights that training would go on from."""
+        return self.weights | {param: param.detach().clone() for param in self._written()}
+
     def give_way_to(self, loaded: dict[torch.Tensor, torch.Tensor]) -> None:
-        """A parameter that has been written since it was lent has been loaded too, and must stay as it is."""
-        untouched = [p for p, mark in self._marks.items() if p not in loaded and _mark(p) == mark]
-        TrainingWeights({param: self.weights[param] for param in untouched}).put_back()
+        """Put them back, but for parameters that have been written or that have `loaded` training weights."""
+        stay = self._written() | loaded.keys()
+        TrainingWeights({param: own for param, own in self.weights.items() if param not in stay}).put_back()
 
     def add_to(self, saved: dict[str, Any], groups: Groups) -> None:
+        weights = self.current()
         for group, packed in zip(groups, saved["param_groups"], strict=True):
             for param, key in zip(group["params"], packed["params"], strict=True):
-                if param in self.weights:
-                    saved["state"].setdefault(key, {})[KEY] = self.weights[param]
+                if param in weights:
+                    saved["state"].setdefault(key, {})[KEY] = weights[param]
 
 
-def _mark(param: torch.Tensor) -> tuple[int, torch.Tensor]:
-    """Its version, and a checksum of its bits: a write through `.data` leaves the version as it is."""
-    values = local_of(param.detach())
+class _Mark:
+    """What tells later whether a parameter has been written."""
+
+    def __init__(self, param: torch.Tensor) -> None:
+        self.version, self._shape = param._version, param.shape
+        self._memory = local_of(param.detach())
+        self._checksum = _checksum(self._memory)  # a write through `.data` leaves the version as it is
+
+    def has_other_values(self, param: torch.Tensor) -> bool:
+        """A move to another device or dtype, and back, gives none."""
+        now, then = local_of(param.detach()), self._memory
+        if param.shape != self._shape:
+            return False  # which `put_back` refuses
+        if now.data_ptr() == then.data_ptr() or not torch.equal(_checksum(then), self._checksum):
+            return int(_checksum(now)) != int(self._checksum)
+        casts = [then.dtype] if then.is_complex() else [then.dtype, torch.float32, torch.float16, torch.bfloat16]
+        return not any(torch.equal(now, then.to(dtype).to(now)) for dtype in casts)
+
+
+def _checksum(values: torch.Tensor) -> torch.Tensor:
     values = torch.view_as_real(values) if values.is_complex() else values
-    integers = getattr(torch, f"int{8 * values.element_size()}")
-    return param._version, values.view(integers).sum(dtype=integers)
+    bits = values.view(getattr(torch, f"int{8 * values.element_size()}"))
+    return (bits ^ (bits >> 32) if bits.dtype == torch.int64 else bits).sum(dtype=torch.int64)
 
 
 def take_from(state: dict[Any, Any], groups: Groups, notes: Groups) -> dict[torch.Tensor, torch.Tensor]:

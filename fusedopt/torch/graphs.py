@@ -17,7 +17,8 @@ def hand_over(earlier: Binding | None, before: Groups, binding: Binding, groups:
     if not (earlier and earlier.runtime.has_graphs):
         return True
     kinds = [[(member.kind, member.merged) for member in own.members] for own in (earlier, binding)]
-    is_alike = earlier.holds(groups) and kinds[0] == kinds[1]
+    rounds_alike = earlier.runtime.options.rounding == binding.runtime.options.rounding
+    is_alike = earlier.holds(groups) and kinds[0] == kinds[1] and rounds_alike
     rows = zip(before, groups, binding.defaults, strict=True) if is_alike else ()
     changes = [(old, new, name) for old, new, names in rows for name in names if name in old and name in new]
     writes = _writes([pair for old, new, name in changes for pair in _pairs(old[name], new[name])])

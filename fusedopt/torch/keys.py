@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..language.containers import builtin
+from ..language.rule import as_rule, layers_of
 from ..runtime.hyper import first_matches, hyperparameters_of
 from ..runtime.keywords import full_names
 from .members import Idle, Member
@@ -26,6 +27,37 @@ def read_keys(group: dict[str, Any], hyper: Collection[str], others: Collection[
             if meant or (key == "weight_decay" and group[key]):
                 advice = f"Did you mean {' or '.join(map(repr, meant))}?" if meant else "Wrap it in decoupled_decay."
                 warnings.warn(f"a group's {key!r} is ignored: the rule has no such key. {advice}", stacklevel=3)
+
+
+def refuse_other_algorithm(group: Mapping[str, Any], rule: Any) -> None:
+    """Other libraries' Muon takes a key that sends a group to another algorithm. Ours would step it as Muon."""
+    name = layers_of(as_rule(group.get("rule", rule)))[-1].definition.name
+    asks = {
+        "use_muon": not group.get("use_muon", True),
+        "is_muon": not group.get("is_muon", True),
+        "use_adamw": group.get("use_adamw") is True,
+        "algorithm": isinstance(algorithm := group.get("algorithm"), str) and "muon" not in algorithm.lower(),
+    }
+    for key in (key for key, is_asked in asks.items() if is_asked and "muon" in name):
+        if key not in hyperparameters_of(group.get("rule", rule)):
+            raise ValueError(
+                f"a group says {key!r}: {group[key]!r}, but {name} would step it all the same. Give the group the rule "
+                'that it should have, as in "rule": fusedopt.rules.adamw(lr=3e-4, betas=(0.9, 0.95)).'
+            )
+
+
+def follow_cycled_momentum(groups: Sequence[dict[str, Any]], defaults: Mapping[str, Any]) -> None:
+    """Pass the momentum that `OneCycleLR` or `CyclicLR` has set on to each group whose rule has the other name for it.
+
+    They choose between `"betas"` and `"momentum"` once for all groups, and mark those with `"max_momentum"`.
+    """
+    for group in groups:
+        if "max_momentum" in group and "rule" in group:
+            hyper = hyperparameters_of(group["rule"])
+            if "betas" in defaults and "betas" not in hyper and "momentum" in hyper:
+                group["momentum"] = group["betas"][0]
+            elif "betas" not in defaults and "betas" in hyper and "momentum" in defaults:
+                group["betas"] = (group["momentum"], *group["betas"][1:])
 
 
 def read_containers(group: dict[str, Any], rule: Any) -> None:

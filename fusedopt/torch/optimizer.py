@@ -1,6 +1,7 @@
 """`Optimizer`: any rule as a `torch.optim.Optimizer`."""
 
 import contextlib
+import dataclasses
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -16,13 +17,14 @@ from ..runtime.keywords import with_values
 from ..runtime.options import Options
 from ..runtime.report import NOTHING_TO_REPORT, Report
 from ..runtime.storage import dtype_names
-from . import evaluation, graphs, keys, saving
+from . import evaluation, graphs, keys, saving, storage
 from .backward import Backward, refuse_options
 from .binding import SKIPPED, Binding, Groups, Outdated, Setup
 from .devices import OutOfMemoryError
 from .distributed import enclosing_zero
 from .evaluation import TrainingWeights
 from .meshes import is_dtensor
+from .scaling import unscale_gradients
 from .shampoo import keep_blocks
 from .wrappers import KeptByOriginal, hand_on, inherits_options, on_original
 
@@ -44,6 +46,8 @@ class Optimizer(torch.optim.Optimizer):
     _given_options: dict[str, Any]  # those that were given, and are not the defaults
     _zero: Callable[[], Any]  # gives the `ZeroRedundancyOptimizer` whose part this is, if any
     _lists_state = True
+    _follows_bfloat16 = False  # whether a bfloat16 parameter's state is bfloat16 by default
+    _after_load: Mapping[str, Any] = {}  # keys that a load sets in every group, whatever the checkpoint says
     _optional_state: tuple[str, ...] = ()  # that a checkpoint of torch's may hold though the next step will not use it
 
     @inherits_options
@@ -66,6 +70,7 @@ class Optimizer(torch.optim.Optimizer):
         options = Options.checked(
             state_dtype=state_dtype, rounding=rounding, skip_nonfinite=skip_nonfinite, seed=seed, capturable=capturable
         )
+        options = dataclasses.replace(options, follows_bfloat16=self._follows_bfloat16)
         if max_grad_norm is not None and (isinstance(max_grad_norm, bool) or not float(max_grad_norm) > 0):
             raise ValueError(f"max_grad_norm must be above 0, or None for no clipping, not {max_grad_norm!r}.")
         if not isinstance(offload, bool):
@@ -136,6 +141,7 @@ class Optimizer(torch.optim.Optimizer):
                 if name not in self.defaults and dtype_names(param_group.get(name, own)) != own:
                     raise ValueError(f"{name} holds for the whole optimizer, so a group cannot set it.")
             hyper = hyperparameters_of(param_group.get("rule", self._setup.rule))
+            keys.refuse_other_algorithm(param_group, self._setup.rule)
             keys.read_keys(param_group, hyper, self.defaults)
             for name, value in hyper.items() if "rule" in param_group else ():
                 param_group.setdefault(name, value)
@@ -160,7 +166,7 @@ class Optimizer(torch.optim.Optimizer):
         if not added.isdisjoint(self._listed) and any(id(p) in added for own in groups for p in own["params"]):
             raise ValueError("some parameters appear in more than one parameter group")
         keys.read_containers(group, self._setup.rule)
-        hand_on(self._given_options, group)
+        hand_on(self, group)
         groups.append(group)
         self._listed |= added
 
@@ -192,7 +198,7 @@ class Optimizer(torch.optim.Optimizer):
         if not self._backward:
             return self._take(closure, hyper)
         if closure and self._aside:
-            self._resume_training(None)
+            self._resume_training(has_gradients=False)
         # Outside the lock: the backward pass of a device runs on another thread, which takes it.
         with torch.enable_grad():
             loss = closure() if closure else None
@@ -217,7 +223,7 @@ class Optimizer(torch.optim.Optimizer):
                 peers.has_voted = False
             try:
                 if self._aside:
-                    self._resume_training(part)
+                    self._resume_training(has_gradients=bool(part) or closure is None)
                 loss = None
                 if closure is not None:
                     with torch.enable_grad():
@@ -235,6 +241,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _bind_and_step(self, hyper: Mapping[str, Any], part: Backward | None) -> Report:
         binding = self._binding
+        keys.follow_cycled_momentum(self.param_groups, self.defaults)
         if binding and self._is_current(binding):
             binding.follow(self.param_groups)
         else:
@@ -252,7 +259,10 @@ class Optimizer(torch.optim.Optimizer):
                     binding.peers.vote(skips=True)
                 return SKIPPED
             skip = None
-        return binding.step(1.0 if scale is None else scale, skip, self._is_state_out, hyper, part)
+        report = binding.step(1.0 if scale is None else scale, skip, self._is_state_out, hyper, part)
+        if scale is not None:
+            unscale_gradients(_params_in(self.param_groups), scale, skip)
+        return report
 
     def _suited(self, binding: Binding) -> Binding:
         """The binding for the gradients that the parameters have, some of which may be sparse or complex."""
@@ -271,6 +281,7 @@ class Optimizer(torch.optim.Optimizer):
     def _bound(self, anew: bool = False) -> Binding:
         """The binding, brought up to date with all that may have changed since it was last used."""
         binding = self._binding
+        keys.follow_cycled_momentum(self.param_groups, self.defaults)
         if binding and not anew and self._is_current(binding) and binding.has_same_kinds():
             binding.follow(self.param_groups)
             binding.find_memory()
@@ -329,9 +340,14 @@ class Optimizer(torch.optim.Optimizer):
 
     @on_original
     def train(self) -> None:
-        """Put the training weights back, after `eval()` or after loading a `state_dict` that holds them."""
-        if self._aside and self._aside.weights:
-            self._put_back()
+        """Put the training weights back, after `eval()` or after loading a `state_dict` that holds them.
+
+        A parameter that has been written since `eval()`, as by loading the model, stays as it is.
+        """
+        with self._lock, uninterrupted():
+            if self._aside and self._aside.weights:
+                self._aside.give_way_to({})
+                self._aside = None
 
     def _lend(self) -> TrainingWeights | None:
         """Returns None if the parameters hold the evaluation weights already."""
@@ -354,9 +370,11 @@ class Optimizer(torch.optim.Optimizer):
                 self._aside.put_back()
             self._aside = None
 
-    def _resume_training(self, part: Backward | None) -> None:
-        """A backward pass that is under way still needs the weights that it began with."""
-        if self._aside and (self._aside.is_lent or part):
+    def _resume_training(self, has_gradients: bool) -> None:
+        """Gradients that have been computed must come from the training weights."""
+        if self._aside and has_gradients and not self._aside.is_lent and self._aside.are_in_place():
+            self._aside = None  # a write would upset a backward pass that is under way
+        elif self._aside and (self._aside.is_lent or has_gradients):
             raise RuntimeError(
                 "cannot step inside `with opt.evaluating()`, or while the parameters hold evaluation weights. "
                 "Leave the block, or call opt.train(), before the forward pass. Nothing was updated."
@@ -398,7 +416,7 @@ class Optimizer(torch.optim.Optimizer):
                     keys.read_containers(group, self._setup.rule)
                 binding = self._bound()
 
-        def complete(_: object, saved: dict[str, Any]) -> None:
+        def complete(_: object, saved: dict[str, Any]) -> dict[str, Any]:
             saving.complete(saved, self.param_groups, binding, self._hyper_keys)
             if self._binding:
                 saving.spread(saved, self.param_groups, self._binding)
@@ -408,6 +426,7 @@ class Optimizer(torch.optim.Optimizer):
                 saving.add_notes(saved, self.param_groups, self._setup.rule, self._steps_taken())
             # What is handed out cannot change what the state is, so steps need not look for edits because of it.
             self._is_state_out = was_out or not binding or bool(binding.peers)
+            return storage.with_record(saved, self._setup.options)
 
         pre, post = self.register_state_dict_pre_hook, self.register_state_dict_post_hook
         with self._lock, pre(note), post(complete, prepend=True):
@@ -418,7 +437,9 @@ class Optimizer(torch.optim.Optimizer):
         """Continue from a copy of our state or of `torch.optim`'s. If it does not fit, nothing changes."""
 
         def shield(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-            return saved | {"state": {key: saving.Uncast(own) for key, own in saved["state"].items()}}
+            state = {key: saving.Uncast(own) for key, own in saved["state"].items()}
+            groups = [group | {saving.STORAGE: storage.record_in(state_dict)} for group in saved["param_groups"]]
+            return saved | {"state": state, "param_groups": groups}
 
         with self._lock, self.register_load_state_dict_pre_hook(shield):
             super().load_state_dict(state_dict)
@@ -427,23 +448,25 @@ class Optimizer(torch.optim.Optimizer):
         given = {key: own if isinstance(own, saving.Uncast) else saving.Uncast(own) for key, own in entries.items()}
         state = defaultdict(dict, {key: self._converted(own.state) for key, own in given.items()})
         notes = [{key: group.pop(key) for key in saving.NOTES if key in group} for group in groups]
-        for group, own in zip(groups, self.param_groups, strict=True):
-            hyper = self._hyper_keys(own)
-            for name, value in own.items():
-                is_lacking = name not in group and (name in self.defaults or not saving.is_saved(value))
-                if name == "params" or is_lacking or not saving.is_saved(value, name in hyper):
-                    group[name] = value
+        before = self._setup.options
         try:
+            for index, (group, own) in enumerate(zip(groups, self.param_groups, strict=True)):
+                saving.fill_in(group, own, self._hyper_keys(own), self.defaults, notes[index], index)
+                group.update(self._after_load)
             weights = evaluation.take_from(state, groups, notes)
             keep_blocks(groups, state, self._setup.rule)
+            self._setup.options = before.resuming(notes[0].get(saving.STORAGE, {}) if notes else {})
             binding = self._bind(groups, state, saving.steps_in(notes))
             saving.check(binding, groups, self._setup.rule, notes, self._optional_state)
+            options = dataclasses.replace(self._setup.options, rounding=binding.runtime.options.rounding)
         except (TypeError, ValueError) as error:
             raise ValueError(f"cannot load this state_dict: {error} The optimizer is as it was.") from None
+        finally:
+            self._setup.options = before
         with uninterrupted():
-            goes_on = self._use(binding, groups)
+            goes_on, self._setup.options = self._use(binding, groups), options
             vars(self)["state"], self.param_groups, self._is_state_out = state, groups, False
-            if self._aside:
+            if self._aside and self._aside.is_lent:
                 self._aside.give_way_to(weights)
             self._aside = TrainingWeights(weights) if weights else None
             if self._backward:
@@ -466,7 +489,7 @@ class Optimizer(torch.optim.Optimizer):
             "_given_options": self._given_options,
         }
         if self._aside and self._aside.weights:
-            own["_aside"] = TrainingWeights(self._aside.weights)
+            own["_aside"] = TrainingWeights(self._aside.current())
         return super().__getstate__() | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -481,6 +504,8 @@ class Optimizer(torch.optim.Optimizer):
         self._prepare(state["_steps"])
         torch.optim.Optimizer.__setstate__(self, state)
         keep_blocks(self.param_groups, state["state"], self._setup.rule)
+        for group in self.param_groups:
+            hand_on(self, group)
         self._listed = set(map(id, _params_in(self.param_groups)))
         self._is_made = self._is_state_out = True
         if self._backward:

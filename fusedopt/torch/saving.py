@@ -3,12 +3,13 @@
 import contextlib
 import copy
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 
-from ..formats import COMPANIONS
+from ..checkpoint.unsaved import likely_unsaved, not_given_again
+from ..formats import COMPANIONS, coded_format
 from ..language.rule import Definition, Rule, as_rule, layers_of, title_of
 from ..runtime import options
 from .backend import as_array, as_tensor, unsupported
@@ -20,8 +21,8 @@ from .shared_memory import is_shared
 # An optimizer that was pickled whole names the class of its options by the module that it was in then.
 sys.modules["fusedopt.engine.options"] = options
 
-# Keys of the saved groups of an `Optimizer`, whose state no class describes.
-NOTES = RULE, STATE_NAMES, STEPS = "rule_name", "state_names", "steps_taken"
+# Keys of the saved groups of an `Optimizer`, whose state no class describes. A load adds the last.
+NOTES = RULE, STATE_NAMES, STEPS, STORAGE = "rule_name", "state_names", "steps_taken", "fusedopt.storage"
 
 _TORCHS_STATE = {
     "acc_delta", "ax", "col_var", "eta", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq",
@@ -57,11 +58,34 @@ def complete(
         keys |= dict(zip(map(id, group["params"]), packed["params"], strict=True))
         hyper = hyper_keys(group)
         for name in [name for name, value in packed.items() if not is_saved(value, name in hyper)]:
-            del packed[name]
+            # A flattened distributed checkpoint needs every key, and none looks for an empty dict on the disk.
+            packed[name] = {}
     if binding:
         with contextlib.suppress(Exception):  # a schedule that has run out, or a bad rate, must not cost a checkpoint
             for member, names in binding.mirror.unstarted(binding.runtime.begin()).items():
                 state[keys[id(member.param)]] |= dict.fromkeys(names)  # `None` tells it from state that was lost
+
+
+def fill_in(
+    group: dict[str, Any],
+    own: Mapping[str, Any],
+    hyper: Collection[str],
+    defaults: Collection[str],
+    note: Mapping[str, Any],
+    index: int,
+) -> None:
+    """Give a saved group what was not saved, from the loading optimizer's `own` group."""
+    unsaved = [name for name in (*hyper, "rule") if isinstance(group.get(name), dict) and not group[name]]
+    for name in unsaved:
+        del group[name]
+    # The groups of another kind of optimizer may lack any key but the rate.
+    for name in unsaved + likely_unsaved(hyper if RULE in note else ["lr"], group):
+        if name != "rule" and name in own and is_saved(own[name]):
+            raise ValueError(not_given_again(name, index))
+    for name, value in own.items():
+        is_lacking = name not in group and (name in defaults or not is_saved(value))
+        if name == "params" or is_lacking or not is_saved(value, name in hyper):
+            group[name] = value
 
 
 def spread(saved: dict[str, Any], groups: Groups, binding: Binding) -> None:
@@ -116,6 +140,12 @@ def check(binding: Binding, groups: Groups, rule: Rule, notes: Groups, optional:
     for member in binding.members:
         home, own, counts = member.tensor.group, mirror.entries.get(member.param, {}), mirror.count_names(member)
         found[home].update(slot_of(str(key)) for key in own)
+        for name in (name for name in map(slot_of, map(str, own)) if own.get(name) is not None):
+            if coded := coded_format(name, own):
+                raise ValueError(
+                    f'"{member.name}" has the state {name!r} both as {coded} and as plain values. A distributed '
+                    "checkpoint fills the state that the optimizer already has: give it the saved run's state_dtype."
+                )
         if member.tensor.slots.keys() - COMPANIONS.keys() and own.keys().isdisjoint(counts):
             raise ValueError(f"\"{member.name}\" has state but no 'step'. Was it saved by another kind of optimizer?")
         for key, value in list(own.items()):
@@ -132,7 +162,14 @@ def check(binding: Binding, groups: Groups, rule: Rule, notes: Groups, optional:
         if isinstance(kept := mirror.entries.get(idle.param), dict):
             kept.update(copy.deepcopy(kept))
             found[idle.group].update(slot_of(str(key)) for key in kept)
+    narrow = {member.tensor.group for member in binding.members if member.tensor.is_narrow}
     for home, note in enumerate(notes):
+        for name in sorted(COMPANIONS.keys() & set(note.get(STATE_NAMES, ())) - found[home]):
+            if home in narrow and not binding.runtime.options.is_rounding_given:
+                raise ValueError(
+                    f"the state {name!r} of group {home} was saved, but is missing. A distributed checkpoint loads "
+                    f'only what the optimizer already has: give it rounding="{COMPANIONS[name]}".'
+                )
         for name in sorted(set(note.get(STATE_NAMES, ())) - found[home] - COMPANIONS.keys()):
             raise ValueError(
                 f"the state {name!r} of group {home} was saved, but is missing. A distributed checkpoint loads only "

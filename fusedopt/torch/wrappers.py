@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
@@ -44,18 +45,18 @@ class KeptByOriginal:
 
 
 class ParamsWithOptions(list[Any]):
-    """A group's `"params"`, which also hands its optimizer's options to one that is made from the group.
+    """A group's `"params"`, which knows its optimizer, so that one rebuilt from the group can take the same options.
 
-    They cannot be keys of the group: they are not saved, and a flattened checkpoint must have each of those.
+    Stored pickles name this class, and give it the options too.
     """
 
-    def __init__(self, params: Iterable[Any] = (), options: dict[str, Any] | None = None) -> None:
+    def __init__(self, params: Iterable[Any] = (), _: object = None) -> None:
         super().__init__(params)
-        self.options = options or {}
+        self.owner: Callable[[], Any] = lambda: None
 
     def __reduce__(self) -> Any:
         """In the one form that `torch.load` takes by default, for scripts that save `param_groups` themselves."""
-        return ParamsWithOptions, (list(self), self.options)
+        return ParamsWithOptions, (list(self),)
 
 
 torch.serialization.add_safe_globals([ParamsWithOptions])
@@ -68,9 +69,8 @@ def inherits_options(init: Method) -> Method:
     @functools.wraps(init)
     def call(self: Any, params: Any, *args: Any, **kwargs: Any) -> None:
         params = list(params) if isinstance(params, Iterator) else params
-        for group in params if isinstance(params, Sequence) else ():
-            if isinstance(group, dict) and isinstance(group.get("params"), ParamsWithOptions):
-                kwargs = group["params"].options | kwargs
+        if original := _rebuilt_by(self, params):
+            kwargs = original._given_options | kwargs
         self._given_options = {
             name: kwargs[name] for name, usual in defaults.items() if kwargs.get(name, usual) != usual
         }
@@ -79,6 +79,20 @@ def inherits_options(init: Method) -> Method:
     return cast(Method, call)
 
 
-def hand_on(options: dict[str, Any], group: dict[str, Any]) -> None:
-    if options:
-        group["params"] = ParamsWithOptions(group["params"], options)
+def _rebuilt_by(optimizer: Any, groups: Any) -> Any:
+    """The optimizer whose very groups these are, if `optimizer` is of its class or of a user's subclass of that."""
+    first = groups[0] if isinstance(groups, Sequence) and groups else None
+    params = first.get("params") if isinstance(first, dict) else None
+    owner = params.owner() if isinstance(params, ParamsWithOptions) else None
+    if owner is None or not set(map(id, groups)) <= set(map(id, owner.param_groups)):
+        return None
+    # All of our classes are subclasses of `Optimizer`, and these two say which rule a class stands for.
+    is_alike = all(getattr(optimizer, name, None) is getattr(owner, name, None) for name in ("_rule", "_made_from"))
+    return owner if is_alike and isinstance(optimizer, type(owner)) else None
+
+
+def hand_on(optimizer: Any, group: dict[str, Any]) -> None:
+    """Mark a group as the optimizer's, if that has options to hand on."""
+    if optimizer._given_options:
+        group["params"] = ParamsWithOptions(group["params"])
+        group["params"].owner = weakref.ref(optimizer)

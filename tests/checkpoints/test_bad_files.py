@@ -76,8 +76,8 @@ def test_a_file_of_weights(path, metadata):
 
 
 def test_a_newer_format_whatever_else_it_has_changed(path):
-    save_file({}, path, {"fusedopt.format": "3"})
-    assert_file_refused(path, "format 3", "Upgrade")
+    save_file({}, path, {"fusedopt.format": "4"})
+    assert_file_refused(path, "format 4", "Upgrade")
 
 
 @pytest.mark.parametrize(
@@ -259,6 +259,6 @@ def test_junk_in_any_place_is_refused_or_harmless(junk):
         except ValueError as error:
             assert str(error).startswith("cannot load"), keys
         else:
-            assert keys[-1] in ("lr", "next"), keys
+            assert keys[-1] in ("lr", "next") or (keys[-1], junk) == ("state_dtype", None), keys
             assert_same_bits(opt.state_dict()["state"], source.state_dict()["state"])
             opt.load_state_dict(pickle.loads(good))

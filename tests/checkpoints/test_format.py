@@ -110,9 +110,9 @@ def test_a_run_goes_on_from_the_first_releases_torch_state_dict(state_dtype):
     """It holds int8 state, after two steps of `ft.AdamW` with betas of 0.5 and 0.75."""
     saved = torch.load(FROZEN.with_suffix(".pt"), weights_only=True)
     param = torch.nn.Parameter(torch.ones(17, 241))
-    opt, wide = ft.AdamW([param], state_dtype=state_dtype), ft.AdamW([param])
+    opt, wide = ft.AdamW([param], state_dtype=state_dtype), ft.AdamW([param], state_dtype="float32")
     opt.load_state_dict(saved)
-    if state_dtype == "int8":
+    if state_dtype != "int4":
         torch.testing.assert_close(opt.state_dict()["state"], saved["state"], rtol=0, atol=0)
     g = param.grad = torch.linspace(-1, 2, 4097).reshape(17, 241) ** 3
     opt.step()
@@ -134,11 +134,24 @@ def test_the_second_format_still_loads(backend):
 
 
 @pytest.mark.parametrize(("version", "options"), [(1, FIRST), (2, SECOND)])
-def test_a_save_writes_the_oldest_format_that_holds_the_state(path, version, options):
-    trained(options).opt.save(path)
-    (metadata, arrays), (frozen_metadata, frozen_arrays) = parsed(path), parsed(FROZEN.with_stem(f"format-{version}"))
-    assert metadata["fusedopt.format"] == version
-    assert metadata == frozen_metadata
+def test_an_old_file_keeps_its_rounding_and_narrow_state_with_no_options(version, options):
+    told, untold = fresh(NUMPY, options=options), fresh(NUMPY, options={})
+    for run in (told, untold):
+        run.opt.load(FROZEN.with_stem(f"format-{version}"))
+    name = {"kahan": "rounding.compensation", "residual": "rounding.residual"}[options["rounding"]]
+    assert_same_bits(untold.state["table"][name], told.state["table"][name])
+    untold.opt.step(GRADS)
+    saved = untold.opt.state_dict()
+    assert saved["options"]["rounding"] == options["rounding"]
+    assert sum(np.asarray(array).nbytes for array in saved["state"]["table"].values()) < 4.2 * 17 * 241
+
+
+def test_a_save_writes_the_third_format_which_adds_to_the_first(path):
+    trained().opt.save(path)
+    (metadata, arrays), (frozen_metadata, frozen_arrays) = parsed(path), parsed(FROZEN)
+    assert [group.pop("unsaved") for group in metadata["fusedopt.groups"].values()] == [[], []]
+    options = {"rounding": "kahan", "state_dtype": {"*": "int8"}}
+    assert metadata == frozen_metadata | {"fusedopt.format": 3, "fusedopt.options": options}
     assert {k: (v.dtype, v.shape) for k, v in arrays.items()} == {
         k: (v.dtype, v.shape) for k, v in frozen_arrays.items()
     }

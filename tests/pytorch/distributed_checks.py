@@ -347,7 +347,7 @@ def decoded(optimizer):
     """The whole of its state, by way of an optimizer in one process."""
     saved = optimizer.state_dict()
     saved["state"] = {i: {key: whole(value) for key, value in own.items()} for i, own in saved["state"].items()}
-    wide = ft.AdamW(make_params(NARROW_SHAPES))
+    wide = ft.AdamW(make_params(NARROW_SHAPES), state_dtype="float32")
     wide.load_state_dict(saved)
     return list(wide.state_dict()["state"].values())
 

@@ -213,7 +213,8 @@ def test_a_checkpoint_resumes_bit_for_bit_without_visiting_the_host(gpu, monkeyp
 def test_a_checkpoint_of_a_device_loads_on_the_cpu_in_another_format(gpu):
     saved = run(ft.AdamW(on("cuda:0", [(70, 64)])), 2).state_dict()
     for devices in ("cpu", "cuda:0"):
-        optimizer, wide = ft.AdamW(on(devices, [(70, 64)]), state_dtype="int8"), ft.AdamW(make_params([(70, 64)]))
+        optimizer = ft.AdamW(on(devices, [(70, 64)]), state_dtype="int8")
+        wide = ft.AdamW(make_params([(70, 64)]), state_dtype="float32")
         optimizer.load_state_dict(saved)
         wide.load_state_dict(optimizer.state_dict())
         found, expected = wide.state_dict()["state"][0]["exp_avg"], saved["state"][0]["exp_avg"].cpu()

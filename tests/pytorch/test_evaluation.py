@@ -5,7 +5,16 @@ import pickle
 
 import pytest
 import torch
-from pytorch.twins import assert_alike, assert_unchanged, make_params, params_of, run, snapshot, through_a_file
+from pytorch.twins import (
+    assert_alike,
+    assert_unchanged,
+    give_grads,
+    make_params,
+    params_of,
+    run,
+    snapshot,
+    through_a_file,
+)
 
 import fusedopt as fo
 import fusedopt.torch as ft
@@ -76,8 +85,8 @@ def test_a_step_after_eval_is_refused_and_a_block_leaves_the_mode_as_it_was():
 
 @pytest.mark.parametrize(
     "make",
-    [ft.AdamW, ft.as_class(fo.rules.lion), lambda params: ft.SGD([{"params": params, "rule": RULES["ema"]}])],
-    ids=["torch's name", "no evaluation weights", "torch's name and a group's rule"],
+    [ft.AdamW, ft.as_class(fo.rules.lion), lambda params: ft.ASGD(params, t0=0)],
+    ids=["torch's name", "no evaluation weights", "torch's name and an average"],
 )
 def test_where_they_do_nothing(make):
     optimizer = run(make(make_params()), 2)
@@ -86,6 +95,14 @@ def test_where_they_do_nothing(make):
     assert_unchanged(optimizer, before)
     run(optimizer, 1, 2).train()
     assert_holds(optimizer, weights_of(run(make(make_params()), 3)))
+
+
+def test_a_groups_own_rule_is_evaluated_on_a_class_of_torchs():
+    named, plain = run(ft.SGD([{"params": make_params(), "rule": RULES["ema"]}]), 2), run(averaging(), 2)
+    for method in ("eval", "train"):
+        for optimizer in (named, plain):
+            getattr(optimizer, method)()
+        assert_holds(named, weights_of(plain))
 
 
 @pytest.mark.parametrize("taken", [0, 2])
@@ -107,7 +124,10 @@ def test_a_checkpoint_made_while_evaluating_resumes_exactly(settings, then, take
     if then == "eval":
         resumed.eval()
         assert_holds(resumed, shown)
-    if then in ("eval", "train"):
+    if then == "step" and taken:  # its gradients would come from the evaluation weights
+        with pytest.raises(RuntimeError, match=r"call opt\.train\(\)"):
+            run(resumed, 1, taken)
+    if then != "step" or taken:
         resumed.train()
         assert_holds(resumed, weights_of(whole))
     assert_holds(run(resumed, 2, taken), weights_of(run(whole, 2, taken)))
@@ -154,7 +174,38 @@ def test_loading_only_the_optimizer_after_eval_keeps_the_training_weights():
 def test_a_copy_made_after_eval_goes_on_from_the_training_weights(clone):
     optimizer = run(averaging(), 2)
     optimizer.eval()
-    assert_holds(run(clone(optimizer), 2, 2), weights_of(run(averaging(), 4)))
+    other = clone(optimizer)
+    other.step(lambda: give_grads(other, 2))  # a closure runs on the training weights
+    assert_holds(run(other, 1, 3), weights_of(run(averaging(), 4)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("how", ["copy", "data", "assign", "one"])
+def test_weights_that_are_loaded_after_eval_stay_through_train(how, dtype):
+    optimizer = run(averaging(dtype=dtype), 2)
+    expected = weights_of(optimizer)
+    optimizer.eval()
+    for i, param in enumerate(params_of(optimizer)[: 1 if how == "one" else None]):
+        expected[i] = torch.full_like(param, 3.0)
+        if how == "assign":
+            param.data = expected[i].clone()
+        else:
+            (param.data if how == "data" else param.detach()).copy_(expected[i])
+    resumed = averaging(dtype=dtype)
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    for each in (optimizer, resumed):
+        each.train()
+        assert_holds(each, expected)
+
+
+@pytest.mark.parametrize("use", [lambda m: m.half().float(), lambda m: m.load_state_dict(m.state_dict())])
+def test_a_cast_or_a_write_that_brings_no_other_weights_does_not_cost_the_training_weights(use):
+    optimizer = run(averaging(), 2)
+    trained = weights_of(optimizer)
+    optimizer.eval()
+    use(torch.nn.ParameterList(params_of(optimizer)))
+    optimizer.train()
+    assert_holds(optimizer, trained)
 
 
 @pytest.mark.parametrize("spoiled", [torch.zeros(1), "text", torch.zeros(5, 7, device="meta"), None])

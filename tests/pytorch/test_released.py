@@ -8,6 +8,7 @@ import torch
 from pytorch.released.record import LATER, MAKERS, PATH, params_of, run
 
 import fusedopt as fo
+import fusedopt.torch as ft
 
 EXACT = {"rtol": 0, "atol": 0} if platform.machine() in ("x86_64", "AMD64") else {}  # it was recorded on x86-64
 
@@ -25,12 +26,15 @@ def test_it_loads_whole_and_resumes(recorded, name, form):
         optimizer = torch.load(io.BytesIO(old["pickle"]), weights_only=False)
     else:
         optimizer = MAKERS[name]()
+        if name == "int8 state":  # its rounding was the default then, and is not recorded
+            optimizer = ft.RMSprop(params_of(optimizer), rounding="nearest")
         optimizer.load_state_dict(old["state_dict"])
         for param, weights in zip(params_of(optimizer), old["weights"], strict=True):
             param.data.copy_(weights)
     saved = optimizer.state_dict()
     torch.testing.assert_close(saved["state"], old["state_dict"]["state"], rtol=0, atol=0)
-    assert saved["param_groups"] == old["state_dict"]["param_groups"]
+    groups = [{key: value for key, value in group.items() if key != "rule"} for group in saved["param_groups"]]
+    assert groups == old["state_dict"]["param_groups"]
     assert optimizer._step_supports_amp_scaling == (name in ("fused", "master"))
     for steps, weights in zip(LATER, old["later"], strict=False):
         torch.testing.assert_close(run(optimizer, steps), weights, **EXACT)

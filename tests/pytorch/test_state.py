@@ -25,7 +25,7 @@ from fusedopt import rules
 @pytest.mark.parametrize(
     ("options", "key", "dtype"),
     [
-        ({}, "exp_avg", torch.float32),
+        ({}, "exp_avg", torch.bfloat16),
         ({"state_dtype": torch.float64}, "exp_avg", torch.float64),
         ({"state_dtype": "bfloat16", "rounding": "kahan"}, "exp_avg", torch.bfloat16),
         ({"state_dtype": "int8", "rounding": "stochastic"}, "exp_avg:codes", torch.uint8),
@@ -56,7 +56,7 @@ def test_muons_int8_momentum_survives_a_file():
 
 def test_int8_state_reaches_torch_only_through_a_wider_optimizer():
     narrow = run(ft.AdamW(make_params([(64, 80)]), state_dtype="int8"), 3)
-    wide, theirs = twins(shapes=[(64, 80)])
+    wide, theirs = ft.AdamW(make_params([(64, 80)]), state_dtype="float32"), torch.optim.AdamW(make_params([(64, 80)]))
     with pytest.raises(KeyError):
         theirs.load_state_dict(through_a_file(narrow.state_dict()))
         run(theirs, 1)

@@ -249,7 +249,7 @@ def test_a_mask_is_held_by_reference_and_not_saved():
     param.grad = torch.ones(3)
     optimizer = ft.Optimizer([param], masked(mask=[mask]))
     optimizer.step()
-    assert "mask" not in optimizer.state_dict()["param_groups"][0]
+    assert optimizer.state_dict()["param_groups"][0]["mask"] == {}
     optimizer.load_state_dict(optimizer.state_dict())
     mask[1] = True
     optimizer.step()

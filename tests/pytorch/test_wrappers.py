@@ -46,8 +46,25 @@ def test_a_scaler_skips_an_overflow_and_unscales_unless_the_step_is_fused(unscal
         scaled_steps(optimizer, (float("inf"), 1.0, float("nan"), 2.0), unscales)
     assert_alike(ours, theirs)
     assert [int(own["step"]) for own in ours.state.values()] == [2, 2, 2]
-    assert params_of(ours)[-1].grad == (2 * 256 if fused and not unscales else 2)
+    assert params_of(ours)[-1].grad == 2
     assert not hasattr(ours, "grad_scale") and not hasattr(ours, "found_inf")
+
+
+@pytest.mark.parametrize("factor", [1.0, float("inf")])
+def test_a_fused_step_leaves_the_gradients_as_torchs_does(factor):
+    both = twins(fused=True)
+    for optimizer in both:
+        scaled_steps(optimizer, [factor])
+    torch.testing.assert_close(*([p.grad for p in params_of(optimizer)] for optimizer in both), rtol=0, atol=0)
+
+
+def test_a_fused_step_unscales_sparse_and_shared_gradients_once():
+    params, scaler = make_params([(3,)] * 3), torch.amp.GradScaler("cpu", init_scale=4.0)
+    shared = scaler.scale(torch.ones(3))
+    for param, grad in zip(params, [shared.to_sparse(), shared, shared], strict=True):
+        param.grad = grad
+    scaler.step(ft.SGD(params, fused=True))
+    assert [param.grad.to_dense().tolist() for param in params] == [[1, 1, 1]] * 3
 
 
 def test_every_class_takes_fused_and_only_then_does_the_scalers_work():
@@ -117,7 +134,7 @@ def loaded(optimizer):
 @pytest.mark.parametrize("make", [ft.SGD, ft.as_class(fo.rules.sgd)])
 def test_an_optimizer_made_from_anothers_groups_has_its_options(make, before):
     first = before(make(make_params(), lr=0.1, momentum=0.9, max_grad_norm=0.5, state_dtype=torch.float64))
-    ours = type("Distributed", (type(first),), {})(dict(group) for group in first.param_groups)
+    ours = type("Distributed", (type(first),), {})(first.param_groups)
     theirs = torch.optim.SGD(make_params(), lr=0.1, momentum=0.9)
     for step in range(2):
         give_grads(theirs, step)
@@ -127,11 +144,26 @@ def test_an_optimizer_made_from_anothers_groups_has_its_options(make, before):
     assert ours.state[params_of(ours)[0]]["momentum_buffer"].dtype == torch.float64
     assert set(ours.param_groups[0]) == set(make(make_params()).param_groups[0])
 
-    assert "grad_norm" in run(make(ours.param_groups), 1).report
-    assert "grad_norm" not in run(make(ours.param_groups, max_grad_norm=None), 1).report
-    assert "grad_norm" not in run(make(first.param_groups[0]["params"]), 1).report
+    assert "grad_norm" not in run(type(ours)(ours.param_groups, max_grad_norm=None), 1).report
 
 
-def test_groups_that_a_script_saves_itself_load_with_torchs_default_and_keep_their_options():
+@pytest.mark.parametrize(
+    "second",
+    [
+        lambda first: ft.SGD([{"params": first.param_groups[0]["params"]}], lr=1),
+        lambda first: type(first)([{"params": first.param_groups[0]["params"]}]),
+        lambda first: type(first)([dict(group) for group in first.param_groups]),
+        lambda first: type(first)(first.param_groups[0]["params"]),
+        lambda first: ft.SGD(first.param_groups),
+    ],
+)
+@pytest.mark.parametrize("make", [ft.AdamW, ft.as_class(fo.rules.adamw)])
+def test_options_stay_with_an_optimizer_whose_parameters_another_is_given(make, second):
+    first = make(make_params(), max_grad_norm=0.5)
+    assert "grad_norm" not in run(second(first), 1).report
+    assert "grad_norm" in run(first, 1).report
+
+
+def test_groups_that_a_script_saves_itself_load_with_torchs_default():
     groups = through_a_file(ft.SGD(make_params(), max_grad_norm=0.5, state_dtype=torch.float64).param_groups)
-    assert "grad_norm" in run(ft.SGD(groups), 1).report
+    assert_alike(run(ft.SGD(groups), 1), run(torch.optim.SGD(make_params()), 1))
