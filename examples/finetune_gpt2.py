@@ -3,7 +3,8 @@
     python examples/finetune_gpt2.py book.txt --output run --stop-after 10
     python examples/finetune_gpt2.py book.txt --output run --resume
 
-`--optimizer torch` is torch's fused AdamW, for comparison, and `--state-dtype int8` quarters our state.
+The model is bfloat16, and the optimizer needs no option for that. `--optimizer torch` is torch's fused AdamW, for
+comparison, which rounds most updates away unless `--dtype float32`. `--state-dtype int8` halves our state.
 """
 
 import argparse
@@ -50,7 +51,8 @@ def parse(argv):
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
     parser.add_argument("--optimizer", choices=["fusedopt", "torch"], default="fusedopt")
-    parser.add_argument("--state-dtype", choices=["float32", "bfloat16", "int8"], default="float32")
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="of the weights")
+    parser.add_argument("--state-dtype", choices=["float32", "bfloat16", "int8"], help="default: as the weights")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--block", type=int, default=64, help="tokens in a sequence")
@@ -59,7 +61,7 @@ def parse(argv):
     parser.add_argument("--stop-after", type=int, help="stop at this step, as an interrupted run would")
     parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint in --output")
     options = parser.parse_args(argv)
-    if options.optimizer == "torch" and options.state_dtype != "float32":
+    if options.optimizer == "torch" and options.state_dtype:
         parser.error("torch's AdamW has no --state-dtype")
     if (options.resume or options.stop_after) and not options.output:
         parser.error("--resume and --stop-after need --output")
@@ -89,7 +91,7 @@ def main(argv=None):
             report_to="none",
         )
         trainer = Trainer(
-            AutoModelForCausalLM.from_pretrained(options.model),
+            AutoModelForCausalLM.from_pretrained(options.model, dtype=getattr(torch, options.dtype)),
             arguments,
             train_dataset=blocks_of(options.text, AutoTokenizer.from_pretrained(options.model), options.block),
             callbacks=[watch],

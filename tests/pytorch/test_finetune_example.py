@@ -1,5 +1,6 @@
 """`examples/finetune_gpt2.py` on a tiny GPT-2 that is made here, so that nothing is downloaded."""
 
+import functools
 import runpy
 from pathlib import Path
 
@@ -31,6 +32,7 @@ def finetune(tmp_path_factory):
 def test_the_loss_follows_torchs_and_a_resumed_run_is_the_unbroken_one(
     finetune, state_dtype, tolerance, tmp_path, capsys
 ):
+    finetune = functools.partial(finetune, "--dtype", "float32")
     theirs, ours = finetune("--optimizer", "torch"), finetune("--state-dtype", state_dtype)
     assert ours == pytest.approx(theirs, rel=tolerance)
     assert ours[-1] < 0.9 * ours[0]
@@ -40,3 +42,20 @@ def test_the_loss_follows_torchs_and_a_resumed_run_is_the_unbroken_one(
     assert finetune("--state-dtype", state_dtype, "--output", tmp_path, "--resume") == ours
     printed = capsys.readouterr().out
     assert "median optimizer step" in printed and "peak memory" in printed
+
+
+def test_it_learns_in_bfloat16_with_no_options_where_torchs_class_stalls(finetune, tmp_path):
+    """At this rate most updates are under half of the gap between bfloat16 weights."""
+    finetune = functools.partial(finetune, "--lr", "3e-5", "--steps", 40)
+    still, exact = finetune("--lr", 0), finetune("--optimizer", "torch", "--dtype", "float32")
+    theirs, ours = finetune("--optimizer", "torch"), finetune()
+
+    def gain(losses):
+        return sum(still[20:]) - sum(losses[20:])
+
+    assert gain(ours) == pytest.approx(gain(exact), rel=0.1)
+    assert gain(theirs) < 0.6 * gain(exact)
+    finetune("--output", tmp_path, "--stop-after", 4)
+    saved = torch.load(tmp_path / "checkpoint-4/optimizer.pt", weights_only=True)
+    assert saved["state"][0]["exp_avg"].dtype == torch.bfloat16
+    assert finetune("--output", tmp_path, "--resume") == ours
