@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .entrants import FUSED, GRADS, PARAMS
-from .models import Shapes, filled
+from .models import MODELS, Shapes, count, filled
 from .race import OURS, Entrant, Figure, race
 
 ROUNDS = 7
@@ -24,13 +24,22 @@ def changing() -> Iterator[Figure]:
 
     adamw = {OURS: ft.AdamW, FUSED: partial(torch.optim.AdamW, fused=True)}
     work = "128 experts of three 64 x 128 tensors, a random half without gradients"
-    yield race(work, {name: partial(_experts, make) for name, make in adamw.items()}).figure(FUSED, 2)
+    yield race(work, {name: partial(_experts, make) for name, make in adamw.items()}).figure(FUSED, 3)
 
     makers = {OURS: partial(_tables, ft.SparseAdam), "torch SparseAdam": partial(_tables, torch.optim.SparseAdam)}
-    yield race("Eight sparse tables, 32 to 2,048 rows of each", makers).figure("torch SparseAdam", 5)
+    yield race("Eight sparse tables, 32 to 2,048 rows of each", makers).figure("torch SparseAdam", 6)
 
-    times = _medians({name: partial(_one_at_a_time, make) for name, make in adamw.items()})
-    yield Figure("400 steps, each with a gradient for one of 400 tensors", FUSED, times[OURS], times[FUSED], 1)
+    makers = {name: partial(_first_gradients, make) for name, make in adamw.items()}
+    yield race("400 steps, each with the first gradient of one of 400 tensors", makers).figure(FUSED, 1)
+
+    makers = {name: partial(_one_group_at_a_time, make) for name, make in adamw.items()}
+    yield race("ResNet-50 as two flat groups, shown one at a time", makers).figure(FUSED, 1.1)
+
+    steady = "Our steady step"
+    makers = {name: partial(_gaussians, make, 16) for name, make in adamw.items()}
+    makers[steady] = partial(_gaussians, ft.AdamW, 0)
+    work = "200,000 Gaussians, after parameters and state were replaced by longer ones"
+    yield from race(work, makers, 6).figures({steady: 0.8})
 
     cases = {"one": (300, 1, False), "groups": (300, 300, False), "added": (300, 100, True)}
     cases |= {
@@ -91,14 +100,66 @@ def _tables(make: Callable[..., Any], rows: int = 100_000, width: int = 64) -> E
     return _stepping(make(params), params, [list(map(drawn, grads)) for _ in range(499)], 100)
 
 
-def _one_at_a_time(make: Callable[..., Any]) -> float:
+def _first_gradients(make: Callable[..., Any]) -> Entrant:
+    """Each turn has a new optimizer, whose constructor is not timed."""
     params, grads = _params([(256,)] * 400)
-    optimizer, start = make(params), time.perf_counter()
+    optimizer: Any = None
+
+    def prepare() -> None:
+        nonlocal optimizer
+        optimizer = make(params)
+        gc.collect()
+
+    def steps() -> None:
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad
+            optimizer.step()
+            param.grad = None
+
+    return Entrant(steps, lambda: [param.detach() for param in params], prepare=prepare)
+
+
+def _one_group_at_a_time(make: Callable[..., Any]) -> Entrant:
+    """As DeepSpeed's ZeRO-2 steps: each group is one flat tensor, and `param_groups` holds one group in each call."""
+    shapes = MODELS["ResNet-50"]
+    params, grads = _params([(count([s for s in shapes if (len(s) > 1) == decays]),) for decays in (True, False)])
+    optimizer = make([{"params": params[:1]}, {"params": params[1:], "weight_decay": 0.0}])
+
+    def step() -> None:
+        groups = optimizer.param_groups
+        for group, param, grad in zip(groups, params, grads, strict=True):
+            param.grad, optimizer.param_groups = grad, [group]
+            optimizer.step()
+            param.grad, optimizer.param_groups = None, groups
+
+    return Entrant(step, lambda: [param.detach() for param in params])
+
+
+def _gaussians(make: Callable[..., Any], added: int, rows: int = 200_000) -> Entrant:
+    """Before each step every parameter and its state get `added` rows, as in Gaussian splatting. That is not timed."""
+    import torch
+
+    params, grads = _params([(rows, *shape) for shape in [(3,), (3,), (4,), (), (1, 3), (15, 3)]])
     for param, grad in zip(params, grads, strict=True):
         param.grad = grad
-        optimizer.step()
-        param.grad = None
-    return time.perf_counter() - start
+    optimizer = make([{"params": [param]} for param in params])
+    optimizer.step()
+    groups = optimizer.param_groups
+
+    def longer(values: Any) -> Any:
+        return torch.cat([values.detach(), values.detach()[:added]])
+
+    def grow() -> None:
+        for group in groups:
+            (old,) = group["params"]
+            new = torch.nn.Parameter(longer(old))
+            new.grad, group["params"] = longer(old.grad), [new]
+            optimizer.state[new] = {k: v if k == "step" else longer(v) for k, v in optimizer.state.pop(old).items()}
+
+    def weights() -> list[Any]:
+        return [group["params"][0].detach()[:rows] for group in groups]
+
+    return Entrant(optimizer.step, weights, prepare=grow if added else None)
 
 
 def _to_first_step(make: Callable[..., Any], tensors: int, groups: int, adds: bool) -> float:

@@ -22,6 +22,7 @@ class Entrant:
     weights: Callable[[], Sequence[Any]] | None = None  # None if it is not meant to give our results
     traffic: float = 0  # bytes moved in a step
     refresh: Callable[[], object] = tuple  # puts back gradients that a step overwrites
+    prepare: Callable[[], object] | None = None  # runs before every step, and is not timed
 
 
 @dataclass
@@ -76,7 +77,7 @@ def race(
             start = _sample(entrant)
             for _ in range(CHECKED_STEPS):
                 entrant.refresh()
-                entrant.step()
+                _timed(entrant.step, 1, entrant.prepare)
         except Exception as error:
             if name == OURS:
                 raise
@@ -87,13 +88,16 @@ def race(
             distance = np.linalg.norm(moves[name] - moves[OURS]) / np.linalg.norm(moves[OURS])
             if not distance <= tolerance:
                 raise AssertionError(f"{work}: the results of {name} are {distance:.2g} from ours")
-    times = in_turns({name: entrant.step for name, entrant in entrants.items()}, seconds)
+    prepares = {name: entrant.prepare for name, entrant in entrants.items() if entrant.prepare}
+    times = in_turns({name: entrant.step for name, entrant in entrants.items()}, seconds, prepares)
     return Outcome(work, times, absent, entrants[OURS].traffic)
 
 
-def in_turns(steps: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
+def in_turns(
+    steps: Mapping[str, Callable[[], object]], seconds: float, prepares: Mapping[str, Callable[[], object]] = {}
+) -> dict[str, float]:
     """The median milliseconds of each, over five rounds or more."""
-    batches = {name: max(1, round(TURN / _timed(step, 1))) for name, step in steps.items()}
+    batches = {name: max(1, round(TURN / _timed(step, 1, prepares.get(name)))) for name, step in steps.items()}
     samples: dict[str, list[float]] = {name: [] for name in steps}
     order, end = list(steps), time.perf_counter() + seconds
     gc.collect()
@@ -101,14 +105,20 @@ def in_turns(steps: Mapping[str, Callable[[], object]], seconds: float) -> dict[
         for name in order:
             time.sleep(REST)
             if batches[name] > 1:
-                steps[name]()  # brings its arrays back into the cache
-            samples[name].append(_timed(steps[name], batches[name]))
+                _timed(steps[name], 1, prepares.get(name))  # brings its arrays back into the cache
+            samples[name].append(_timed(steps[name], batches[name], prepares.get(name)))
             batches[name] = max(1, round(TURN / samples[name][-1]))
         order = order[1:] + order[:1]
     return {name: 1e3 * statistics.median(own) for name, own in samples.items()}
 
 
-def _timed(step: Callable[[], object], times: int) -> float:
+def _timed(step: Callable[[], object], times: int, prepare: Callable[[], object] | None = None) -> float:
+    if prepare:
+        total = 0.0
+        for _ in range(times):
+            prepare()
+            total += _timed(step, 1)
+        return total / times
     start = time.perf_counter()
     for _ in range(times):
         step()
