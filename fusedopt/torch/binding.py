@@ -106,7 +106,7 @@ class Binding:
         cast = {m.name for m in self.members if was.get(id(m.param), m.tensor.dtype) != m.tensor.dtype}
         options = options_for(setup.options, {member.name: member.param for member in self.members}, state, cast)
         self._start_runtime(setup, options, zero, earlier)
-        self.mirror = Mirror(self.runtime, self.members, state, setup.max_grad_norm is not None)
+        self.mirror: Mirror = Mirror(self.runtime, self.members, state, setup.max_grad_norm is not None)
         self._starting: list[int] = []  # the tensors whose state the latest step may have brought into use
         self._stepped: tuple[Program | None, list[torch.Tensor]] = None, []  # and the parameters that it writes
 

@@ -47,7 +47,7 @@ class Optimizer(torch.optim.Optimizer):
     _zero: Callable[[], Any]  # gives the `ZeroRedundancyOptimizer` whose part this is, if any
     _lists_state = True
     _follows_bfloat16 = False  # whether a bfloat16 parameter's state is bfloat16 by default
-    _after_load: Mapping[str, Any] = {}  # keys that a load sets in every group, whatever the checkpoint says
+    _after_load: Mapping[str, Any] = {}  # values that a load gives these keys, whatever the checkpoint says
     _optional_state: tuple[str, ...] = ()  # that a checkpoint of torch's may hold though the next step will not use it
 
     @inherits_options
@@ -452,7 +452,7 @@ class Optimizer(torch.optim.Optimizer):
         try:
             for index, (group, own) in enumerate(zip(groups, self.param_groups, strict=True)):
                 saving.fill_in(group, own, self._hyper_keys(own), self.defaults, notes[index], index)
-                group.update(self._after_load)
+                group |= {name: value for name, value in self._after_load.items() if name in group}
             weights = evaluation.take_from(state, groups, notes)
             keep_blocks(groups, state, self._setup.rule)
             self._setup.options = before.resuming(notes[0].get(saving.STORAGE, {}) if notes else {})
