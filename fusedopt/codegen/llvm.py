@@ -54,7 +54,7 @@ class _Fold:
 
 
 @dataclass(frozen=True)
-class _Reduction:
+class Reduction:
     name: str
     type: str
     identity: str
@@ -96,7 +96,7 @@ class Writer:
         kernel = self.kernel
         pointers = [line for word, stream in enumerate(self.streams, 1) for line in self._pointer(stream, word)]
         tile, row, column = (self.lines(kernel.within(loop)) for loop in (TILE, ROW, COLUMN))
-        reductions: dict[int, list[_Reduction]] = {TILE: [], ROW: []}
+        reductions: dict[int, list[Reduction]] = {TILE: [], ROW: []}
         for node in kernel.nodes:
             if node.op == "reduce":
                 reduction, accumulate = self.reduction(node)
@@ -144,7 +144,7 @@ class Writer:
         pointers = [f"ptr {self.streams[stream]}" for stream in sorted(touched)]
         return pointers + [self._typed(node) for node in outer if self.operands[node].startswith("%")]
 
-    def reduction(self, node: Node) -> tuple[_Reduction, list[str]]:
+    def reduction(self, node: Node) -> tuple[Reduction, list[str]]:
         """Each lane keeps its own total. At the end, halves of the vector are combined until one lane is left."""
         (offset, terms), (stream, op) = node.args, node.attr
         name = f"%{self.names.fresh(node.label or self.kernel.streams[stream].label)}.totals"
@@ -174,7 +174,7 @@ class Writer:
             *self._declared(self._store_total(name, op, terms.dtype)),
         ]
         identity = f"splat ({element} {_literal(IDENTITY[op], terms.dtype)})"
-        return _Reduction(name, kind, identity, finish), self._declared(accumulate)
+        return Reduction(name, kind, identity, finish), self._declared(accumulate)
 
     def _store_total(self, name: str, op: str, dtype: str) -> Iterator[str]:
         yield f"store {scalar_type(dtype)} {name}.all, ptr {name}.at, align 1"

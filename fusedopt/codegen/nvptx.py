@@ -8,7 +8,7 @@ from ..compiler.kernel import COLUMN, Kernel, Target, is_vector, loop_of
 from ..formats import BLOCK
 from ..language.graph import Node
 from ..language.primitives import PRIMITIVES, spelled
-from .llvm import Writer, scalar_type
+from .llvm import Reduction, Writer, scalar_type
 
 TARGET = Target(vector_bytes=16, team=128, converts_half=True, turns=4, block_lanes=4, narrow_runs=4)
 ENTRY = "fusedopt_kernel"
@@ -33,7 +33,8 @@ class _Writer(Writer):
         self.paired = False
         self.declarations |= {f"i32 @llvm.nvvm.read.ptx.sreg.{register}.x()" for register in ("tid", "ctaid")}
         self._helpers: set[tuple[str, tuple[object, ...]]] = set()
-        self._multiples: dict[str, int] = {}  # the tile's integers that must be multiples, for its runs to be aligned
+        # For each stream, the tile's integers that must be multiples for its runs to be aligned, and of what.
+        self._multiples: dict[str, dict[str, int]] = {}
         self._shares_blocks = any(node.op == "block_max" for node in kernel.nodes)
 
     def variables(self) -> dict[str, object]:
@@ -42,6 +43,9 @@ class _Writer(Writer):
         variables["tile"] += self._test_alignment()
         # Threads that exchange values must all get there, so a warp of them leaves the whole vectors together.
         return variables | {"entry": ENTRY, "needed": self._helpers, "together": WARP if self._shares_blocks else 1}
+
+    def captured(self) -> list[str]:
+        return [*super().captured(), *(f"i1 {stream}.aligned" for stream in self._multiples)]
 
     def _helper(self, macro: str, suffix: str, *arguments: object) -> str:
         """The name of a function that a macro of the templates defines."""
@@ -79,12 +83,16 @@ class _Writer(Writer):
             yield f"call void @{function}({self._typed(node.args[1])}, {place})"
 
     def _masked(self, node: Node, stored: str | None = None) -> str:
-        """A run is one wide access in a tile whose addresses allow it."""
+        """A run is one wide access in a tile whose addresses in that stream allow it."""
         (lanes, element, suffix, active), size = self._in_memory(node), self._alignment(node)
         aligned = min(_WIDEST_ACCESS, lanes * size)
-        if is_vector(node.args[0]) or not self._require_multiple(node.args[0], aligned // size):
+        stream = self.streams[node.attr]
+        needs = None if is_vector(node.args[0]) else self._needs(node.args[0], aligned // size)
+        if needs is None:
             return super()._masked(node, stored)
-        self._require(f"{self.streams[node.attr]}.address", aligned)
+        multiples = self._multiples.setdefault(stream, {})
+        for integer, factor in [*needs, (f"{stream}.address", aligned)]:
+            multiples[integer] = max(factor, multiples.get(integer, 1))
         kind, mask = f"<{lanes} x {element}>", f"<{lanes} x i1> %active"
         if stored:
             masked = f"call void @llvm.masked.store.{suffix}.p0({kind} %value, ptr %at, i32 {size}, {mask})"
@@ -93,32 +101,38 @@ class _Writer(Writer):
         function = self._helper(
             "store_run" if stored else "load_run", suffix, lanes, element, aligned, *self._declared([masked])
         )
-        place = f"ptr {self.operands[node]}.at, <{lanes} x i1> {active}, i1 %whole.aligned"
+        # A kernel that encodes blocks is limited by its instructions, and a choice for each stream costs it registers.
+        alone = "false" if self._shares_blocks else f"{stream}.aligned"
+        place = f"ptr {self.operands[node]}.at, <{lanes} x i1> {active}, i1 %whole.aligned, i1 {alone}"
         return f"call void @{function}({kind} {stored}, {place})" if stored else f"call {kind} @{function}({place})"
 
-    def _require_multiple(self, offset: Node, factor: int) -> bool:
-        """Note what the tile must test for `offset` to be a multiple in all its loops. False if no test can tell."""
+    def _needs(self, offset: Node, factor: int) -> list[tuple[str, int]] | None:
+        """The tile's integers that must be multiples, and of what, for `offset` to be one. None if no test can tell."""
         if not offset.extent:
-            self._require(self.operands[offset], factor)
-            return True
+            return [(self.operands[offset], factor)]
         if offset.op == "column":
-            return self.kernel.lanes % factor == 0 and self._require_multiple(self.kernel.columns[0], factor)
+            return None if self.kernel.lanes % factor else self._needs(self.kernel.columns[0], factor)
         if offset.op == "div" and offset.args[1].op == "const":
-            return self._require_multiple(offset.args[0], factor * offset.args[1].attr)
-        if offset.op == "add":
-            return all(self._require_multiple(term, factor) for term in offset.args)
-        return offset.op == "mul" and any(self._require_multiple(arg, factor) for arg in reversed(offset.args))
-
-    def _require(self, integer: str, factor: int) -> None:
-        self._multiples[integer] = max(factor, self._multiples.get(integer, 1))
+            return self._needs(offset.args[0], factor * offset.args[1].attr)
+        if offset.op not in ("add", "mul"):
+            return None
+        first, second = (self._needs(arg, factor) for arg in offset.args)
+        if offset.op == "mul":
+            return second or first
+        return first + second if first and second else None
 
     def _test_alignment(self) -> Iterator[str]:
-        odd = "0"
-        for number, (integer, factor) in enumerate(self._multiples.items()):
-            yield f"%tile.rest{number} = and i64 {integer}, {factor - 1}"
-            yield f"%tile.odd{number} = or i64 {odd}, %tile.rest{number}"
-            odd = f"%tile.odd{number}"
-        yield f"%tile.aligned = icmp eq i64 {odd}, 0"
+        every = "true"
+        for stream, multiples in self._multiples.items():
+            odd = "0"
+            for number, (integer, factor) in enumerate(multiples.items()):
+                yield f"{stream}.rest{number} = and i64 {integer}, {factor - 1}"
+                yield f"{stream}.odd{number} = or i64 {odd}, {stream}.rest{number}"
+                odd = f"{stream}.odd{number}"
+            yield f"{stream}.aligned = icmp eq i64 {odd}, 0"
+            yield f"{stream}.all_aligned = and i1 {every}, {stream}.aligned"
+            every = f"{stream}.all_aligned"
+        yield f"%tile.aligned = and i1 {every}, true"
 
     def _block_max(self, node: Node) -> Iterator[str]:
         """Each thread's own lanes, then those of the neighbours that share its block."""
@@ -147,6 +161,25 @@ class _Writer(Writer):
             before, done = done, name if lane + 1 == self._width(node) else f"{name}.{lane}"
             yield f"{done} = insertelement {self._type(node)} {before}, {real} {name}.lane{lane}, i32 {lane}"
 
+    def reduction(self, node: Node) -> tuple[Reduction, list[str]]:
+        """A float32's square is exact in float64, so one fused operation adds it with the same bits as two would.
+
+        Most GPUs do float64 at a 64th of float32's rate, which would otherwise limit the pass that finds a norm.
+        """
+        reduction, accumulate = super().reduction(node)
+        if node.attr[1] != "add" or not (value := _squared_float32(node.args[1])):
+            return reduction, accumulate
+        name, kind = reduction.name, reduction.type
+        factor = f"{kind} {name}.factor"
+        accumulate = [
+            "",
+            f"{name}.factor = select <{self.kernel.lanes} x i1> %active, {self._typed(value)}, {kind} zeroinitializer",
+            f"{name}.old = load {kind}, ptr {name}",
+            f"{name}.new = call {kind} @llvm.fma.{self._suffix(value)}({factor}, {factor}, {kind} {name}.old)",
+            f"store {kind} {name}.new, ptr {name}",
+        ]
+        return reduction, self._declared(accumulate)
+
     def _store_total(self, name: str, op: str, dtype: str) -> Iterator[str]:
         assert dtype == TARGET.wide
         combine = spelled(PRIMITIVES[op].llvm, dtype).format("{0}", "{1}", t="double", n="f64")
@@ -155,3 +188,12 @@ class _Writer(Writer):
         parts = self._helper("swap", "f64"), self._helper("store_if", "double", "double")
         function = self._helper("store_total", op, self.kernel.team, *parts, combine)
         yield f"call void @{function}(double {name}.all, ptr {name}.at)"
+
+
+def _squared_float32(terms: Node) -> Node | None:
+    """The widened float32 vector whose squares are a reduction's terms in the active lanes, if they are such."""
+    if terms.op != "select" or terms.args[0].op != "active" or terms.args[1].op != "mul":
+        return None
+    value, other = terms.args[1].args
+    is_widened = value.op == "convert" and (value.args[0].dtype, value.dtype) == ("float32", "float64")
+    return value if value is other and is_widened else None

@@ -3,6 +3,7 @@
 The cases follow from the lists of formats and the folder of templates, so a new one is either run or fails here.
 """
 
+import collections
 import importlib.resources
 import re
 
@@ -68,10 +69,11 @@ def assert_cpus_bits(*given, **named):
     return "\n".join(line for kernel in opt.kernels() for line in re.findall("; key: .*", kernel.source))
 
 
-def assert_every_store_ran(kernels):
-    for kernel in kernels.values():
-        counts = zip(kernel.program.texts, kernel.executed, strict=True)
-        assert not [text for text, count in counts if text.startswith("st.") and not count]
+def assert_all_math_ran(kernels):
+    """So both copies of the loop did: that for aligned, whole vectors, and that for any others."""
+    pairs = [pair for kernel in kernels.values() for pair in zip(kernel.program.texts, kernel.executed, strict=True)]
+    counts = [count for text, count in pairs if ".rn." in text]
+    assert counts and all(counts)
 
 
 VECTORS = {"even": (LENGTH + 3,), "odd": (LENGTH + 3,)}
@@ -84,7 +86,7 @@ def test_each_format_of_state(launched, name, device):
     patterns = {"*/exp_avg": name, "*/exp_avg_sq": name}  # one signed, and one that is never negative
     keys = assert_cpus_bits(fo.rules.adamw(lr=0.1), VECTORS, device=device, state_dtype=patterns)
     assert f"exp_avg {name}" in keys and f"exp_avg_sq {name}" in keys
-    assert_every_store_ran(launched())
+    assert_all_math_ran(launched())
 
 
 @pytest.mark.parametrize("name", LINEAR)
@@ -108,7 +110,7 @@ def test_each_format_of_state_that_goes_into_a_product(name):
 )
 def test_each_dtype_and_rounding_of_weights(launched, dtype, rounding, device):
     assert f"p {dtype}" in assert_cpus_bits(fo.rules.sgd(lr=0.01), VECTORS, dtype, device, rounding=rounding)
-    assert_every_store_ran(launched())
+    assert_all_math_ran(launched())
 
 
 def fixed_text_of_templates():
@@ -133,3 +135,35 @@ def test_every_line_of_every_template(launched):
     assert_cpus_bits(rest, {"even": (9, 600)})
     assert_cpus_bits(fo.rules.adagrad, {"even": (9, 5)}, sparse=True)
     assert not missing()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_gradient_off_its_boundary_leaves_the_other_arrays_in_wide_accesses(launched, dtype):
+    """As in DDP's buckets."""
+    place, rule, length = Backend("cuda"), fo.rules.adamw(), 4096
+    expected, grad = noise(length, 0).astype(dtype), noise(length + 1, 1).astype(dtype)
+    weights = place.put(expected)
+    fo.Optimizer(weights, rule, state_dtype=dtype).step(place.put(grad)[1:])
+    fo.Optimizer(expected, rule, state_dtype=dtype, backend="numpy").step(grad[1:])
+    assert place.get(weights).tobytes() == expected.tobytes()
+    wide = [
+        16 * count
+        for kernel in launched().values()
+        for instruction, count in zip(kernel.program.instructions, kernel.executed, strict=True)
+        if instruction.count * instruction.type.bits == 128
+    ]
+    assert sum(wide) == 6 * expected.nbytes  # the weights and both moments, each read and written
+
+
+def test_a_norm_takes_two_float64_operations_an_element_and_no_square_overflows_or_vanishes(launched):
+    place, length = Backend("cuda"), 2**14 + 3
+    opt = fo.Optimizer(place.put(np.zeros(length, np.float32)), fo.rules.clip_by_global_norm(fo.rules.sgd))
+    for scale in (1e-40, 1.0, 1e37):
+        grad = noise(length, 0) * np.float32(scale)
+        found = opt.step(place.put(grad))["grad_norm"]
+        assert found == pytest.approx(np.linalg.norm(grad.astype(np.float64)), rel=1e-12, abs=0)
+    (summing,) = (kernel for source, kernel in launched().items() if "@llvm.fma" in source)
+    counts = collections.Counter()
+    for text, count in zip(summing.program.texts, summing.executed, strict=True):
+        counts[text.split()[0]] += count / (3 * length)
+    assert counts["cvt.f64.f32"] + counts["fma.rn.f64"] + counts["mul.rn.f64"] == pytest.approx(2, abs=0.01)

@@ -188,6 +188,7 @@ WORKED = [
     ("cvt.rn.f16x2.f32 %r1, 0f3F800000, 0fC0000000", 0x3C00C000),
     ("cvt.rn.f32.u64 %r1, 0x8000008000000001", 0x5F000001),  # through a double it would be a tie, and round down
     ("add.rn.f32 %r1, 0fFFC00001, 0f3F800000", 0x7FFFFFFF),
+    ("fma.rn.f64 %rd1, 0d3FF0000000000001, 0d3FF0000000000001, 0dBFF0000000000002; cvt.rn.f32.f64 %r1, %rd1", 23 << 23),
     ("max.f32 %r1, 0f80000000, 0f00000000", 0),
     ("min.f32 %r1, 0f00000000, 0f80000000", 0x80000000),
     ("setp.eq.b32 %p0, 1, 1; not.pred %p1, %p0; selp.b32 %r1, 3, 4, %p1", 4),

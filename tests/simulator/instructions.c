@@ -10,7 +10,7 @@
     X(add) X(sub) X(mul) X(mad) X(mul_high) X(div) X(rem) X(min) X(max) X(neg) X(abs) \
     X(add_pairs) X(min_pairs) X(max_pairs) X(and) X(or) X(xor) X(not) X(shl) X(shr) \
     X(funnel_l_wrap) X(funnel_l_clamp) X(funnel_r_wrap) X(funnel_r_clamp) X(extract) X(insert) X(permute) \
-    X(compare) X(select) X(move) X(pack) X(to_float) X(to_halves) \
+    X(compare) X(select) X(move) X(pack) X(to_float) X(to_halves) X(fused_double) \
     X(float_add) X(float_sub) X(float_mul) X(float_div) X(float_sqrt) X(float_rcp) X(float_neg) X(float_abs) \
     X(float_min) X(float_max) X(float_min_or_nan) X(float_max_or_nan) X(float_copysign) X(float_compare) X(float_move) \
     X(unpack) X(load) X(store) X(branch) X(exit) X(barrier) X(sync_warp) X(shuffle)
@@ -186,6 +186,7 @@ static inline uint64_t compute(const struct Instruction *in, const uint64_t *reg
     case OP_to_float: /* straight to a float: through a double, a 64-bit integer would be rounded twice */
         if (in->result.bits == 32) return to_bits(in->result, type.is_signed ? (float)(int64_t)a : (float)a);
         return to_bits(in->result, type.is_signed ? (double)(int64_t)a : (double)a);
+    case OP_fused_double: return to_bits(type, fma(from_bits(type, a), from_bits(type, b), from_bits(type, c)));
     default: return compute_float(in, a, b);
     }
     return as(in->result, result);

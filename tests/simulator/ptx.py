@@ -31,6 +31,7 @@ FORMS = [
     (r"bfi\.(?P<type>b(?:32|64))", "insert", "dssss"),
     (r"prmt\.(?P<type>b32)", "permute", "dsss"),
     (rf"(add|sub|mul|div)\.rn\.(?P<type>{FLOAT})", "float_{0}", "dss"),
+    (r"fma\.rn\.(?P<type>f64)", "fused_double", "dsss"),  # for sums of exact squares
     (rf"(sqrt|rcp)\.rn\.(?P<type>{FLOAT})", "float_{0}", "ds"),
     (rf"(neg|abs)\.(?P<type>{FLOAT})", "float_{0}", "ds"),
     (rf"(min|max|copysign)\.(?P<type>{FLOAT})", "float_{0}", "dss"),
