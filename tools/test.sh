@@ -17,6 +17,7 @@ elif ! dpkg -s $packages >/dev/null 2>&1; then
 fi
 
 python3 -m venv "$venv"
+export DS_BUILD_OPS=0  # DeepSpeed installs from source, and the tests need none of its C++
 "$venv/bin/pip" install --quiet --no-compile --editable '.[test,pocl,lint,docs]'
 # Its optimizers do not need torchvision, which must match torch's build, and breaks transformers if it does not.
 "$venv/bin/pip" install --quiet --no-compile --no-deps timm==1.0.32

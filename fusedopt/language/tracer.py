@@ -32,21 +32,22 @@ def trace(layers: Sequence[Layer], functions: Sequence[Callable[..., Any]], situ
     An array, or a wrapper's `lr * ratio`, has no one value for `if lr < 0: raise` to test. Such an `if` is tried both
     ways: if one way raises at once it is a range check, and the trace takes the other.
     """
-    return _traced(layers, functions, situation)[0]
+    return trace_and_assumptions(layers, functions, situation)[0]
 
 
 def is_range_check(
     layers: Sequence[Layer], functions: Sequence[Callable[..., Any]], situation: Situation, guard: int
 ) -> bool:
     """Whether the rule raises at once if the guard of that number, on the path of `situation`, goes the other way."""
-    return Tracer(layers, functions, situation, _traced(layers, functions, situation)[1], (guard,)).fails()
+    assumed = trace_and_assumptions(layers, functions, situation)[1]
+    return Tracer(layers, functions, situation, assumed, (guard,)).fails()
 
 
 def nearby_paths(
     layers: Sequence[Layer], functions: Sequence[Callable[..., Any]], situation: Situation
 ) -> Iterator[Trace]:
     """The path of `situation`, then those where one flag or branch, and any branches on a count, go the other way."""
-    hyper, assumed = situation.hyper, _traced(layers, functions, situation)[1]
+    hyper, assumed = situation.hyper, trace_and_assumptions(layers, functions, situation)[1]
     flipped = [replace(situation, hyper={**hyper, n: not flag}) for n, flag in hyper.items() if isinstance(flag, bool)]
     pending: list[tuple[Situation, tuple[int, ...]]] = [(each, ()) for each in (situation, *flipped)]
     for own, contrary in islice(pending, MAX_NEARBY_PATHS):
@@ -60,7 +61,7 @@ def nearby_paths(
                 pending.append((own, (*contrary, i)))
 
 
-def _traced(
+def trace_and_assumptions(
     layers: Sequence[Layer], functions: Sequence[Callable[..., Any]], situation: Situation
 ) -> tuple[Trace, list[bool]]:
     assumed: list[bool] = []
@@ -148,6 +149,11 @@ class Tracer:
             shape=recorder.shape,
             shaped=recorder.first_shaped,
         )
+
+    @property
+    def has_read_shape(self) -> bool:
+        """So far, even if the rule has raised."""
+        return bool(self._recorder.reads)
 
     def fails(self) -> bool:
         """Whether the rule raises right after the last assumed branch, or after the contrary one."""

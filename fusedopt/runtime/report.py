@@ -24,6 +24,10 @@ class Report(Mapping[str, float]):
         """Whether `skip_nonfinite` or a gradient scaler skipped the step. It may wait for the device."""
         return self.was_skipped_on_host or any(fetch()[0] for fetch in self._verdicts)
 
+    def without_totals(self) -> "Report":
+        """Tells only whether the step was skipped."""
+        return Report({}, self.was_skipped_on_host, self._verdicts)
+
     def __getitem__(self, name: str) -> float:
         if name not in self._totals:
             raise UnknownName(f"this step has no report {name!r}. {suggest(str(name), self._totals)}")

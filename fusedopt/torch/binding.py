@@ -29,8 +29,9 @@ from ..runtime.tensors import Tensor
 from .backend import unsupported
 from .backward import Backward
 from .devices import Devices
-from .distributed import FSDP1, Disagreement, Peers, is_cut_by_fsdp1
+from .distributed import Disagreement, Peers
 from .exchange import Combination
+from .flattening import Flattening
 from .homes import Homes, choose_homes
 from .keys import for_one_step
 from .members import Idle, Member, kind_of
@@ -100,12 +101,13 @@ class Binding:
                     self.idle.append(Idle(name, param, group, kind_of(param)))
         self.unusual = [member for member in self.members if not member.is_plain]
         self._params = [member.param for member in self.members]
-        self._is_cut = is_cut_by_fsdp1(self._params)
         before = earlier.members if earlier and earlier.mirror.entries is state else ()
         was = {id(member.param): member.tensor.dtype for member in before}
         cast = {m.name for m in self.members if was.get(id(m.param), m.tensor.dtype) != m.tensor.dtype}
         options = options_for(setup.options, {member.name: member.param for member in self.members}, state, cast)
         self._start_runtime(setup, options, zero, earlier)
+        self.flattening: Flattening = earlier.flattening if earlier else Flattening()
+        self.flattening.check(self.runtime, self._params, {})
         self.mirror: Mirror = Mirror(self.runtime, self.members, state, setup.max_grad_norm is not None)
         self._starting: list[int] = []  # the tensors whose state the latest step may have brought into use
         self._stepped: tuple[Program | None, list[torch.Tensor]] = None, []  # and the parameters that it writes
@@ -271,7 +273,7 @@ class Binding:
                 self._stepped = latest, [self._params[i] for i in latest.scalars.indices if i < count]
             views = [self.runtime.params[m.tensor.index] for m in self.unusual if grads[m.tensor.index] is not None]
             torch.autograd.graph.increment_version(self._stepped[1] + views if views else self._stepped[1])
-        return report
+        return report.without_totals() if self.flattening.is_cut else report
 
     def diagnose(self) -> Any:
         self.settle()
@@ -303,12 +305,11 @@ class Binding:
                     f'{path.title} works on whole matrices of real numbers, but "{member.name}" is complex. '
                     "Give it an element-wise rule. Nothing was updated."
                 )
+        self.flattening.check(self.runtime, self._params, paths)
         self.mirror.load(paths)
 
     def agree(self, program: Program) -> bool:
         self._starting = [entry.index for entry in program.unstarted]
-        if self._is_cut and any(table.totals for table in program.tables):
-            raise RuntimeError(FSDP1)
         if not (peers := self.peers):
             return True
         exchanges = (each.totals for each in program.instructions if isinstance(each, Exchange))

@@ -15,6 +15,7 @@ from ..compiler.shard import Shard
 from ..runtime.program import Total
 from . import hosts
 from .meshes import block_of, is_dtensor, splits_of
+from .private import private
 
 Exchanges = Sequence[object]  # what a rank will exchange in a step, in terms whose `repr` is the same on all
 
@@ -38,29 +39,16 @@ def enclosing_zero(params: Iterable[torch.Tensor]) -> Any:
 
     It keeps its process group to itself, and without that a norm of the model would cover one rank's part alone.
     """
-    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    frame = inspect.currentframe() if module else None
-    while module and frame:
-        if frame.f_code is module.ZeroRedundancyOptimizer._init_local_optimizer.__code__:
+    kind = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)
+    frame = inspect.currentframe() if kind else None
+    while kind and frame:
+        if frame.f_code is inspect.unwrap(kind.__init__).__code__:
             zero = frame.f_locals["self"]
-            part = {id(param) for group in zero._partition_parameters()[zero.rank] for param in group["params"]}
+            partition = private("torch.distributed.optim:ZeroRedundancyOptimizer._partition_parameters", kind.__name__)
+            part = {id(param) for group in partition(zero)[zero.rank] for param in group["params"]}
             return zero if part == set(map(id, params)) else None
         frame = frame.f_back
     return None
-
-
-def is_cut_by_fsdp1(params: Iterable[torch.Tensor]) -> bool:
-    """Its shards are plain tensors with one axis, and say nothing of their process group."""
-    marked: list[Any] = [param for param in params if getattr(param, "_fsdp_flattened", False)]
-    if not marked or dist.get_world_size() == 1 or any(param.ndim != 1 for param in marked):
-        return False
-    return any(param.shape != getattr(param, "_unpadded_unsharded_size", None) for param in marked)
-
-
-FSDP1 = (
-    "max_grad_norm, skip_nonfinite and reductions over the model cannot be used under FullyShardedDataParallel, which "
-    "hides the other ranks' shards. Clip with the model's own clip_grad_norm_, or use fully_shard. Nothing was updated."
-)
 
 
 class Disagreement(RuntimeError):

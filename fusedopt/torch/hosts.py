@@ -11,6 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .private import private
+
 _beside: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
@@ -69,7 +71,8 @@ def _cpu_group(group: Any) -> Any:
             raise RuntimeError("the ranks agree on each step over gloo, which this build of torch lacks. Use another.")
         # The groups that one `split_group` makes share a name, and so a place in the store.
         prefix = f"fusedopt/{dist.get_global_rank(group, 0)}"
-        store = dist.PrefixStore(prefix, dist.distributed_c10d._get_process_group_store(group))
+        store_of = private("torch.distributed.distributed_c10d:_get_process_group_store", "a sharded step")
+        store = dist.PrefixStore(prefix, store_of(group))
         timeout = dist.default_pg_timeout
         with contextlib.suppress(AttributeError, RuntimeError):  # not every back end shows its own
             timeout = group._get_backend(group._device_types[0]).options._timeout

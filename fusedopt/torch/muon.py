@@ -6,8 +6,11 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from .. import rules
+from ..language.elementwise import SHAPE
 from .binding import Binding
 from .classes import SGD, _Named
+from .flattening import flattened_by_fsdp1, refusal
+from .instances import Instances
 
 _Base: Any = getattr(torch.optim, "Muon", torch.optim.Optimizer)
 
@@ -35,6 +38,8 @@ class _Arguments(_Base):
         torch.optim.Optimizer.__init__(self, params, defaults)
         for group in (group for group in self.param_groups if group.keys().isdisjoint({"rule", "flatten"})):
             for param in (param for param in group["params"] if param.ndim != 2):
+                for flattener in flattened_by_fsdp1([param], Instances()).values():
+                    raise refusal("Muon", SHAPE, flattener)
                 raise ValueError(
                     f"Muon only supports 2D parameters, but one has shape {tuple(param.shape)}. Put vectors in a group "
                     'with "rule": fo.rules.adamw(), convolutions in one with "flatten": True, and stacks of matrices '

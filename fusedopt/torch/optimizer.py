@@ -18,7 +18,8 @@ from ..runtime.options import Options
 from ..runtime.report import NOTHING_TO_REPORT, Report
 from ..runtime.storage import dtype_names
 from . import evaluation, graphs, keys, saving, storage
-from .backward import Backward, refuse_options
+from .backward import Backward
+from .backward_checks import refuse_options
 from .binding import SKIPPED, Binding, Groups, Outdated, Setup
 from .devices import OutOfMemoryError
 from .distributed import enclosing_zero
@@ -95,7 +96,7 @@ class Optimizer(torch.optim.Optimizer):
         self._earlier_steps = steps  # until there is a runtime to count them
         self._lock = new_lock()
         self._binding: Binding | None = None
-        self._backward = Backward(self._bound, self._take) if self._setup.in_backward else None
+        self._backward = Backward(self) if self._setup.in_backward else None
         self._listed: set[int] = set()  # the `id` of each parameter that has been added
         self._is_made = self._is_state_out = False
 
@@ -471,6 +472,7 @@ class Optimizer(torch.optim.Optimizer):
             self._aside = TrainingWeights(weights) if weights else None
             if self._backward:
                 self._backward.close()
+                self._backward.watch(_params_in(groups))  # a load of the model may have swapped them
         if not goes_on:
             graphs.warn_of_retired()
 

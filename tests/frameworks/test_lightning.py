@@ -103,6 +103,20 @@ def test_manual_optimization_with_a_scaler_of_the_users_own(name, fused):
     assert ours.scaler.get_scale() == theirs.scaler.get_scale() < scaler().get_scale()
 
 
+def test_in_backward_trains_and_refuses_clipping_and_accumulation(monkeypatch):
+    monkeypatch.setattr("fusedopt.torch.backward.BUCKET_BYTES", 64)
+
+    def train(make=lambda params: ft.SGD(params, lr=0.1, in_backward=True), **options):
+        trainer_of(max_epochs=2, **options).fit(model := Automatic(make), loader())
+        return model
+
+    assert_same_training(train(), train(lambda params: torch.optim.SGD(params, lr=0.1)))
+    with pytest.raises(RuntimeError, match=r"one step went unclipped.*gradient_clip_val"):
+        train(gradient_clip_val=MAX_NORM)
+    with pytest.raises(RuntimeError, match="set Lightning's accumulate_grad_batches"):
+        train(accumulate_grad_batches=2)
+
+
 class ScheduleFree(Automatic):
     def on_validation_start(self):
         self.optimizers().eval()

@@ -46,6 +46,23 @@ def test_mixed_precision_clipping_accumulation_a_scheduler_and_a_resume(name, gi
     assert_drops_in(train, tmp_path)
 
 
+def test_in_backward_logs_the_true_norm_and_refuses_clipping_and_accumulation(tmp_path, monkeypatch):
+    monkeypatch.setattr("fusedopt.torch.backward.BUCKET_BYTES", 64)
+
+    def train(make, options, **arguments):
+        arguments |= {"max_steps": 3, "logging_steps": 1, "save_strategy": "no"}
+        trainer = trainer_of(Classifier(), tmp_path, arguments, optimizer_cls_and_kwargs=(make, {"lr": 0.1} | options))
+        trainer.train()
+        return [line["grad_norm"] for line in trainer.state.log_history[:3]], trainer.model.state_dict()
+
+    ours, theirs = train(ft.SGD, {"in_backward": True}, max_grad_norm=0), train(torch.optim.SGD, {}, max_grad_norm=0)
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
+    with pytest.raises(RuntimeError, match=r"one step went unclipped.*Trainer's max_grad_norm to 0"):
+        train(ft.SGD, {"in_backward": True})
+    with pytest.raises(RuntimeError, match="Trainer's gradient_accumulation_steps to 1"):
+        train(ft.SGD, {"in_backward": True}, max_grad_norm=0, gradient_accumulation_steps=2)
+
+
 @pytest.mark.parametrize("evaluates_at", [4, 5], ids=["saved after evaluating", "saved while training"])
 def test_a_schedule_free_rule_is_evaluated_as_the_authors_package_is_and_resumes_exactly(evaluates_at, tmp_path):
     def train(make, folder, resume=None):

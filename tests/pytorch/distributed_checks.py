@@ -10,7 +10,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from pytorch.nccl_checks import an_error_on_one_gpu, an_overflow_on_one_gpu, shards_on_gpus, zero_on_gpus  # noqa: F401
+from pytorch import flat_rules
+from pytorch.nccl_checks import (  # noqa: F401
+    a_gradient_on_its_way_to_the_host,
+    an_error_on_one_gpu,
+    an_overflow_on_one_gpu,
+    shards_on_gpus,
+    zero_on_gpus,
+)
 from pytorch.twins import give_grads, make_params, noise, params_of, run, through_a_file
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
@@ -290,20 +297,65 @@ def fsdp2_over_tensor_parallelism(name, folder):
 
 
 def fsdp1(use_orig_params):
-    def trained(strategy, **options):
+    def trained(strategy, make=functools.partial(ft.AdamW, lr=0.05, eps=0.1), **options):  # noqa: B008
         model = FullyShardedDataParallel(
             network(), sharding_strategy=strategy, device_id=torch.device("cpu"), use_orig_params=use_orig_params
         )
-        train_my_part(model, ft.AdamW(model.parameters(), lr=0.05, eps=0.1, **options), 2)
+        train_my_part(model, make(model.parameters(), **options), 2)
         alone = network()
-        train(alone, ft.AdamW(alone.parameters(), lr=0.05, eps=0.1, **options), 2)
+        train(alone, make(alone.parameters(), **options), 2)
         torch.testing.assert_close(model(noise((3, 4), 0)), alone(noise((3, 4), 0)))
 
     trained(ShardingStrategy.FULL_SHARD)
     trained(ShardingStrategy.NO_SHARD, max_grad_norm=0.05)
+    flattened = functools.partial(pytest.raises, ValueError, match="FullyShardedDataParallel has flattened")
     for options in ({"max_grad_norm": 0.05}, {"skip_nonfinite": True}):
-        with pytest.raises(RuntimeError, match="cannot be used under FullyShardedDataParallel"):
+        with flattened():
             trained(ShardingStrategy.FULL_SHARD, **options)
+    for rule in flat_rules.ELEMENT_WISE.values():
+        trained(ShardingStrategy.FULL_SHARD, ft.as_class(rule))
+    for make in [ft.Muon, *map(ft.as_class, flat_rules.REFUSED.values())]:
+        with flattened():
+            trained(ShardingStrategy.FULL_SHARD, make)
+    # Without shards, only `use_orig_params` keeps the shapes.
+    with contextlib.nullcontext() if use_orig_params else flattened():
+        trained(ShardingStrategy.NO_SHARD, ft.Adafactor)
+    for strategy in (ShardingStrategy.FULL_SHARD, ShardingStrategy.NO_SHARD):
+        with pytest.raises(RuntimeError, match="in_backward cannot be used with FullyShardedDataParallel"):
+            trained(strategy, in_backward=True)
+
+
+def fsdp1_after_the_optimizer():
+    model = network()
+    optimizer = ft.Optimizer(model.parameters(), fo.rules.soap())
+    model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+    with pytest.raises(ValueError, match="FullyShardedDataParallel has flattened"):
+        train_my_part(model, optimizer, 1)
+    torch.testing.assert_close(model(noise((3, 4), 0)), network()(noise((3, 4), 0)))
+
+
+def without_torchs_private_names():
+    def train_plainly():
+        train(model := network(), ft.AdamW(model.parameters(), max_grad_norm=1.0), 1)
+
+    with pytest.MonkeyPatch.context() as patch:
+        wrapped = FullyShardedDataParallel(network(), device_id=torch.device("cpu"))
+        patch.delattr("torch.distributed.fsdp._common_utils._is_fsdp_flattened")
+        train_plainly()
+        with pytest.raises(RuntimeError, match=r"FullyShardedDataParallel needs .*_is_fsdp_flattened, which torch"):
+            ft.AdamW(wrapped.parameters(), max_grad_norm=1.0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torch.distributed.fsdp._common_utils.FSDP_FLATTENED", "_renamed")
+        wrapped = FullyShardedDataParallel(network(), device_id=torch.device("cpu"))
+        with pytest.raises(ValueError, match="FullyShardedDataParallel has flattened"):
+            ft.AdamW(wrapped.parameters(), max_grad_norm=1.0)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("_init_local_optimizer", "_partition_parameters"):
+            patch.delattr(ZeroRedundancyOptimizer, name)
+        train_plainly()
+        patch.setattr(ZeroRedundancyOptimizer, "_init_local_optimizer", lambda _: train_plainly(), raising=False)
+        with pytest.raises(RuntimeError, match=r"ZeroRedundancyOptimizer needs .*_partition_parameters, which torch"):
+            ZeroRedundancyOptimizer(network().parameters(), optimizer_class=ft.AdamW)
 
 
 def an_optimizer_made_while_zero_works():
@@ -502,12 +554,31 @@ def in_backward():
     assert_alike(*outcomes, tolerance=0)
     assert all(param.grad is None for param in model.parameters())
 
-    optimizer = ft.AdamW((model := network()).parameters(), in_backward=True)
-    with pytest.raises(RuntimeError, match="in_backward cannot be used with DistributedDataParallel"):
-        train_my_part(torch.nn.parallel.DistributedDataParallel(model), optimizer, 1)
-    assert_alike(model.parameters(), network().parameters(), tolerance=0)
+    for steps_before in (0, 1):
+        optimizer = ft.AdamW((model := network()).parameters(), in_backward=True)
+        train(model, optimizer, steps_before)
+        before = copy.deepcopy(model)
+        refused = pytest.raises(RuntimeError, match="in_backward cannot be used with DistributedDataParallel")
+        with refused, mock.patch.object(backward, "BUCKET_BYTES", 1):
+            train_my_part(torch.nn.parallel.DistributedDataParallel(model), optimizer, 1)
+        assert_alike(model.parameters(), before.parameters(), tolerance=0)
     with pytest.raises(ValueError, match="in_backward cannot be used with ZeroRedundancyOptimizer"):
         ZeroRedundancyOptimizer(model.parameters(), optimizer_class=ft.AdamW, in_backward=True)
+
+
+def clipping_in_backward():
+    model, alone = network(), network()
+    for module in (model[0], model[2], model):
+        fully_shard(module, mesh=mesh())
+    optimizer = ft.SGD(model.parameters(), lr=0.0, in_backward=True)
+    alone(noise((3, 4), 0)).sum().backward()
+    expected = torch.cat([param.grad.flatten() for param in alone.parameters()]).norm()
+    for limit in (1.01 * expected, 0.99 * expected):
+        with mock.patch.object(backward, "BUCKET_BYTES", 1):
+            model(noise((3, 4), 0)).sum().backward()
+        torch.testing.assert_close(whole(torch.nn.utils.clip_grad_norm_(model.parameters(), limit)), expected)
+        with contextlib.nullcontext() if limit > expected else pytest.raises(RuntimeError, match="unclipped"):
+            optimizer.step()
 
 
 def saved_while_evaluating(folder):

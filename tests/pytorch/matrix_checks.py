@@ -94,7 +94,7 @@ def in_backward(name):
     with mock.patch("fusedopt.torch.backward.BUCKET_BYTES", 1):
         train_my_part(model, optimizer, 4)
         model(noise((4, 4), 9, torch.float64)).sum().backward()
-        assert all(param.grad is None for param in model.parameters())
+        assert sum(param.grad is not None for param in model.parameters()) == 1  # the stand-in
         optimizer.step()
     train(alone, reference := ft.Optimizer(alone.parameters(), RULES[name]), 4)
     reference.zero_grad()

@@ -1,6 +1,7 @@
 """What each rank does with CUDA parameters, on the simulated driver. Gloo poses as NCCL, and takes no CPU tensor."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from pytorch.gpus import Simulated, on
 from pytorch.posing import posing
 from pytorch.twins import give_grads, make_params, noise, params_of, run
+from simulator import machine
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard
 
@@ -67,6 +69,20 @@ def step_beside(optimizer, alone, step, within=contextlib.nullcontext):
 def assert_shards_alike(optimizer, alone):
     mine = [param.detach().to_local().cpu() for param in params_of(optimizer)]
     torch.testing.assert_close(mine, list(map(my_rows, params_of(alone))), rtol=2e-5, atol=2e-5)
+
+
+def a_gradient_on_its_way_to_the_host():
+    """As older FSDP2 does under `CPUOffloadPolicy`: queue the copy, and call the hooks at once."""
+    with posing_as_nccl(), mock.patch("fusedopt.torch.backward.BUCKET_BYTES", 1):
+        param = torch.nn.Parameter(sharded(torch.zeros(6), "cpu"))
+        optimizer = ft.SGD([param], lr=1.0, in_backward=True)
+        param.grad = sharded(torch.zeros(6), "cpu")
+        target = param.grad.to_local().numpy()
+        machine.current_stream(machine.current.ordinal).enqueue(lambda: target.fill(1))
+        for hook in param._post_accumulate_grad_hooks.values():
+            hook(param)
+        optimizer.step()
+        assert param.detach().to_local().tolist() == [-1, -1]
 
 
 def shards_on_gpus(name, offloaded):

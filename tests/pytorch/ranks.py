@@ -1,6 +1,7 @@
 """Gloo processes on loopback that live for a whole test module, and run its checks together."""
 
 import datetime
+import gc
 import multiprocessing
 import os
 import runpy
@@ -19,6 +20,7 @@ def serve(rank, store, checks_file, pipe):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     checks = runpy.run_path(checks_file)
+    gc.freeze()  # DeepSpeed's collections, and searches for FSDP1's wrappers, then pass over the libraries
     joined = None
     while True:
         name, size, number, arguments = pipe.recv()

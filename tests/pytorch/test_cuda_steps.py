@@ -242,7 +242,7 @@ class TestGraphs:
 class TestInBackward:
     @pytest.mark.parametrize("offload", [False, True])
     def test_it_gives_the_bits_of_an_ordinary_step_and_does_not_wait(self, gpu, monkeypatch, offload):
-        monkeypatch.setattr(backward, "BUCKET_BYTES", 100)
+        monkeypatch.setattr(backward, "BUCKET_BYTES", 100 / backward.GPU_BUCKETS)
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Linear(4, 9), torch.nn.Tanh(), torch.nn.Linear(9, 3))
         model, twin, inputs = copy.deepcopy(model).cuda(), model.cuda(), noise((6, 4), 0).cuda()
@@ -257,6 +257,25 @@ class TestInBackward:
                 optimizer.zero_grad()
         assert_alike(ours, plain, 0)
 
+    @pytest.mark.parametrize(("share", "is_applied"), [(1, False), (backward.GPU_BUCKETS, True)])
+    def test_a_bucket_is_larger_than_a_cpus(self, gpu, monkeypatch, share, is_applied):
+        monkeypatch.setattr(backward, "BUCKET_BYTES", 16)
+        (param,) = on("cuda:0", [(4 * share,)])
+        optimizer, start = ft.SGD([param], lr=1.0, in_backward=True), param.detach().cpu()
+        param.backward(torch.ones(param.shape, device="cuda"))
+        torch.testing.assert_close(param.detach().cpu(), start - float(is_applied))
+        optimizer.step()
+
+    @pytest.mark.parametrize(("edited", "message"), [("lr", "lr cannot change"), ("grad", "went unclipped")])
+    def test_a_write_in_place_before_step_is_refused(self, gpu, monkeypatch, edited, message):
+        monkeypatch.setattr(backward, "BUCKET_BYTES", 0)
+        (param,), lr = on("cuda:0", [(4,)]), torch.tensor(0.5, device="cuda")
+        optimizer = ft.SGD([param], lr=lr, in_backward=True)
+        param.backward(torch.ones(4, device="cuda"))
+        (lr if edited == "lr" else param.grad).mul_(0.5)
+        with pytest.raises(RuntimeError, match=message):
+            optimizer.step()
+
     def test_a_gradient_is_applied_on_the_stream_that_made_it(self, simulated):
         first, second = params = on("cuda:0", [(3,), (4,)])
         optimizer = ft.SGD(params, lr=1.0, in_backward=True)
@@ -265,7 +284,7 @@ class TestInBackward:
             first.backward(ones[0])
         launches = side.launches
         second.backward(ones[1])
-        assert first.grad is None
         assert side.launches > launches
+        torch.testing.assert_close(first.detach().cpu(), noise((3,), 0) - 1)
         optimizer.step()
         torch.testing.assert_close([param.detach().cpu() for param in params], [noise((3,), 0) - 1, noise((4,), 1) - 1])

@@ -124,8 +124,16 @@ def test_fsdp2_over_tensor_parallelism_matches_one_process_and_resumes(ranks, na
 
 
 @pytest.mark.parametrize("use_orig_params", [False, True])
-def test_fsdp1_trains_but_a_norm_of_one_ranks_shards_is_refused(ranks, use_orig_params):
+def test_fsdp1_gives_the_result_of_one_process_or_names_the_flattening(ranks, use_orig_params):
     ranks.run("fsdp1", use_orig_params, size=2)
+
+
+def test_fsdp1_is_noticed_when_it_comes_after_the_optimizer(ranks):
+    ranks.run("fsdp1_after_the_optimizer", size=2)
+
+
+def test_a_private_name_that_torch_drops_stops_only_what_needs_it(ranks):
+    ranks.run("without_torchs_private_names", size=2)
 
 
 def test_only_zeros_own_part_joins_its_process_group(ranks):
@@ -134,6 +142,14 @@ def test_only_zeros_own_part_joins_its_process_group(ranks):
 
 def test_in_backward_works_under_fsdp2_and_is_refused_under_ddp(ranks):
     ranks.run("in_backward", size=3)
+
+
+def test_in_backward_under_fsdp2_shows_the_true_norm_and_notices_clipping(ranks):
+    ranks.run("clipping_in_backward", size=3)
+
+
+def test_in_backward_waits_for_a_gradient_that_fsdp2_is_offloading(ranks):
+    ranks.run("a_gradient_on_its_way_to_the_host", size=3)
 
 
 def test_a_sharded_checkpoint_made_after_eval_resumes(ranks, tmp_path):

@@ -1,7 +1,9 @@
 """`in_backward=True` gives the weights of an ordinary step, holds few gradients, and refuses what it cannot do."""
 
 import copy
+import functools
 import gc
+import warnings
 import weakref
 
 import pytest
@@ -20,6 +22,14 @@ WIDTH = 64
 @pytest.fixture(autouse=True)
 def small_buckets(monkeypatch):
     monkeypatch.setattr(backward, "BUCKET_BYTES", 2 * WIDTH * WIDTH * 2)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def few_objects():
+    """Each optimizer here looks through all objects for other optimizers. This hides those of the test run."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 class Net(nn.Module):
@@ -49,8 +59,8 @@ def run_backward(model, seed=0):
 def train(model, optimizer, steps=3, batches=1, first=0, scheduler=None):
     for step in range(first, first + steps):
         optimizer.zero_grad()
-        with optimizer.accumulating():
-            for batch in range(1, batches):
+        for batch in range(1, batches):
+            with optimizer.accumulating():
                 run_backward(model, 100 * batch + step)
         run_backward(model, step)
         optimizer.step()
@@ -310,3 +320,163 @@ def test_a_gradient_that_is_set_by_hand_after_its_step_is_refused():
     model = Net()
     with pytest.raises(RuntimeError, match=r'in_backward, "layers.4.weight" got a second gradient'):
         by_hand(model, ft.AdamW(model.named_parameters(), in_backward=True))
+
+
+def norm_after_backward(model):
+    run_backward(model)
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]).double().norm().item()
+
+
+@pytest.mark.parametrize("bucket", [1, 20_000, 2**30])
+def test_the_norm_is_true_and_a_limit_above_it_changes_nothing(bucket, monkeypatch):
+    monkeypatch.setattr(backward, "BUCKET_BYTES", bucket)
+    model, twin = Net(), Net()
+    ours, theirs = ft.SGD(model.parameters(), lr=1.0, in_backward=True), torch.optim.SGD(twin.parameters(), lr=1.0)
+    for room in (float("inf"), 1.01):
+        expected = norm_after_backward(twin)
+        run_backward(model)
+        assert nn.utils.clip_grad_norm_(model.parameters(), room * expected) == pytest.approx(expected, rel=1e-5)
+        ours.step(), theirs.step(), theirs.zero_grad()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda params, norm: nn.utils.clip_grad_norm_(params, 0.99 * norm),
+        lambda params, norm: nn.utils.clip_grad_value_(params, 1e-4),
+        lambda params, norm: [p.grad.data.mul_(0.5) for p in params],
+        lambda params, norm: [setattr(p, "grad", p.grad / 2) for p in params],
+        lambda params, norm: [setattr(p, "grad", None) for p in params],
+    ],
+    ids=["norm", "value", "through .data", "replaced", "cleared"],
+)
+def test_a_change_of_applied_gradients_is_refused_and_training_can_go_on(edit):
+    model, norm = Net(), norm_after_backward(Net())
+    optimizer = ft.SGD(model.parameters(), in_backward=True)
+    run_backward(model)
+    edit([p for p in model.parameters() if p.grad is not None], norm)
+    with pytest.raises(RuntimeError, match="one step went unclipped"):
+        optimizer.step()
+    train(model, optimizer, 1)
+
+
+def test_gradients_that_all_wait_for_step_are_clipped(monkeypatch):
+    monkeypatch.setattr(backward, "BUCKET_BYTES", 2**30)
+    optimizer = ft.SGD([param := nn.Parameter(torch.zeros(4))], lr=1.0, in_backward=True)
+    param.sum().backward()
+    nn.utils.clip_grad_norm_([param], 1.0)
+    optimizer.step()
+    torch.testing.assert_close(param.detach(), torch.full((4,), -0.5))
+
+
+def test_a_nan_in_an_applied_gradient_shows():
+    model = Net()
+    optimizer = ft.SGD(model.parameters(), in_backward=True)
+    model.layers[3].weight.register_hook(lambda grad: grad * torch.nan)
+    run_backward(model)
+    assert model.layers[3].weight.grad is None
+    assert any(p.grad.isnan().any() for p in model.parameters() if p.grad is not None)
+    optimizer.step()
+
+
+def test_a_step_that_is_skipped_after_it_was_applied_is_refused():
+    model = Net()
+    optimizer = ft.SGD(model.parameters(), in_backward=True)
+    run_backward(model)
+    with pytest.raises(RuntimeError, match=r"do not skip step\(\)"):
+        train(model, optimizer, 1)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_model_compiles_without_breaks_and_warns_if_that_saves_nothing(whole):
+    model, twin = Net(), Net()
+    optimizer = ft.SGD(model.parameters(), lr=1.0, in_backward=True)
+    compiled = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
+    if whole:
+        model = compiled(model)
+    else:
+        model.layers = nn.ModuleList(map(compiled, model.layers))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        train(model, optimizer, 2)
+    assert sum("in_backward saves little or nothing" in str(each.message) for each in caught) == whole
+    train(twin, torch.optim.SGD(twin.parameters(), lr=1.0), 2)
+    torch.testing.assert_close(list(model.parameters()), list(twin.parameters()))
+
+
+def test_a_model_exports():
+    layer, inputs = nn.Sequential(nn.Linear(2, 2)), torch.ones(2)
+    optimizer = ft.SGD(layer.parameters(), in_backward=True)
+    assert_equal(torch.export.export(layer, (inputs,), strict=True).module()(inputs), layer(inputs))
+    assert optimizer.param_groups
+
+
+@pytest.mark.parametrize("library", [ft, torch.optim])
+def test_a_newer_ordinary_optimizer_gets_the_gradients(library):
+    outcomes = []
+    for in_backward in (False, True):
+        model = Net()
+        train(model, old := ft.SGD(model.parameters(), lr=1.0, in_backward=in_backward), 1)
+        train(model, library.SGD(model.parameters(), lr=0.1), 2)
+        train(model, old, 1)
+        outcomes.append(model.state_dict())
+    assert_equal(*outcomes)
+
+
+def test_an_older_optimizer_or_one_of_other_parameters_takes_nothing():
+    model = Net()
+    optimizers = [torch.optim.SGD(model.parameters()), ft.SGD(model.parameters(), in_backward=True)]
+    optimizers.append(torch.optim.SGD(model.layers[1].parameters()))
+    run_backward(model)
+    assert [model.layers[i].weight.grad is None for i in (1, 3)] == [False, True]
+
+
+@pytest.mark.parametrize("cleared_by", ["optimizer", "model"])
+def test_training_goes_on_after_an_error_in_the_middle_of_backward(cleared_by):
+    model = Net()
+    optimizer = ft.AdamW(model.parameters(), in_backward=True)
+    failing = model.layers[2].weight.register_hook(lambda grad: 1 / 0)
+    with pytest.raises(ZeroDivisionError) as kept:  # as a handler keeps it
+        run_backward(model)
+    failing.remove()
+    (optimizer if cleared_by == "optimizer" else model).zero_grad()
+    run_backward(model)
+    optimizer.step()
+    assert kept and [optimizer.state[model.layers[i].weight]["step"] for i in (1, 3)] == [1, 2]
+
+
+def test_weights_can_be_loaded_by_swapping(monkeypatch):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    outcomes = []
+    for in_backward in (False, True):
+        model = Net()
+        model.layers[-1].weight = nn.Parameter(model.layers[0].weight.detach().clone())
+        train(model, optimizer := ft.AdamW(model.parameters(), in_backward=in_backward), 1)
+        model.load_state_dict(Net().state_dict())
+        train(model, optimizer, 1)
+        optimizer.zero_grad()
+        run_backward(model)
+        assert (model.layers[3].weight.grad is None) == in_backward
+        optimizer.step()
+        outcomes.append(model.state_dict())
+    assert_equal(*outcomes)
+
+
+def test_steady_steps_do_not_look_through_all_objects(monkeypatch):
+    model = Net()
+    train(model, optimizer := ft.AdamW(model.parameters(), in_backward=True), 2)
+    gc.collect()
+    train(model, optimizer, 1)
+    monkeypatch.delattr(gc, "get_objects")
+    train(model, optimizer, 3)
+
+
+def test_only_in_backward_needs_autograds_callbacks(monkeypatch):
+    monkeypatch.setattr(torch.autograd.Variable, "_execution_engine", object())
+    optimizer = ft.SGD([param := nn.Parameter(torch.zeros(1))], lr=1.0)
+    param.grad = torch.ones(1)
+    optimizer.step()
+    assert param.item() == -1
+    with pytest.raises(RuntimeError, match=r"in_backward needs .*queue_callback, which torch .* lacks"):
+        ft.SGD([param], in_backward=True)
