@@ -150,6 +150,27 @@ def test_what_the_second_release_stored_goes_on_with_no_options(recorded, name, 
     assert_goes_on(optimizer, old)
 
 
+@pytest.mark.parametrize("form", ["state_dict", "pickle"])
+@pytest.mark.parametrize("name", ["int4", "centered"])
+def test_stored_state_that_a_load_may_widen_keeps_its_values(recorded, name, form):
+    old, optimizer = recorded["runs"][name], make(name)
+    if form == "pickle":
+        optimizer = torch.load(io.BytesIO(old["pickle"]), weights_only=False)
+    else:
+        optimizer.load_state_dict(old["state_dict"])
+    decoded = []
+    for saved in (optimizer.state_dict(), old["state_dict"]):
+        wide = make(name, state_dtype="float32")
+        wide.load_state_dict(saved)
+        decoded.append(wide.state_dict()["state"][0])
+    for key, expected in decoded[1].items():
+        assert (decoded[0][key] - expected).norm() <= (0.2 if name == "int4" else 0) * expected.norm()
+    for param, weights in zip(params_of(optimizer), old["weights"], strict=True):
+        param.data.copy_(weights)
+    moved, expected = ((own[0] - old["weights"][0]).float() for own in (record.run(optimizer, [3]), old["next"]))
+    assert (moved - expected).norm() < 0.5 * expected.norm()
+
+
 def test_a_checkpoint_that_does_not_record_its_rounding_gets_the_default(recorded):
     weights = []
     for rounding in (None, "stochastic", "nearest"):
@@ -172,6 +193,11 @@ def load_distributed(optimizer, saved, folder, **options):
 def test_a_distributed_checkpoint_of_the_second_release_resumes_whole_with_its_options(recorded, name, tmp_path):
     old, options = recorded["runs"][name], {"rounding": "nearest", "state_dtype": "float32"} | RUNS[name][-1]
     assert_goes_on(load_distributed(make(name, **options), old["distributed"], tmp_path), old)
+
+
+def test_a_distributed_checkpoint_of_harmed_state_resumes_whole_with_patterns_that_name_it(recorded, tmp_path):
+    old, patterns = recorded["runs"]["centered"], {"*/grad_avg": "bfloat16", "*/square_avg": "bfloat16"}
+    assert_goes_on(load_distributed(make("centered", state_dtype=patterns), old["distributed"], tmp_path), old)
 
 
 @pytest.mark.parametrize(
