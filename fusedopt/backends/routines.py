@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ..language.shapes import DECOMPOSITIONS
 from .protocol import ITEMSIZE, View
 
 Run = Callable[[], object]
@@ -22,10 +23,18 @@ class Routines(ABC):
 
     The views are of memory from `allocate`. They may have any strides that are not negative, so a transpose or a slice
     is only a view. Leading axes are a batch, and are the same in all views of a call: a stride of 0 broadcasts an
-    input. An output overlaps nothing. Values are all float32 or all float64, except as `matmul` says.
+    input. An output overlaps nothing. Values are all float32 or all float64, except as `matmul` says. Indices are
+    clamped to their axis, as a skipped step may leave anything in their memory.
     """
 
     bfloat16 = False  # whether products are faster in it. Only then may `matmul` be given bfloat16 views
+
+    def prepare(self, op: str, outs: Sequence[View], inputs: Sequence[View], **options: object) -> Run:
+        """Any routine but a product, by its name in the language."""
+        if op in DECOMPOSITIONS:
+            return self.decompose(op, outs, *inputs)
+        run: Run = getattr(self, op)(*outs, *inputs, **options)
+        return run
 
     @abstractmethod
     def matmul(
@@ -39,11 +48,15 @@ class Routines(ABC):
 
     @abstractmethod
     def decompose(self, kind: str, outs: Sequence[View], x: View) -> Run:
-        """The reduced "qr" `(q, r)`, "eigh" `(values, vectors)` or "svd" `(u, s, vh)`, shaped as in NumPy.
+        """The reduced "qr" `(q, r)`, "eigh" `(values, vectors)`, "svd" `(u, s, vh)` or "cholesky" `(l,)`, as in NumPy.
 
         R's diagonal is not negative, and the largest entry of each eigenvector and left singular vector is positive.
         All results are NaN for a matrix that is not finite, or on which the library fails.
         """
+
+    @abstractmethod
+    def solve_triangular(self, out: View, a: View, b: View, lower: bool) -> Run:
+        """Solves `a @ out = b`, from one triangle of `a`. All of `out` is NaN for a singular or non-finite system."""
 
     @abstractmethod
     def argsort(self, out: View, x: View) -> Run:
@@ -52,6 +65,10 @@ class Routines(ABC):
     @abstractmethod
     def take(self, out: View, x: View, indices: View) -> Run:
         """`out[..., i] = x[..., indices[..., i]]`. `indices` has the shape of `out`."""
+
+    @abstractmethod
+    def put(self, out: View, x: View, indices: View, values: View) -> Run:
+        """`out = x`, and then `out[..., indices[..., i]] = values[..., i]`. No index repeats along the last axis."""
 
 
 def stacks(views: Sequence[View], ranks: Sequence[int]) -> Iterator[list[View]]:
@@ -83,8 +100,9 @@ def _transposed(view: View) -> View:
     return view._replace(shape=(*batch, columns, rows), strides=(*strides, across, down))
 
 
-_RANKS = {"qr": (2, 2), "eigh": (1, 2), "svd": (2, 1, 2)}  # of the results for one matrix
+_RANKS = {"qr": (2, 2), "eigh": (1, 2), "svd": (2, 1, 2), "cholesky": (2,)}  # of the results for one matrix
 _DECOMPOSED_BYTES = 8 << 20  # at a time, as a library allocates several times as much for its results and its work
+_SOLVED_ROWS = 48  # at a time, by a general solver. Products do the rest of a triangular solve
 
 
 class ArrayRoutines(Routines):
@@ -106,19 +124,30 @@ class ArrayRoutines(Routines):
         return functools.partial(self._products, pieces, precision, symmetric)
 
     def decompose(self, kind: str, outs: Sequence[View], x: View) -> Run:
-        most = max(1, _DECOMPOSED_BYTES // max(1, math.prod(x.shape[-2:]) * ITEMSIZE[x.dtype]))
-        pieces = [
-            [array[first : first + most] for array in arrays]
-            for arrays in self._pieces([x, *outs], (2, *_RANKS[kind]))
-            for first in range(0, len(arrays[0]), most)
-        ]
+        pieces = self._small_pieces([x, *outs], (2, *_RANKS[kind]))
         return functools.partial(self._each, functools.partial(self._decompose, kind), pieces)
+
+    def solve_triangular(self, out: View, a: View, b: View, lower: bool) -> Run:
+        pieces = self._small_pieces([out, a, b], (2, 2, 2))
+        return functools.partial(self._each, functools.partial(self._solve, lower), pieces)
 
     def argsort(self, out: View, x: View) -> Run:
         return functools.partial(self._each, self._argsort, self._pieces([out, x], (1, 1)))
 
     def take(self, out: View, x: View, indices: View) -> Run:
         return functools.partial(self._each, self._take, self._pieces([out, x, indices], (1, 1, 1)))
+
+    def put(self, out: View, x: View, indices: View, values: View) -> Run:
+        return functools.partial(self._each, self._put, self._pieces([out, x, indices, values], (1, 1, 1, 1)))
+
+    def _small_pieces(self, views: Sequence[View], ranks: Sequence[int]) -> list[list[Any]]:
+        largest = max(math.prod(view.shape[-rank:]) for view, rank in zip(views, ranks, strict=True))
+        most = max(1, _DECOMPOSED_BYTES // max(1, largest * ITEMSIZE[views[0].dtype]))
+        return [
+            [array[first : first + most] for array in arrays]
+            for arrays in self._pieces(views, ranks)
+            for first in range(0, len(arrays[0]), most)
+        ]
 
     def _pieces(self, views: Sequence[View], ranks: Sequence[int]) -> list[list[Any]]:
         return [[self._array(view) for view in stack] for stack in stacks(views, ranks)]
@@ -175,6 +204,26 @@ class ArrayRoutines(Routines):
         flip = self._points_down(u)
         return self._flipped(u, flip[:, None, :]), s, self._flipped(vh, flip[:, :, None])
 
+    def _cholesky(self, x: Any) -> tuple[Any, ...]:
+        factor = self._xp.linalg.cholesky(x)
+        factor *= self._xp.where(factor.diagonal(0, 1, 2) > 0, 1.0, math.nan)[:, None]  # CuPy does not raise
+        return (factor,)
+
+    def _solve(self, lower: bool, out: Any, a: Any, b: Any) -> None:
+        sound = self._finite(a) & (a.diagonal(0, 1, 2) != 0).all(1)
+        self._substitute(lower, out, a, b, sound)
+        out *= self._xp.where(sound & self._finite(out), 1.0, math.nan)[:, None, None]
+
+    def _substitute(self, lower: bool, out: Any, a: Any, b: Any, sound: Any) -> None:
+        """By blocks of rows, as NumPy has no triangular solver. The general one never pivots on an upper triangle."""
+        xp, n, order = self._xp, a.shape[1], slice(None, None, -1 if lower else 1)
+        for first in range(0, n, _SOLVED_ROWS)[:: 1 if lower else -1]:
+            rows = slice(first, first + _SOLVED_ROWS)
+            known = slice(first) if lower else slice(rows.stop, n)
+            block, rest = xp.triu(a[:, rows, rows][:, order, order]), b[:, rows] - a[:, rows, known] @ out[:, known]
+            block = xp.where(sound[:, None, None], block, xp.eye(block.shape[1], dtype=a.dtype))
+            out[:, rows] = xp.linalg.solve(block, rest[:, order])[:, order]
+
     def _points_down(self, columns: Any) -> Any:
         return self._xp.amax(columns, 1) < -self._xp.amin(columns, 1)
 
@@ -186,4 +235,13 @@ class ArrayRoutines(Routines):
         out[...] = self._xp.argsort(x, axis=-1, kind="stable")
 
     def _take(self, out: Any, x: Any, indices: Any) -> None:
-        out[...] = self._xp.take_along_axis(x, indices.astype("int64").clip(0, x.shape[-1] - 1), -1)
+        out[...] = self._xp.take_along_axis(x, self._clamped(indices, x), -1)
+
+    def _put(self, out: Any, x: Any, indices: Any, values: Any) -> None:
+        out[...] = x
+        out[self._xp.arange(len(out))[:, None], self._clamped(indices, x)] = values
+
+    def _clamped(self, indices: Any, x: Any) -> Any:
+        """Those that the whole batch shares are converted once."""
+        own = indices if indices.strides[0] else indices[:1]
+        return own.astype("int64").clip(0, x.shape[-1] - 1)

@@ -113,6 +113,11 @@ class Call:
         return self.node.attr if self.op == "matmul" else None
 
     @property
+    def options(self) -> dict[str, object]:
+        """What a routine other than a product takes beside its views."""
+        return {"lower": self.node.attr} if self.op == "solve_triangular" else {}
+
+    @property
     def touched(self) -> list[Buffer]:
         return [ref.buffer for ref in (*self.inputs, *self.outputs)]
 

@@ -36,7 +36,7 @@ class Phases(NamedTuple):
         """Plain values that are equal for tensors whose calls can be made as one."""
         calls = [phase.call for phase in self.phases if phase.call]
         return self.batched, [
-            (call.op, call.precision, call.symmetric, [_place(ref) for ref in (*call.inputs, *call.outputs)])
+            (call.op, call.precision, call.options, call.symmetric, [*map(_place, (*call.inputs, *call.outputs))])
             for call in calls
         ]
 
@@ -89,10 +89,10 @@ def _writes(tasks: Tasks) -> list[list[Task]]:
 
 def _narrow(tasks: Tasks, writes: Sequence[Task]) -> None:
     """Store as bfloat16 what a product has rounded to it, and what only such products read."""
-    makers = tasks.makers
+    makers = [maker for own in tasks.makers.values() for maker in own]
     rounding = [call for call in tasks.calls if call.precision]
-    moves = [maker for maker in makers.values() if isinstance(maker, Move)]
-    readers = [*writes, *tasks.totals, *(maker for maker in makers.values() if isinstance(maker, Task))]
+    moves = [maker for maker in makers if isinstance(maker, Move)]
+    readers = [*writes, *tasks.totals, *(maker for maker in makers if isinstance(maker, Task))]
     exact = {buffer for task in readers for buffer in task.needs}
     exact |= {buffer for call in tasks.calls if not call.precision for buffer in call.touched}
     exact |= {move.source.buffer for move in moves if not move.gathers}
@@ -118,23 +118,25 @@ class _Order:
     def make(self, buffers: Iterable[Buffer], goals: Sequence[Task] = ()) -> None:
         makers, done = self._tasks.makers, self.done
         wanted: dict[Task | Move, None] = {}
-        pending = [*goals, *(makers[buffer] for buffer in buffers)][::-1]
+        pending = [*goals, *(maker for buffer in buffers for maker in makers[buffer])][::-1]
         while pending:
             maker = pending.pop()
             if not isinstance(maker, Call) and maker not in done and maker not in wanted:
                 wanted[maker] = None
-                pending += [makers[buffer] for buffer in _needs(maker)]
+                pending += [earlier for buffer in _needs(maker) for earlier in makers[buffer]]
         while ready := [maker for maker in wanted if maker not in done and done.issuperset(_needs(maker))]:
             groups = _groups(task for task in ready if isinstance(task, Task))
-            for task in (*makers.values(), *self._tasks.totals):  # a sum takes little memory, so it rides along early
+            # A sum takes little memory, so it rides along early.
+            for task in itertools.chain(*makers.values(), self._tasks.totals):
                 is_due = isinstance(task, Task) and task.reduction and done.issuperset(task.needs)
                 if is_due and task not in done and task not in ready:
                     _join(groups, task)  # type: ignore[arg-type]
             moves = [move for move in ready if isinstance(move, Move)]
             self.phases[-1].before += [*map(self.fused, groups), *moves]
             done.update(moves, (move.target.buffer for move in moves))
-            for group in groups:
-                done.update(group, (task.into.buffer for task in group if task.into))
+            done.update(*groups)
+            written = [task.into.buffer for group in groups for task in group if task.into]
+            done.update([buffer for buffer in written if done.issuperset(makers[buffer])])
 
     def fused(self, group: list[Task]) -> Pass:
         self._passes += 1
@@ -201,7 +203,7 @@ class _Rewriter:
 
     def _access(self, ref: Ref, node: Node | None = None) -> Access:
         if self._shape is None:
-            maker = self._tasks.makers[ref.buffer]
+            maker = self._tasks.makers[ref.buffer][0]
             extent = self._extent if node is None else maker.extent if isinstance(maker, Move) else node.extent
             return Access(ref.buffer, extent if ref.buffer.local else TENSOR, None, ref.offset)
         strides = reshaped(ref.shape, ref.strides, self._shape)

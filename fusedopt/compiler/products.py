@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..language.extents import ELEMENT, STEP, Shape
 from ..language.graph import Node, live
-from ..language.shapes import ROUTINES, VIEWS, shape_of
+from ..language.shapes import ROUTINES, base_of, shape_of
 from .buffers import Factor
 
 _LARGEST_MOVED = 16
@@ -22,13 +22,6 @@ class Routine(NamedTuple):
     operands: tuple[Node, ...]  # a product may have a third, which is added to it
     alpha: Factor = Factor()
     beta: Factor = Factor()
-
-
-def base_of(node: Node) -> Node:
-    """What it is a view of."""
-    while node.op in VIEWS:
-        node = node.args[0]
-    return node
 
 
 def find_routines(nodes: Sequence[Node], roots: Sequence[Node], parameter: Shape) -> dict[Node, Routine]:

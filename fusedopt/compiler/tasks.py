@@ -1,7 +1,8 @@
 """Decides which values of a section go through memory, and so what each pass must compute and load.
 
 Element-wise math and reshapes are fused into the pass that reads them. A value is stored only if a call needs it, if it
-is transposed or sliced, or if it is broadcast to a larger shape. Views of a stored value are strides.
+is transposed or sliced, or if it is broadcast to a larger shape. Views of a stored value are strides, and the parts of
+a concatenation are computed straight into their places.
 """
 
 import math
@@ -12,11 +13,11 @@ from dataclasses import dataclass, field
 from ..language.errors import rule_error
 from ..language.extents import ELEMENT, MODEL, STEP, TENSOR, Shape, domain
 from ..language.graph import Node
-from ..language.shapes import DECOMPOSITIONS, ROUTINES, VIEWS, is_array, results_of, shape_of
+from ..language.shapes import DECOMPOSITIONS, ROUTINES, VIEWS, base_of, is_array, results_of, shape_of
 from .buffers import Buffer, Call, Move, Placement, Ref
 from .layout import dense_strides
 from .plan import Section, is_total
-from .products import Routine, base_of, find_routines
+from .products import Routine, find_routines
 from .strides import broadcast_to, cuts_of, is_dense, nest, viewed
 
 ARRAYS = ("param", "grad", "state", "input")
@@ -53,12 +54,14 @@ class Tasks:
         self._routines = find_routines(nodes, section.roots, section.shape)
         self._late: set[Node] = set()  # what a call has gone into
         for node in nodes:
+            if node.op == "arange" and placement.wide == "float32" and node.attr > 2**24:
+                raise rule_error("a device without float64 counts at most 2**24 values. Count by rows.", node.origin)
             if node.op in ROUTINES or (not is_total(node) and not self._late.isdisjoint(node.args)):
                 self._late.add(node)
         self._stored: dict[Hashable, Ref] = {}
         self._labels = Counter[str]()
         self._pending: list[Task] = []
-        self.makers: dict[Buffer, Task | Call | Move] = {}
+        self.makers: dict[Buffer, list[Task | Call | Move]] = {}  # several only for a concatenation
         self.calls = [call for node in self._routines if (call := self._call(node, self._routines[node]))]
         self.totals = [self._task(node.args[0], reduction=node) for node in section.reductions]
         self.writes = [self._task(node, slot=slot) for slot, node in section.stores.items()]
@@ -106,7 +109,7 @@ class Tasks:
         elif task.extent is None and not task.reduction:
             task.cuts = self._cuts_of_array(task.shape)
         if task.into:
-            self.makers[task.into.buffer] = task
+            self.makers.setdefault(task.into.buffer, []).append(task)
         self._pending.append(task)
         return task
 
@@ -139,7 +142,7 @@ class Tasks:
             ref = self._stored[source, shape] = self._allocate(node, shape, None)
             source = source._replace(shape=shape, strides=broadcast_to(source.shape, source.strides, shape))
             task = Task(node, shape, None, ref, cuts=cuts_of(shape, source.strides), loads={(node, shape): source})
-            self.makers[ref.buffer] = task
+            self.makers[ref.buffer] = [task]
             return ref
         return self._stored[source, shape]
 
@@ -147,7 +150,7 @@ class Tasks:
         """Whether a pass can compute it, where others must be loaded."""
         while node.op == "reshape" and self._extent(node.args[0]) is None:
             node = node.args[0]
-        return node.op != "reduce" and node.op not in VIEWS and node not in self._routines
+        return node.op not in ("reduce", "concatenate", *VIEWS) and node not in self._routines
 
     def _ref(self, node: Node, transposed: bool = False) -> Ref:
         """`node` in memory, where it is computed."""
@@ -159,6 +162,12 @@ class Tasks:
                 self._task(node.args[0], into=ref, reduction=node)
             elif self._is_computed(node):
                 ref = self._buffer(node, shape, extent, transposed)
+            elif node.op == "concatenate":
+                ref, offset = self._allocate(node, shape, None, transposed), 0
+                for part in node.args:
+                    place = ref._replace(shape=self.shape(part), offset=offset)
+                    self._new(Task(part, place.shape, None, place))
+                    offset += place.shape[node.attr] * ref.strides[node.attr]
             else:
                 source = self._whole(node.args[0])
                 found = viewed(node.op, node.attr, source.shape, source.strides)
@@ -175,7 +184,7 @@ class Tasks:
             return source
         if (node, None) not in self._stored:
             target = self._stored[node, None] = self._allocate(node, self.shape(node), None, transposed)
-            self.makers[target.buffer] = Move(source, target, node.extent)
+            self.makers[target.buffer] = [Move(source, target, node.extent)]
         return self._stored[node, None]
 
     def _part(self, node: Node, extent: int) -> Ref:
@@ -187,7 +196,7 @@ class Tasks:
         if (node, extent) not in self._stored:
             shape, target = domain(extent, self.parameter), self._allocate(node, (), extent)
             source = source._replace(shape=shape, strides=broadcast_to(source.shape, source.strides, shape))
-            self._stored[node, extent], self.makers[target.buffer] = target, Move(source, target, extent)
+            self._stored[node, extent], self.makers[target.buffer] = target, [Move(source, target, extent)]
         return self._stored[node, extent]
 
     def _operand(self, node: Node) -> Ref:
@@ -197,7 +206,7 @@ class Tasks:
         if (node.op, node.attr) == ("transpose", swapped) and shape[-2] < shape[-1]:
             self._whole(node.args[0], transposed=True)
         ref = self._whole(node)
-        maker = self.makers[ref.buffer]
+        maker = self.makers[ref.buffer][0]
         if min(ref.strides, default=0) < 0 or (isinstance(maker, Task) and maker.reduction):
             ref = self._copy(node, ref, shape)
         return ref
@@ -209,18 +218,20 @@ class Tasks:
             raise rule_error("a device without float64 sorts at most 2**24 values. Sort by rows.", node.origin)
         if node.op in DECOMPOSITIONS:
             if (key := (node.op, node.args)) in self._stored:  # each result is a node of its own
-                maker = self.makers[self._stored[key].buffer]
+                (maker,) = self.makers[self._stored[key].buffer]
                 assert isinstance(maker, Call)
                 self._stored[result] = maker.outputs[node.attr]
                 return None
             outputs = [self._allocate(node, shape, None) for shape in results_of(node.op, inputs[0].shape)]
             self._stored[key] = self._stored[result] = outputs[node.attr]
         else:
-            outputs = [self._allocate(result, self.shape(result), None)]
+            # Rows that are picked from a matrix lie as rows again, so each is one run to copy.
+            picks_rows = node.op in ("take", "put") and inputs[0].strides[-2:-1] == (1,) and inputs[0].strides[-1] > 1
+            outputs = [self._allocate(result, self.shape(result), None, transposed=picks_rows)]
             self._stored[result] = outputs[0]
         call = Call(node, inputs, outputs, routine.alpha, routine.beta)
-        self.makers |= {ref.buffer: call for ref in outputs}
-        if node.op in ("matmul", "take"):
+        self.makers |= {ref.buffer: [call] for ref in outputs}
+        if len(inputs) > 1:
             _line_up(call)
         return call
 
@@ -278,7 +289,7 @@ def _line_up(call: Call) -> None:
     """Give a call's inputs the batch axes of its result, and see whether a product is symmetric."""
     out = call.outputs[0]
     for i, ref in enumerate(call.inputs):
-        own = 2 if call.op == "matmul" else 1
+        own = 1 if call.op in ("take", "put") else 2
         shape = out.shape[:-own] + ref.shape[-own:]
         call.inputs[i] = ref._replace(shape=shape, strides=broadcast_to(ref.shape, ref.strides, shape))
     if call.op == "matmul":

@@ -22,6 +22,7 @@ _PLACE_BITS, _NODE_BITS = 48, 14
 _ARRIVED = 1 << (_PLACE_BITS + _NODE_BITS)  # the operation only passed on what an array held already
 _FINE = np.iinfo(np.int64).max
 _ARRAYS = ("param", "grad", "state", "input")
+_MOVING = (*VIEWS, *ROUTINES, "concatenate")
 
 
 class Cause(NamedTuple):
@@ -59,7 +60,7 @@ class Blame:
                 value = _at(self._reference.values(share, node.args)[0], place)
                 lines += [f'with {_name(node.args[0])} = {value} for "{share.tensor.name}" at {share.index(place)}']
             return lines
-        if node.op in ROUTINES or node.op in VIEWS:
+        if node.op in _MOVING:
             return self._account_of_whole(share, node, place)
         near = set(live([node], _moves_values))
         steps = (step for step in self._reference.walk(share, [node]) if step[0] in near)
@@ -129,6 +130,10 @@ def _passed_on(
     arrived: Any = np.False_
     if node.op in VIEWS:
         return VIEWS[node.op](marks[node.args[0]], node.attr) if node.args[0] in marks else own + _ARRIVED
+    if node.op == "concatenate":
+        parts = [marks.get(arg, np.full(x.shape, _FINE)) for arg, x in zip(node.args, operands, strict=True)]
+        earliest = np.concatenate(parts, node.attr)
+        return np.where(earliest != _FINE, earliest, own + _ARRIVED)
     if node.op in ROUTINES:  # each result may depend on any value of the operands
         earliest = min((marks[arg].min() for arg in node.args if arg in marks), default=_FINE)
         arrived = not all(np.isfinite(operand).all() for operand in operands)
@@ -159,7 +164,7 @@ def _sources(node: Node) -> list[Node]:
 
 def _moves_values(node: Node) -> bool:
     """Whether its operands' places are not its own."""
-    return node.op in VIEWS or node.op in ROUTINES or (node.op == "reduce" and node.args[0].shape is not None)
+    return node.op in _MOVING or (node.op == "reduce" and node.args[0].shape is not None)
 
 
 def _at(values: np.ndarray, place: Sequence[int]) -> object:

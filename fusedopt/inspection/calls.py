@@ -17,7 +17,10 @@ def call_lines(call: Call) -> list[str]:
         notes = [" by ".join(shapes[:2]), *["symmetric"] * call.symmetric]
         notes += ["stored as bfloat16" if call.outputs[0].buffer.dtype == "bfloat16" else ""]
     else:
-        formula, notes = f"{call.op}({', '.join(names)})", shapes[:1]
+        formula, notes = (
+            f"{call.op}({', '.join(names)})",
+            [shapes[0], *(name for name, on in call.options.items() if on)],
+        )
     title = f"Call: {call.outputs[0].buffer.label} = {formula} ({', '.join(filter(None, notes))})"
     return section(title, [place_of(call.node.origin)] if call.node.origin else []) or [title]
 

@@ -73,6 +73,8 @@ class Reference:
             return operands[0]
         if node.op in VIEWS:
             return VIEWS[node.op](operands[0], node.attr)
+        if node.op == "concatenate":
+            return np.concatenate(operands, node.attr)
         if node.op in ROUTINES:
             is_rounded = (
                 node.attr == "bfloat16" and share.compute == "float32" and share.tensor.backend.routines.bfloat16

@@ -31,16 +31,34 @@ from .functions import (
     uniform,
     where,
 )
-from .matrices import argsort, diagonal, eigh, eye, matmul, qr, shape, svd, take
+from .matrices import (
+    arange,
+    argsort,
+    cholesky,
+    concatenate,
+    diagonal,
+    eigh,
+    eye,
+    matmul,
+    put,
+    qr,
+    shape,
+    solve_triangular,
+    svd,
+    take,
+    tril,
+    triu,
+)
 from .newton_schulz import orthogonalize
 from .rule import Rule, rule
 from .state import Inner, State
 from .update import update
 
 __all__ = [
-    "Expr", "Inner", "Rule", "RuleError", "State", "amax", "argsort", "atan2", "clip", "copysign", "cos", "diagonal",
-    "eigh", "exp", "expm1", "eye", "floor", "isfinite", "lerp", "log", "log1p", "matmul", "maximum", "mean",
-    "minimum", "norm", "normal", "orthogonalize", "qr", "rsqrt", "rule", "shape", "sign", "sin", "sqrt", "square",
-    "sum", "svd", "take", "tanh", "uniform", "update", "where",
+    "Expr", "Inner", "Rule", "RuleError", "State", "amax", "arange", "argsort", "atan2", "cholesky", "clip",
+    "concatenate", "copysign", "cos", "diagonal", "eigh", "exp", "expm1", "eye", "floor", "isfinite", "lerp", "log",
+    "log1p", "matmul", "maximum", "mean", "minimum", "norm", "normal", "orthogonalize", "put", "qr", "rsqrt", "rule",
+    "shape", "sign", "sin", "solve_triangular", "sqrt", "square", "sum", "svd", "take", "tanh", "tril", "triu",
+    "uniform", "update", "where",
 ]  # fmt: skip
 PUBLIC.update(__all__)

@@ -48,7 +48,7 @@ def place_of(origin: Origin) -> str:
 def _shaped(node: Node, operands: list[str]) -> str:
     if node.op == "slice":
         return f"slice({operands[0]}, to={node.shape})"
-    if node.op in DECOMPOSITIONS:
+    if node.op in DECOMPOSITIONS and node.op != "cholesky":
         return f"{node.op}({operands[0]})[{node.attr}]"
     return f"{node.op}({', '.join(operands + [str(node.attr)] * (node.op in ('reshape', 'transpose')))})"
 
@@ -56,4 +56,4 @@ def _shaped(node: Node, operands: list[str]) -> str:
 def _leaf(node: Node) -> str:
     if node.op == "const":
         return repr(node.attr).removesuffix(".0")
-    return node.label or f"{node.op}()"
+    return node.label or f"{node.op}({node.attr if node.op == 'arange' else ''})"

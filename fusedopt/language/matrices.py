@@ -1,6 +1,6 @@
 """The functions of the rule language that work on whole matrices, and NumPy's spellings of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +46,31 @@ def eye(n: int) -> Expr:
     return Expr(recorder, recorder.eye(rows))
 
 
+def arange(n: int) -> Expr:
+    """The vector 0, 1, ... up to `n - 1`. These are numbers to compute with, not indices for `take`."""
+    recorder = recorder_for("fo.arange")
+    (count,) = shaping.lengths([n], "fo.arange")
+    return Expr(recorder, recorder.arange(count))
+
+
+def triu(x: Operand, k: int = 0) -> Expr:
+    """`x` with zeros below its diagonal, or below the one that is `k` places above that."""
+    return record(shaping.triangle, [x, k], "triu")
+
+
+def tril(x: Operand, k: int = 0) -> Expr:
+    """`x` with zeros above its diagonal, or above the one that is `k` places above that."""
+    return record(shaping.triangle, [x, k], "tril")
+
+
+def concatenate(values: Sequence[Operand], axis: int = 0) -> Expr:
+    """The values, joined along an axis. Their other lengths must be equal."""
+    recorder = recorder_for("fo.concatenate")
+    if not isinstance(values, tuple | list) or not values:
+        raise rule_error("fo.concatenate needs a list of one or more values, as in fo.concatenate([a, b], axis=0).")
+    return Expr(recorder, shaping.concatenate(recorder, [node_of(x, recorder) for x in values], axis))
+
+
 def diagonal(x: Operand) -> Expr:
     """The diagonal of the last two axes."""
     return record(shaping.diagonal, [x])
@@ -59,6 +84,11 @@ def argsort(x: Operand) -> Expr:
 def take(x: Operand, indices: Expr, axis: int) -> Expr:
     """`x` at `indices`, which come from `argsort`, along `axis`. Leading axes of the indices are a batch."""
     return record(shaping.take, [x, indices], axis)
+
+
+def put(x: Operand, indices: Expr, values: Operand, axis: int) -> Expr:
+    """`x` with `values` at `indices` along `axis`: the inverse of `take`. The values broadcast to what `take` gives."""
+    return record(shaping.put, [x, indices, values], axis)
 
 
 def _decomposed(kind: str, x: Operand) -> list[Expr]:
@@ -87,6 +117,32 @@ def svd(x: Operand) -> SVD:
     return SVD(*_decomposed("svd", x))
 
 
+def cholesky(x: Operand) -> Expr:
+    """The lower triangular `L` for which `L @ L.mT` is `x`, of which it reads the lower triangle.
+
+    NaN for a matrix that is not positive definite.
+    """
+    return _decomposed("cholesky", x)[0]
+
+
+def solve_triangular(a: Operand, b: Operand, lower: bool = False) -> Expr:
+    """The `x` for which `a @ x` is `b`, a matrix or a vector. It reads the upper triangle of `a`, or else the `lower`.
+
+    NaN for a system that is singular or not finite.
+    """
+    return record(shaping.solve_triangular, [a, b], bool(lower))
+
+
+def _numpy_concatenate(values: Sequence[Expr], axis: int | None = 0) -> Expr:
+    if axis is None:
+        return concatenate([record(shaping.reshape, [x], -1) for x in values])
+    return concatenate(values, axis)
+
+
+def _numpy_stack(values: Sequence[Expr], axis: int = 0) -> Expr:
+    return concatenate([_numpy_expand_dims(x, axis) for x in values], axis)
+
+
 def _numpy_svd(x: Expr, full_matrices: bool = True, compute_uv: bool = True) -> SVD | Expr:
     results = svd(x)
     if compute_uv and full_matrices and len(set(shape(x)[-2:])) > 1:
@@ -110,7 +166,7 @@ def _numpy_flip(x: Expr, axis: object = None) -> Expr:
 
 
 def _numpy_expand_dims(x: Expr, axis: int) -> Expr:
-    return x[(slice(None),) * shaping.axis_of(axis, (*shape(x), 1)) + (None,)]
+    return record(shaping.index, [x], (slice(None),) * shaping.axis_of(axis, (*shape(x), 1)) + (None,))
 
 
 def _numpy_diagonal(x: Expr, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Expr:
@@ -176,6 +232,10 @@ NUMPY_SPELLINGS.update(
         np.expand_dims: _numpy_expand_dims,
         np.diagonal: _numpy_diagonal,
         np.diag: _numpy_diag,
+        np.triu: triu,
+        np.tril: tril,
+        np.concatenate: _numpy_concatenate,
+        np.stack: _numpy_stack,
         np.trace: _numpy_trace,
         np.matmul: matmul,
         np.dot: _numpy_dot,
@@ -186,6 +246,7 @@ NUMPY_SPELLINGS.update(
         np.linalg.qr: _only(qr, "mode", "reduced"),
         np.linalg.eigh: _only(eigh, "UPLO", "L"),
         np.linalg.eigvalsh: _only(lambda x: eigh(x).eigenvalues, "UPLO", "L"),
+        np.linalg.cholesky: lambda x, *, upper=False: cholesky(x.mT).mT if upper else cholesky(x),
         np.linalg.svd: _numpy_svd,
         np.linalg.svdvals: lambda x: svd(x).S,
         np.linalg.matmul: matmul,

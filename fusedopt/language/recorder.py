@@ -101,13 +101,16 @@ class Recorder:
             return self.leaf("const", float(value), STEP, None, float(value))
         if isinstance(value, np.ndarray) and _is_scaled_identity(value):  # np.eye cannot know that it is in a rule
             return self.apply("where", self.eye(len(value)), self.constant(value[0, 0]), self.constant(0.0))
+        if isinstance(value, np.ndarray) and _is_range(value):  # nor can np.arange
+            places = self.apply("add", self.arange(value.size), self.constant(value.flat[0]))
+            return places if value.ndim == 1 else self.view("reshape", places, value.shape, value.shape)
         advice = "Pass an array as a hyperparameter." if isinstance(value, np.ndarray) else "Use a number."
         raise rule_error(f"a rule cannot compute with a value of type {type(value).__name__}. {advice}")
 
     def number(self, node: Node) -> Node:
         """A condition counts as 1 or 0."""
         if node.dtype == "index":
-            raise rule_error("indices from fo.argsort are only for fo.take. They can be sliced, but are not numbers.")
+            raise rule_error("indices from fo.argsort are only for fo.take and fo.put. They can be sliced, no more.")
         return node if node.dtype == "float" else self.apply("where", node, self.constant(1.0), self.constant(0.0))
 
     def condition(self, node: Node) -> Node:
@@ -215,8 +218,14 @@ class Recorder:
     def view(self, op: str, node: Node, attr: Any, shape: Shape) -> Node:
         return self.add(op, (node,), node.dtype, attr, ELEMENT if node.extent == ELEMENT else SUMMED, shape)
 
+    def arange(self, n: int) -> Node:
+        """In the precision of sums, which holds whole numbers past 2**24."""
+        if n > 2**32:
+            raise rule_error(f"fo.arange, fo.eye, fo.triu and fo.tril count to at most 2**32, not to {n:,}.")
+        return self.add("arange", (), "float", n, SUMMED, (n,))
+
     def eye(self, n: int) -> Node:
-        places = self.add("arange", (), "float", n, ELEMENT, (n,))
+        places = self.arange(n)
         node = self.number(self.apply("eq", self.view("reshape", places, (n, 1), (n, 1)), places))
         node.label = node.label or "eye"
         return node
@@ -328,3 +337,9 @@ class Recorder:
 def _is_scaled_identity(array: np.ndarray) -> bool:
     is_square = array.ndim == 2 and array.shape[0] == array.shape[1] > 0 and array.dtype.kind in "fiu"
     return is_square and bool(array[0, 0]) and np.array_equal(array, array[0, 0] * np.eye(len(array)))
+
+
+def _is_range(array: np.ndarray) -> bool:
+    """Whether it counts up by 1 from a whole number."""
+    is_whole = array.size > 0 and array.dtype.kind in "fiu" and float(array.flat[0]).is_integer()
+    return is_whole and np.array_equal(array.reshape(-1), float(array.flat[0]) + np.arange(array.size))

@@ -9,10 +9,13 @@ its precision: `ELEMENT` for that of the elements, or `SUMMED` for the wider one
     slice       `attr` has a `range` for each axis
     diagonal    of the last two axes
     arange      0, 1, 2, ... up to `attr`
+    concatenate     `attr` is the axis
     matmul      `attr` is the precision. Both operands have two axes or more.
-    qr, eigh, svd   result number `attr`
+    qr, eigh, svd, cholesky     result number `attr`
+    solve_triangular(a, b)      `attr` says whether `a` is lower
     argsort     along the last axis
     take(x, indices)    along the last axis, with the indices broadcast to the result
+    put(x, indices, values)     likewise, with the indices broadcast to the values
 """
 
 import operator
@@ -32,13 +35,20 @@ VIEWS: dict[str, Callable[[np.ndarray, Any], np.ndarray]] = {
     "slice": lambda x, ranges: x[tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in ranges)],
     "diagonal": lambda x, _: x.diagonal(0, -2, -1),
 }
-DECOMPOSITIONS = ("qr", "eigh", "svd")
-ROUTINES = ("matmul", *DECOMPOSITIONS, "argsort", "take")
+DECOMPOSITIONS = ("qr", "eigh", "svd", "cholesky")
+ROUTINES = ("matmul", *DECOMPOSITIONS, "solve_triangular", "argsort", "take", "put")
 
 
 def is_array(node: Node) -> bool:
     """Whether it has more values than one for the tensor."""
     return node.extent == ELEMENT or has_axes(node.extent)
+
+
+def base_of(node: Node) -> Node:
+    """What it is a view of."""
+    while node.op in VIEWS:
+        node = node.args[0]
+    return node
 
 
 def shape_of(node: Node, parameter: Shape) -> Shape:
@@ -58,7 +68,12 @@ def broadcast(*shapes: Shape) -> Shape | None:
 def results_of(decomposition: str, shape: Shape) -> list[Shape]:
     *batch, m, n = shape
     k = min(m, n)
-    own: dict[str, list[Shape]] = {"qr": [(m, k), (k, n)], "eigh": [(m,), (m, m)], "svd": [(m, k), (k,), (k, n)]}
+    own: dict[str, list[Shape]] = {
+        "qr": [(m, k), (k, n)],
+        "eigh": [(m,), (m, m)],
+        "svd": [(m, k), (k,), (k, n)],
+        "cholesky": [(m, m)],
+    }
     return [(*batch, *lengths) for lengths in own[decomposition]]
 
 

@@ -5,11 +5,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from .errors import rule_error
 from .extents import ELEMENT, Shape
-from .graph import Node
+from .graph import Node, live
 from .recorder import Recorder
-from .shapes import SUMMED, VIEWS, broadcast, integers, is_integer, results_of
+from .shapes import SUMMED, VIEWS, base_of, broadcast, integers, is_integer, results_of
 
 PRECISIONS = (None, "bfloat16")
 
@@ -110,6 +112,32 @@ def diagonal(recorder: Recorder, x: Node) -> Node:
     return recorder.view("diagonal", recorder.shaped(x), None, (*batch, min(m, n)))
 
 
+def triangle(recorder: Recorder, x: Node, k: Node, what: str) -> Node:
+    """`x` on and above its diagonal number `k` for "triu", on and below it for "tril", and 0 elsewhere."""
+    *_, m, n = _need_axes(recorder, x, 2, f"fo.{what}")
+    rows = recorder.arange(m)
+    if offset := recorder.integer(k, whole=True):
+        rows = recorder.apply("add", rows, recorder.constant(offset))
+    sides = reshape(recorder, rows, (m, 1)), recorder.arange(n)
+    inside = recorder.apply("le", *(sides if what == "triu" else sides[::-1]))
+    return recorder.apply("where", inside, x, recorder.constant(False if x.dtype == "bool" else 0.0))
+
+
+def concatenate(recorder: Recorder, parts: Sequence[Node], axis: object) -> Node:
+    shapes = list(map(recorder.own_shape, parts))
+    place = axis_of(axis, shapes[0])
+    if len({(len(own), own[:place], own[place + 1 :]) for own in shapes}) > 1:
+        raise rule_error(
+            f"values of shapes {' and '.join(map(str, shapes))} cannot be joined along axis {place}: all their other "
+            "lengths must be equal."
+        )
+    shape = (*shapes[0][:place], sum(own[place] for own in shapes), *shapes[0][place + 1 :])
+    filled = [part for part, own in zip(parts, shapes, strict=True) if 0 not in own]
+    if len(filled) < 2:
+        return _operand(recorder, filled[0]) if filled else recorder.spread(recorder.constant(0.0), ELEMENT, shape)
+    return recorder.add("concatenate", tuple(_operand(recorder, x) for x in filled), "float", place, ELEMENT, shape)
+
+
 def matmul(recorder: Recorder, a: Node, b: Node, precision: object = None) -> Node:
     if not isinstance(precision, str | None) or precision not in PRECISIONS:
         raise rule_error(f'precision must be "bfloat16" or None, not {precision!r}.')
@@ -133,10 +161,24 @@ def matmul(recorder: Recorder, a: Node, b: Node, precision: object = None) -> No
 
 def decompose(recorder: Recorder, kind: str, x: Node) -> list[Node]:
     shape = _need_axes(recorder, x, 2, f"fo.{kind}")
-    if kind == "eigh" and shape[-1] != shape[-2]:
-        raise rule_error(f"fo.eigh needs a square matrix, but this value has shape {shape}.")
+    if kind in ("eigh", "cholesky") and shape[-1] != shape[-2]:
+        raise rule_error(f"fo.{kind} needs a square matrix, but this value has shape {shape}.")
     x = _operand(recorder, x)
     return [recorder.add(kind, (x,), "float", i, ELEMENT, own) for i, own in enumerate(results_of(kind, shape))]
+
+
+def solve_triangular(recorder: Recorder, a: Node, b: Node, lower: bool) -> Node:
+    left, right = _need_axes(recorder, a, 2, "fo.solve_triangular"), recorder.own_shape(b)
+    problem = f"fo.solve_triangular cannot solve with values of shapes {left} and {right}"
+    if left[-1] != left[-2] or left[-1:] != right[-2:][:1]:
+        raise rule_error(f"{problem}: the first must be square, and the second must have as many rows.")
+    batch = broadcast(left[:-2], right[:-2])
+    if batch is None:
+        raise rule_error(f"{problem}: their leading axes do not broadcast.")
+    b = _operand(recorder, b if len(right) > 1 else reshape(recorder, b, (*right, 1)))
+    shape = (*batch, *recorder.shape_of(b)[-2:])
+    solution = recorder.add("solve_triangular", (_operand(recorder, a), b), "float", lower, ELEMENT, shape)
+    return reshape(recorder, solution, (*batch, *right[-2:]))
 
 
 def argsort(recorder: Recorder, x: Node) -> Node:
@@ -145,13 +187,38 @@ def argsort(recorder: Recorder, x: Node) -> Node:
 
 
 def take(recorder: Recorder, x: Node, indices: Node, axis: object) -> Node:
+    place, lined_up = _lined_up(recorder, "fo.take", x, indices, axis)
+    x = move_axis(recorder, _operand(recorder, x), place, -1)
+    shape = (*recorder.shape_of(x)[:-1], recorder.shape_of(lined_up)[-1])
+    taken = recorder.add("take", (x, lined_up), "float", None, ELEMENT, shape)
+    return (
+        move_axis(recorder, taken, -1, place) if recorder.own_shape(indices) else reshape(recorder, taken, shape[:-1])
+    )
+
+
+def put(recorder: Recorder, x: Node, indices: Node, values: Node, axis: object) -> Node:
+    place, lined_up = _lined_up(recorder, "fo.put", x, indices, axis)
+    if _may_repeat(recorder, lined_up):
+        raise rule_error(
+            "fo.put needs indices that cannot repeat, but along their last axis these come from several sorts. Slice "
+            "the sorted axis, as in order[..., :1]."
+        )
+    shape, count = recorder.own_shape(x), recorder.shape_of(lined_up)[-1]
+    slots = (*shape[:place], count, *shape[place + 1 :])
+    wanted = slots if recorder.own_shape(indices) else shape[:place] + shape[place + 1 :]  # as `take` gives them
+    values = recorder.spread(recorder.number(values), ELEMENT, wanted, "the part that fo.put fills")
+    x, values = (move_axis(recorder, y, place, -1) for y in (_operand(recorder, x), reshape(recorder, values, slots)))
+    filled = recorder.add("put", (x, lined_up, values), "float", None, ELEMENT, recorder.shape_of(x))
+    return move_axis(recorder, filled, -1, place)
+
+
+def _lined_up(recorder: Recorder, what: str, x: Node, indices: Node, axis: object) -> tuple[int, Node]:
+    """The axis, and the indices in a shape that broadcasts against `x` once that axis is its last."""
     if indices.dtype != "index":
-        raise rule_error("fo.take needs indices that come from fo.argsort. For fixed ones, write a slice: x[:, :3].")
-    shape, given, source = recorder.own_shape(x), recorder.own_shape(indices), indices
+        raise rule_error(f"{what} needs indices that come from fo.argsort. For fixed ones, write a slice: x[:, :3].")
+    shape, given = recorder.own_shape(x), recorder.own_shape(indices)
     place = axis_of(axis, shape)
-    while source.op in VIEWS:
-        source = source.args[0]
-    if (reach := recorder.own_shape(source)[-1]) > shape[place]:
+    if (reach := recorder.own_shape(base_of(indices))[-1]) > shape[place]:
         raise rule_error(
             f"indices of shape {given} order {reach} values, but axis {place} of the value of shape {shape} is shorter."
         )
@@ -164,12 +231,16 @@ def take(recorder: Recorder, x: Node, indices: Node, axis: object) -> Node:
             "a batch, and must be the value's."
         )
     count = given[-1] if given else 1
-    lined_up = reshape(recorder, indices, (*batch, *[1] * (len(shape) - len(batch) - 1), count))
-    x = move_axis(recorder, _operand(recorder, x), place, -1)
-    taken = recorder.add("take", (x, lined_up), "float", None, ELEMENT, (*recorder.shape_of(x)[:-1], count))
-    if given:
-        return move_axis(recorder, taken, -1, place)
-    return reshape(recorder, taken, recorder.shape_of(taken)[:-1])
+    return place, reshape(recorder, indices, (*batch, *[1] * (len(shape) - len(batch) - 1), count))
+
+
+def _may_repeat(recorder: Recorder, indices: Node) -> bool:
+    """One sort gives each index once. So this follows the number of each index's sort through the views."""
+    *batch, length = recorder.shape_of(base_of(indices))
+    sorts = np.broadcast_to(np.arange(math.prod(batch)).reshape(*batch, 1), (*batch, length))
+    for view in live([indices], lambda node: node.op not in VIEWS)[1:]:
+        sorts = VIEWS[view.op](sorts, view.attr)
+    return bool((sorts != sorts[..., :1]).any())
 
 
 def _operand(recorder: Recorder, x: Node) -> Node:

@@ -2,8 +2,9 @@
 
 from math import prod
 
-from ..language import Expr, eye, where
+from ..language import Expr, concatenate
 from .checks import require, whole
+from .terms import zeros_like
 
 BlockSize = int | tuple[int, str]
 
@@ -47,9 +48,5 @@ def _length(side: int, block_size: BlockSize) -> int:
 
 def _with_zeros(x: Expr, rows: int, columns: int) -> Expr:
     """A matrix with zeros below and to the right of it, up to a shape that is at most twice its own."""
-    first = eye(2)[:, :1] == 1
-    if columns > x.shape[1]:
-        x = where(first, x[:, None], 0).reshape(x.shape[0], -1)[:, :columns]
-    if rows > x.shape[0]:
-        x = where(first[..., None], x, 0).reshape(-1, columns)[:rows]
-    return x
+    x = concatenate([x, zeros_like(x[:, : columns - x.shape[1]])], 1)
+    return concatenate([x, zeros_like(x[: rows - x.shape[0]])], 0)

@@ -1,6 +1,13 @@
-"""Two terms that need more care than their formulas show."""
+"""Terms that several rules share."""
+
+from collections.abc import Callable
+from typing import cast
+
+import numpy as np
 
 from ..language import Expr, where
+
+zeros_like = cast(Callable[[Expr], Expr], np.zeros_like)  # NumPy's, which traces
 
 
 def with_l2(g: Expr, p: Expr, weight_decay: float) -> Expr:

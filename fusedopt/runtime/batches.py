@@ -15,7 +15,6 @@ from ..backends.protocol import View
 from ..compiler.buffers import Call, Factor, Move, Pass, Ref
 from ..compiler.pipeline import Plan
 from ..compiler.plan import Stage
-from ..language.shapes import DECOMPOSITIONS
 from .scalars import Scalars
 from .tables import Entry, Table
 from .tensors import Tensor
@@ -63,9 +62,7 @@ class LibraryCall:
         if call.op == "matmul":
             a, b, *addend = inputs
             return routines.matmul(outputs[0], a, b, addend[0] if addend else None, call.precision, call.symmetric)
-        if call.op in DECOMPOSITIONS:
-            return routines.decompose(call.op, outputs, *inputs)
-        return (routines.argsort if call.op == "argsort" else routines.take)(*outputs, *inputs)
+        return routines.prepare(call.op, outputs, inputs, **call.options)
 
 
 class Part(NamedTuple):

@@ -69,11 +69,21 @@ class TorchRoutines(ArrayRoutines):
         if result is not out:
             out.copy_(result)
 
+    def _substitute(self, lower: bool, out: Any, a: Any, b: Any, sound: Any) -> None:
+        out.copy_(torch.linalg.solve_triangular(a, b, upper=not lower))
+
     def _argsort(self, out: Any, x: Any) -> None:
         out.copy_(torch.argsort(x, dim=-1, stable=True))
 
     def _take(self, out: Any, x: Any, indices: Any) -> None:
-        out.copy_(torch.gather(x, -1, indices.long().clamp(0, x.shape[-1] - 1)))
+        out.copy_(torch.gather(x, -1, self._clamped(indices, x)))
+
+    def _put(self, out: Any, x: Any, indices: Any, values: Any) -> None:
+        out.copy_(x).scatter_(-1, self._clamped(indices, x), values)
+
+    def _clamped(self, indices: Any, x: Any) -> Any:
+        own = indices if indices.stride(0) else indices[:1]
+        return own.long().clamp(0, x.shape[-1] - 1).expand_as(indices)
 
 
 def _by_strips(strips: int, out: Any, a: Any, b: Any, c: Any, factors: dict[str, float]) -> None:

@@ -6,6 +6,7 @@ import types
 
 import numpy as np
 import pytest
+import scipy.linalg
 import threadpoolctl
 import torch
 
@@ -167,6 +168,41 @@ def test_an_index_out_of_range_reads_nothing_outside(library):
     out = library.empty((3,), "f")
     library.routines.take(out, library.put(np.float32([1, 2, 3])), library.put(np.int64([-9, 1, 1 << 40])))()
     np.testing.assert_equal(library.get(out), [1, 2, 3])
+
+
+@pytest.mark.parametrize("layout", ["rows", "columns", "gaps"])
+def test_put_fills_a_copy_and_writes_nothing_outside(library, layout):
+    x, out = normal(2, 4), library.empty((2, 4), "f", layout)
+    views = [library.put(each, layout) for each in (x, np.int64([[-9, 2], [1 << 40, 1]]), np.float32([[1, 2], [3, 4]]))]
+    library.routines.put(out, *views)()
+    np.testing.assert_equal(library.get(out), [[1, x[0, 1], 2, x[0, 3]], [x[1, 0], 4, x[1, 2], 3]])
+    np.testing.assert_equal(library.get(views[0]), x)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_cholesky_reads_the_lower_triangle_and_gives_nan_where_it_fails(library, dtype):
+    x = normal(5, 6, 9, dtype=dtype)
+    x = x @ x.mT
+    x[1, 5, 5], x[2], x[3, 4, 1] = -1, 0, np.inf
+    out = library.empty(x.shape, dtype, "gaps")
+    library.routines.decompose("cholesky", [out], library.put(np.tril(x), "columns"))()
+    assert np.isnan(library.get(out)[1:4]).all()
+    for factor, matrix in zip(library.get(out)[::4], x[::4], strict=True):
+        assert_close(factor, scipy.linalg.cholesky(matrix.astype("d"), lower=True), TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("lower", [False, True])
+@pytest.mark.parametrize(("n", "layout"), [(1, "rows"), (5, "gaps"), (48, "columns"), (130, "rows")])
+def test_a_triangular_solve_reads_one_triangle_and_gives_nan_where_it_fails(library, n, layout, lower, dtype):
+    a, b = normal(5, n, n, dtype=dtype) / n + 2 * np.eye(n, dtype=dtype), normal(5, n, 3, dtype=dtype)
+    a[1, -1, -1], a[2, 0, 0], b[3, 0, 1] = 0, np.inf, np.nan
+    out = library.empty(b.shape, dtype, layout)
+    library.routines.solve_triangular(out, library.put(a, layout), library.put(b, layout), lower)()
+    assert np.isnan(library.get(out)[1:4]).all()
+    for i in (0, 4):
+        expected = scipy.linalg.solve_triangular(a[i].astype("d"), b[i], lower=lower)
+        assert_close(library.get(out)[i], expected, TOLERANCE[dtype])
 
 
 def product_error(library, precision=None, dtype="float32", held=None):

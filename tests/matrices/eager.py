@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+import scipy.linalg
 from runtime.common import Run
 
 import fusedopt as fo
@@ -46,6 +47,20 @@ def _take(x, indices, axis):
     return np.stack([_take(*pair, axis % x.ndim - 1) for pair in zip(x, indices, strict=True)])
 
 
+def _put(x, indices, values, axis):
+    x, axis = np.array(x, float), axis % np.ndim(x)
+    if indices.ndim < 2:
+        x[(slice(None),) * axis + (indices,)] = values
+        return x
+    values = np.broadcast_to(values, _take(x, indices, axis).shape)
+    return np.stack([_put(*own, axis - 1) for own in zip(x, indices, values, strict=True)])
+
+
+def _solve_triangular(a, b, lower=False):
+    signature = "(n,n),(n)->(n)" if b.ndim == 1 else "(n,n),(n,k)->(n,k)"
+    return np.vectorize(lambda a, b: scipy.linalg.solve_triangular(a, b, lower=lower), signature=signature)(a, b)
+
+
 def _orthogonalize(x, steps=5, coefficients=(3.4445, -4.775, 2.0315), precision=None):
     """By what the iteration does to each singular value."""
     u, s, vh = np.linalg.svd(x, full_matrices=False)
@@ -66,6 +81,13 @@ PLAIN = SimpleNamespace(
     diagonal=np.linalg.diagonal,
     argsort=lambda x: np.argsort(x, kind="stable"),
     take=_take,
+    put=_put,
+    arange=np.arange,
+    triu=np.triu,
+    tril=np.tril,
+    concatenate=np.concatenate,
+    cholesky=np.linalg.cholesky,
+    solve_triangular=_solve_triangular,
     qr=_qr,
     eigh=_eigh,
     svd=_svd,

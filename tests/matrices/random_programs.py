@@ -30,6 +30,7 @@ class _Program:
 
     def grow(self, count):
         steps = [self.combine] * 4 + [self.product, self.reshape] * 3 + [self.transpose, self.reduce] * 2
+        steps += [self.join, self.scatter, self.triangle, self.ramp, self.solve]
         for _ in range(count):
             x = self.pick()
             new = self.rng.choice([*steps, self.slice, self.total, self.reorder])(x, self.f.shape(x))
@@ -70,6 +71,31 @@ class _Program:
     def reorder(self, x, shape):
         keys = self.values[1].reshape(-1)[: shape[-1]]  # of the gradient, whose values are far from ties
         return self.f.take(x, self.f.argsort(keys), -1)
+
+    def join(self, x, shape):
+        axis = self.rng.randrange(len(shape))
+        others = [self.pick(lambda own: own[:axis] + own[axis + 1 :] == shape[:axis] + shape[axis + 1 :]) for _ in "ab"]
+        parts = [x, *(y for y in others[: self.rng.randint(1, 2)] if len(self.f.shape(y)) == len(shape))]
+        return self.f.concatenate(parts, axis)
+
+    def scatter(self, x, shape):
+        axis = self.rng.randrange(len(shape))
+        order = self.f.argsort(self.values[1].reshape(-1)[: shape[axis]])[:: self.rng.choice([1, -2])]
+        taken = self.f.take(self.pick(lambda other: other == shape), order[::-1], axis)
+        return self.f.put(x, order, self.rng.choice([taken, self.rng.choice(self.numbers)]), axis)
+
+    def triangle(self, x, shape):
+        return self.rng.choice([self.f.triu, self.f.tril])(x, self.rng.randint(-1, 1)) if len(shape) > 1 else None
+
+    def ramp(self, x, shape):
+        return x + self.f.arange(shape[-1]) / shape[-1]
+
+    def solve(self, x, shape):
+        if len(shape) < 2:
+            return None
+        factor = self.f.cholesky(x @ x.mT / shape[-1] + self.f.eye(shape[-2]))
+        is_lower = self.rng.random() < 0.5
+        return self.f.solve_triangular(factor if is_lower else factor.mT, x, lower=is_lower)
 
     def of_shape(self, shape):
         """One of the latest values, made to fit."""

@@ -59,9 +59,37 @@ SPELLINGS = {
             + abs(np.linalg.qr(g).R) * abs(np.linalg.eigh(p).eigenvectors) * abs(np.linalg.svd(g).Vh)
         ),
     ),
+    "arange": (WIDE, lambda f, p, g: g * f.arange(6) + (f.arange(24) % 5).reshape(4, 6) * f.arange(4)[:, None]),
+    "triangles": (STACK, lambda f, p, g: f.triu(g) + f.tril(p, -1) * f.triu(g @ p.mT, 2)[..., 2:] + f.tril(g > 0, 1)),
+    "joined rows": (WIDE, lambda f, p, g: f.concatenate([g[3:], g[:0], (p @ g.mT @ g)[:2], f.mean(p, per="column")])),
+    "joined columns": (STACK, lambda f, p, g: f.concatenate([p, g * 2, p], -1) @ f.concatenate([g, g > 0], 1)[:, ::-1]),
+    "joined and transposed": (WIDE, lambda f, p, g: f.concatenate([p.mT, g.mT]).mT @ f.concatenate([g.mT, p.mT]) @ g),
+    "joined twice": (WIDE, lambda f, p, g: f.concatenate([f.concatenate([g[0], p[1]]), g[2], g[2]]).reshape(4, 6)),
+    "put rows": (WIDE, lambda f, p, g: f.put(p, f.argsort(g[:, 0])[1:3], g[:2] * 2, 0)),
+    "put in each row": (STACK, lambda f, p, g: f.put(p, f.argsort(g)[..., ::-2], 0.5, -1)),
+    "put in each matrix": (STACK, lambda f, p, g: f.put(np.zeros_like(p), f.argsort(g[..., 0])[:, :2], g[0, 0], 1)),
+    "put at one index": (WIDE, lambda f, p, g: f.put(p, f.argsort(g[0])[0], g[:, 1], 1)),
+    "cholesky": (STACK, lambda f, p, g: p @ f.cholesky(f.tril(g.mT @ g) + f.eye(4))),
+    "solves": (
+        STACK,
+        lambda f, p, g: (
+            f.solve_triangular(np.tanh(g @ p.mT) + 4 * f.eye(6), p)
+            + f.solve_triangular(np.tanh(g[0] @ p[0].mT) + 4 * f.eye(6), g, lower=True)
+            + f.solve_triangular(np.tanh(p[:, :4]) + 3 * f.eye(4), g[0, 0])[:, None]
+        ),
+    ),
+    "numpy's joins and triangles": (
+        SQUARE,
+        lambda f, p, g: (
+            np.concatenate([np.triu(g, 1)[:2], np.tril(p)[2:]]) * np.stack([g[0], p[1], g[2], p[3], p[0]], -1)
+            + np.concatenate([g[:1, :2], p[0, :3]], None) * np.arange(1, 6)[:, None]
+            + np.linalg.cholesky(g @ g.mT + np.eye(5)) @ np.linalg.cholesky(p @ p.mT + np.eye(5), upper=True)
+        ),
+    ),
     "waves": (WIDE, lambda f, p, g: np.sin(g * 1e9) + np.cos(g)),
 }
 ON_EVERY_BACK_END = ["slices", "reorder columns", "svd", "orthogonalize", "blocks"]
+ON_EVERY_BACK_END += ["arange", "joined rows", "put rows", "cholesky", "solves"]
 
 
 def stepping(update):

@@ -259,3 +259,22 @@ def test_spectral_unclamped_is_torchs_muon_at_a_rate_scaled_by_the_root_of_rows_
         return torch.optim.Muon(groups, weight_decay=0.0)
 
     assert_close(weights, theirs(peer, params, grads).weights, 0.03)
+
+
+@pytest.mark.parametrize(("steps", "low", "high"), [(5, 0.84, 1.13), (10, 1 - 1e-9, 1 + 1e-9)])
+def test_polar_express_moves_every_value_above_a_thousandth_of_the_norm_towards_one(steps, low, high):
+    small = np.geomspace(1e-3, 0.7, 400)
+    values, weights = np.stack([small, np.sqrt(1 - small**2)], -1), np.zeros((400, 2, 4))
+    rule = fo.rule(lambda p, g, s: fo.orthogonalize(g, steps, "polar_express"))
+    fo.Optimizer(weights, rule()).step(values[..., None] * np.eye(2, 4))
+    assert low <= np.linalg.diagonal(weights).min() and weights.max() <= high
+
+
+def test_polar_express_stays_in_range_in_bfloat16(monkeypatch):
+    monkeypatch.setattr("fusedopt.torch.backend.is_cpu_fast_in_bfloat16", lambda: True)
+    weights = torch.nn.Parameter(torch.zeros(2000, 4, 16))
+    weights.grad = torch.randn(weights.shape, generator=torch.Generator().manual_seed(0))
+    optimizer = ft.Optimizer([weights], fo.rule(lambda p, g, s: fo.orthogonalize(g, 5, "polar_express")))
+    optimizer.step()
+    values = torch.linalg.svdvals(weights.detach())
+    assert "stored as bfloat16" in optimizer.explain() and values.min() > 0.8 and values.max() < 1.2

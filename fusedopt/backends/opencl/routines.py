@@ -53,11 +53,17 @@ class OpenclRoutines(Routines):
     def decompose(self, kind: str, outs: Sequence[View], x: View) -> Run:
         return self._on_host(lambda *views: self._host.routines.decompose(kind, views[:-1], views[-1]), outs, [x])
 
+    def solve_triangular(self, out: View, a: View, b: View, lower: bool) -> Run:
+        return self._on_host(functools.partial(self._host.routines.solve_triangular, lower=lower), [out], [a, b])
+
     def argsort(self, out: View, x: View) -> Run:
         return self._on_host(self._host.routines.argsort, [out], [x])
 
     def take(self, out: View, x: View, indices: View) -> Run:
         return self._on_host(self._host.routines.take, [out], [x, indices])
+
+    def put(self, out: View, x: View, indices: View, values: View) -> Run:
+        return self._on_host(self._host.routines.put, [out], [x, indices, values])
 
     def _on_host(self, prepare: Callable[..., Run], outs: Sequence[View], inputs: Sequence[View]) -> Run:
         return functools.partial(self._run_on_host, prepare, outs, inputs)
