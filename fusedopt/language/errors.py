@@ -32,6 +32,10 @@ class RuleError(Exception):
     __module__ = "fusedopt"
 
 
+class MissingName(RuleError, AttributeError):
+    """A name that the inner rule lacks. So a wrapper can ask with `hasattr`, or `getattr` and a default."""
+
+
 def is_users(frame: FrameType) -> bool:
     is_torchs = str(frame.f_globals.get("__name__")).startswith("torch.")
     return not is_torchs and not frame.f_code.co_filename.startswith(_NOT_THE_USERS)

@@ -143,7 +143,7 @@ def norm(x: Operand, per: Per = "tensor") -> Expr:
 
 def _noise(distribution: str, shape: Shape | None) -> Expr:
     recorder = recorder_for(f"fo.{distribution}()")
-    own = None if shape is None else lengths(shape, f"the shape of fo.{distribution}")
+    own = recorder.subspace if shape is None else lengths(shape, f"the shape of fo.{distribution}")
     return Expr(recorder, recorder.add(distribution, (), "float", recorder.draw(distribution, own), ELEMENT, own))
 
 

@@ -4,6 +4,8 @@ import itertools
 import math
 import numbers
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import IntEnum
 from types import FrameType
@@ -52,6 +54,7 @@ class Recorder:
         self.reads = Reads.NOTHING
         self.frames: dict[FrameType, None] = {}
         self.scope = ""  # the rule or wrapper that is running
+        self.subspace: Shape | None = None  # the shape that it runs in, if that is not the parameter's
         self.uses: Counter[object] = Counter()
         self.shared: list[Node] = []  # the reductions across the model
         self.varying_hypers: set[Node] = set()
@@ -84,6 +87,19 @@ class Recorder:
     def use_shapes(self) -> None:
         self.read(Reads.SHAPE)
         self.first_shaped = self.first_shaped or origin_of(user_frame())
+
+    @contextmanager
+    def within(self, subspace: Shape | None) -> Iterator[None]:
+        """For rules that run in that shape."""
+        before, self.subspace = self.subspace, subspace
+        try:
+            yield
+        finally:
+            self.subspace = before
+
+    def for_each_weight(self, node: Node, what: str = "the parameter") -> Node:
+        """`node` in the shape of the running rule's `p`."""
+        return self.spread(self.number(node), ELEMENT, self.subspace, what)
 
     def leaf(self, op: str, attr: Any, extent: int, label: str | None, value: Any = None, dtype: str = "float") -> Node:
         node = self.graph.add(op, (), dtype, attr, extent)
@@ -235,6 +251,15 @@ class Recorder:
             return _PLAIN[per]
         shape = self.read(Reads.NDIM)
         return extents.canonical(extents.along(*self._kept(per, shape, f'"{self.name}"')), len(shape))
+
+    def state_layout(self, per: Per) -> tuple[int, Shape | None]:
+        """The extent of the running rule's state with one value for each `per`, and its own shape if it has one."""
+        if self.subspace is None or (isinstance(per, str) and per in ("tensor", "model")):
+            return self.extent(per), None
+        if isinstance(per, str) and per == "element":
+            return ELEMENT, self.subspace
+        kept = self._kept(per, self.subspace, "what fo.update gave this rule")
+        return (ELEMENT, extents.domain(extents.along(*kept), self.subspace)) if kept else (TENSOR, None)
 
     def _kept(self, per: Per, shape: Shape, subject: str) -> set[int]:
         """The axes that have a value for each index."""

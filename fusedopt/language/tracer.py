@@ -1,6 +1,5 @@
 """Runs a nest of rules on traced values, and collects what it does to its state."""
 
-import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,15 +8,15 @@ from numbers import Real
 from typing import Any
 
 from . import extents
-from .advice import PER, instead_of
 from .copies import copies_of_weights
-from .errors import Origin, RuleError, is_users, origin_of, rule_error, user_frame
+from .errors import MissingName, Origin, RuleError, is_users, origin_of, rule_error, user_frame
 from .expr import Expr, node_of
-from .extents import ELEMENT, MODEL, STEP, Per
+from .extents import ELEMENT, MODEL, STEP, Per, Shape
 from .formula import name_of
 from .generators import refusing_draws
 from .graph import Node, live
 from .recorder import ACTIVE, Recorder, Undecided
+from .rewording import mismatch_of, reworded
 from .rule import Layer, suggest
 from .shaping import lengths
 from .state import Inner, State
@@ -32,7 +31,24 @@ def trace(layers: Sequence[Layer], functions: Sequence[Callable[..., Any]], situ
     An array, or a wrapper's `lr * ratio`, has no one value for `if lr < 0: raise` to test. Such an `if` is tried both
     ways: if one way raises at once it is a range check, and the trace takes the other.
     """
-    return trace_and_assumptions(layers, functions, situation)[0]
+    path = trace_and_assumptions(layers, functions, situation)[0]
+    if len(layers) > 1 and (situation.evaluating or not all(path.ran)):
+        return _without_misshapen(path, list(nearby_paths(layers, functions, situation)))
+    return path
+
+
+def _without_misshapen(path: Trace, others: Sequence[Trace]) -> Trace:
+    """Drops idle state that other paths want in another shape, so that the first of those starts it.
+
+    A rule that its wrapper does not call is rehearsed in the wrapper's shape, but `fo.update` may give it another.
+    """
+    roots = [path.result, *path.stores.values(), *(node for _, node in path.reports)]
+    idle = path.slots.keys() - path.stores.keys() - {node.attr for node in live(roots) if node.op == "state"}
+    gone = {n for other in others for n in idle & other.slots.keys() if other.slots[n].shape != path.slots[n].shape}
+    kept = {
+        part: {n: x for n, x in getattr(path, part).items() if n not in gone} for part in ("slots", "fills", "started")
+    }
+    return replace(path, reads=max(each.reads for each in (path, *others)), **kept)  # type: ignore[arg-type]
 
 
 def is_range_check(
@@ -107,6 +123,7 @@ class Tracer:
         self._started: dict[str, Origin] = {}
         self._asked: set[int] = set()
         self._known: set[int] = set()  # layers that have run or been rehearsed, other than to evaluate
+        self._given: dict[int, tuple[Shape | None, Node, Node]] = {}  # each layer's subspace, `p` and `g`
         self._evaluations: dict[tuple[int, Node], Node] = {}  # by layer and its `p`
         self._numbers = count()
         self._param = self._recorder.leaf("param", None, ELEMENT, "p")
@@ -180,7 +197,7 @@ class Tracer:
         if slot in effects.inited or slot in effects.first_reads or slot in effects.stores:
             raise rule_error(f"s.{name} is already in use. Call s.init once, at the top of the rule.")
         effects.inited.add(slot)
-        extent, own = recorder.extent(per), None
+        extent, own = recorder.state_layout(per)
         if shape is not None:
             if per != "element":
                 raise rule_error("s.init takes per or shape, not both. Give the shape that the state has.")
@@ -202,12 +219,12 @@ class Tracer:
     def read(self, depth: int, name: str) -> Expr:
         slot = self._layers[depth].prefix + name
         self._effects.first_reads.setdefault(slot, origin_of(user_frame()))
-        self._slots.setdefault(slot, Slot(ELEMENT, True))
+        self._slots.setdefault(slot, self._plain_slot())
         return self._current(slot)
 
     def assign(self, depth: int, name: str, value: object) -> None:
         slot = self._layers[depth].prefix + name
-        self._slots.setdefault(slot, Slot(ELEMENT, True))
+        self._slots.setdefault(slot, self._plain_slot())
         self._effects.stores[slot] = self._fitted(slot, name, self._number(value))
 
     def report(self, name: str, value: object) -> None:
@@ -225,10 +242,16 @@ class Tracer:
             if full is None:
                 raise rule_error(f"the inner rule has no hyperparameter {name!r}. {suggest(name, self._hyper)}")
             changes[full] = self._override(value)
-        if changes and self._recorder.varying_hypers:
+        recorder = self._recorder
+        given = [recorder.for_each_weight(self._number(x), "without fo.update, the inner rule's p") for x in (p, g)]
+        if self._given.setdefault(depth, (recorder.subspace, given[0], given[1]))[0] != recorder.subspace:
+            raise rule_error(
+                "the inner rule's state was read before fo.update gave it another shape. Read it after this line."
+            )
+        if changes and recorder.varying_hypers:
             self._rehearse(depth)  # for the range checks of the values that are about to be overridden
         before, self._hyper = self._hyper, self._hyper | changes
-        result = self._run_layer(depth, *(self._recorder.spread(self._number(x), ELEMENT) for x in (p, g)))
+        result = self._run_layer(depth, *given)
         self._hyper = before
         return self._expr(result)
 
@@ -241,10 +264,12 @@ class Tracer:
         if full := self._inner_name(depth, name, self._slots):
             return self._current(full)
         known = [*self._hyper, *self._slots]
-        raise rule_error(f"the inner rule has no hyperparameter or state {name!r}. {suggest(name, known)}")
+        problem = f"the inner rule has no hyperparameter or state {name!r}. {suggest(name, known)}"
+        raise MissingName(*rule_error(problem).args)
 
     def _run_layer(self, depth: int, p: Node, g: Node) -> Node:
         layer, recorder, effects = self._layers[depth], self._recorder, self._effects
+        self._given[depth] = recorder.subspace, p, g
         arguments: list[object] = [self._expr(p), self._expr(g), State(self, depth)]
         if layer.definition.wraps:
             arguments.append(Inner(self, depth + 1))
@@ -266,8 +291,8 @@ class Tracer:
                 layer.definition.origin,
             )
         result = self._number(returned)
-        if result.shape is not None:
-            origin, result = result.origin, recorder.spread(result, ELEMENT, what="the new p")
+        if result.shape is not None or recorder.subspace is not None:
+            origin, result = result.origin, recorder.for_each_weight(result, "the new p")
             result.origin = origin
         if self._situation.evaluating:
             if depth not in self._asked:
@@ -285,6 +310,8 @@ class Tracer:
         """A rule that does not ask `s.evaluating` passes on what the rules inside it decide."""
         if not self._layers[depth].definition.wraps:
             return p
+        if self._given.get(depth + 1, self._given[depth])[0] != self._recorder.subspace:
+            return p  # the weights that the rules inside have in another shape are not these
         if (depth + 1, p) in self._evaluations:
             return self._evaluations[depth + 1, p]
         for below in range(depth + 1, len(self._layers)):
@@ -297,7 +324,9 @@ class Tracer:
         if depth not in self._known:
             before = self._effects, self._situation, self._recorder.uses.copy(), self._recorder.shared.copy()
             self._effects, self._situation = _Effects(), replace(self._situation, evaluating=False)
-            self._run_layer(depth, self._param, self._grad)
+            subspace, p, g = self._given.get(depth) or self._given[depth - 1]
+            with self._recorder.within(subspace):
+                self._run_layer(depth, *((self._param, self._grad) if subspace is None else (p, g)))
             self._effects, self._situation, self._recorder.uses, self._recorder.shared = before
 
     def _check_reads(self, layer: Layer) -> None:
@@ -319,13 +348,13 @@ class Tracer:
             return None
         if isinstance(error, TypeError | ValueError | IndexError) or "unpacked" in str(error):
             for name, default in layer.definition.defaults.items():
-                if mismatch := _mismatch(self._hyper[layer.prefix + name], default):
+                if mismatch := mismatch_of(self._hyper[layer.prefix + name], default):
                     return ValueError(f"{layer.prefix + name} of {layer.definition.name} must be {mismatch}.")
         if isinstance(error, RuleError):
             return None
         lines = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame)]
         origin = Origin(lines[-1][0].f_code.co_filename, lines[-1][1]) if lines else layer.definition.origin
-        return rule_error(_reworded(error), origin)
+        return rule_error(reworded(error), origin)
 
     def _trace_hyper(self, name: str, value: object) -> object:
         if isinstance(value, tuple):
@@ -350,6 +379,10 @@ class Tracer:
     def _count_so_far(self, depth: int) -> Node:
         label = self._layers[depth].prefix + "count"
         return self._recorder.leaf("count", depth, STEP, label, float(self._situation.counts[depth]))
+
+    def _plain_slot(self) -> Slot:
+        """For state that no `s.init` declares."""
+        return Slot(ELEMENT, self._recorder.subspace is None, self._recorder.subspace)
 
     def _current(self, slot: str) -> Expr:
         node = self._effects.stores.get(slot) or self._starts.get(slot)
@@ -386,30 +419,3 @@ class Tracer:
 
     def _expr(self, node: Node) -> Expr:
         return Expr(self._recorder, node)
-
-
-def _reworded(error: Exception) -> str:
-    """Python's own message, unless the error shows a habit from another library."""
-    if isinstance(error, AttributeError) and error.name:
-        if isinstance(error.obj, Expr):
-            return f"a traced value has no .{error.name}. {instead_of(error.name)}"
-        if getattr(error.obj, "__name__", None) == "fusedopt":
-            return f"there is no fo.{error.name}. {instead_of(error.name)}"
-    if isinstance(error, MemoryError):
-        return "Python ran out of memory while it traced this line. Is a list or an array far larger than you meant?"
-    if not str(error):
-        return f"this line raised {type(error).__name__}."
-    if str(error) == "'int' object is not callable":
-        return f"{type(error).__name__}: {error}. Write p.shape[0] for torch's p.size(0), and p.size for p.numel()."
-    has_axis = re.match(r"(sum|mean|amax|norm)\(\) got an unexpected keyword argument '(axis|dim|keepdim)", str(error))
-    return f"{type(error).__name__}: {str(error).removesuffix('.')}." + f" {PER}" * bool(has_axis)
-
-
-def _mismatch(value: object, default: object) -> str | None:
-    """What `value` should have been, if it is of another kind than the hyperparameter's default."""
-    if isinstance(default, tuple | list):
-        fits = isinstance(value, tuple) and len(value) == len(default) and not any(map(_mismatch, value, default))
-        return None if fits else f"{len(default)} values, like {default!r}, not {value!r}"
-    if isinstance(default, Real) and not isinstance(default, bool) and not isinstance(value, Expr | Real):
-        return f"a number, not {value!r}"
-    return None

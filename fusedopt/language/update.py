@@ -6,11 +6,13 @@ as a multiple of `p` plus other terms, and `p` is taken from the multiple.
 
 from typing import Any, NamedTuple
 
+from . import extents
 from .errors import rule_error
 from .expr import Expr, Operand, apply, node_of, recorder_for
-from .extents import ELEMENT, STEP
+from .extents import ELEMENT, STEP, Shape
 from .graph import Node, live
 from .recorder import Recorder
+from .shapes import broadcast
 from .state import Inner
 
 Term = Any  # an `Expr` or a plain number. A plain 0 or 1 leaves no operation in the trace.
@@ -21,13 +23,31 @@ def update(inner: Inner, p: Operand, g: Operand, /, **overrides: Any) -> Expr:
 
     It equals `inner(p, g) - p`, but keeps every digit of a small change to a large weight wherever the inner rule
     returns `p`, or a multiple of it, plus other terms.
+
+    If `p` and `g` broadcast to another shape than the parameter's, the inner rule runs in that shape, and its state and
+    the change have it. So `update(inner, 0, basis.mT @ g)` runs it in a subspace.
     """
     recorder = recorder_for("fo.update")
     if not isinstance(inner, Inner):
         raise rule_error("fo.update takes the wrapper's inner rule, not its result. Write fo.update(inner, p, g).")
-    result = node_of(inner(p, g, **overrides), recorder)
-    algebra = _Algebra(recorder, recorder.spread(recorder.number(node_of(p, recorder)), ELEMENT))
-    return Expr(recorder, recorder.spread(node_of(algebra.solve(result), recorder), ELEMENT))
+    with recorder.within(_subspace(recorder, node_of(p, recorder), node_of(g, recorder))):
+        result = node_of(inner(p, g, **overrides), recorder)
+        algebra = _Algebra(recorder, recorder.for_each_weight(node_of(p, recorder)))
+        return Expr(recorder, recorder.for_each_weight(node_of(algebra.solve(result), recorder)))
+
+
+def _subspace(recorder: Recorder, p: Node, g: Node) -> Shape | None:
+    """The shape in which the inner rule runs, or None for the parameter's."""
+    if p.shape is None and g.shape is None and extents.canonical(p.extent | g.extent, len(recorder.shape)) == ELEMENT:
+        return None  # without a look at any length, so that the trace holds for other tensors
+    shapes = recorder.shape_of(p), recorder.shape_of(g)
+    shape = broadcast(*shapes)
+    if shape is None:
+        raise rule_error(
+            f"fo.update is given a p of shape {shapes[0]} and a g of shape {shapes[1]}, which do not broadcast. Bring "
+            "both to one shape, or give 0 for p."
+        )
+    return None if shape == recorder.shape else shape
 
 
 class _Split(NamedTuple):
