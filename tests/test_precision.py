@@ -207,15 +207,15 @@ def test_a_slow_decay_does_not_stall(backend, state_dtype):
         s.v = 0.999 * s.v
         return p
 
-    zeros = np.zeros(WIDE_ENOUGH, np.float32)
-    _, opt = run(backend, zeros, decay(), [zeros] * 500, state_dtype=state_dtype)
+    zeros = np.zeros((64, 64), np.float32)
+    _, opt = run(backend, zeros, decay(), [zeros] * 500, state_dtype={"*/v": state_dtype})
     v = slot(backend, opt, "v")
     assert v.mean() == pytest.approx(0.999**500, rel=0.02 if state_dtype == "int4" else 0.01)
     assert v.std() > 0, "the state was not narrowed"
 
 
 def test_a_small_second_moment_beside_a_huge_one_does_not_blow_up_the_step(backend):
-    g = np.float32(10 ** np.random.default_rng(0).uniform(-12, 6, WIDE_ENOUGH))
+    g = np.float32(10 ** np.random.default_rng(0).uniform(-12, 6, (64, 64)))
     gradients = [g] + [np.zeros_like(g)] * 5
     rule = fo.rules.adamw(lr=1.0, eps=1e-30)
     exact, _ = run(Backend("numpy"), np.zeros_like(g), rule, gradients)
@@ -240,8 +240,8 @@ def test_a_small_second_moment_beside_a_huge_one_does_not_blow_up_the_step(backe
     ids=lambda rule: repr(rule).partition("(")[0],
 )
 def test_an_outlier_makes_no_neighbours_step_grow(rule, outlier, state_dtype):
-    ordinary = np.ones(WIDE_ENOUGH, np.float32)
-    first = np.where(np.arange(WIDE_ENOUGH) % 16 == 3, np.float32(outlier), ordinary)
+    ordinary = np.ones((64, 64), np.float32)
+    first = np.where(np.arange(ordinary.size).reshape(64, 64) % 17 == 3, np.float32(outlier), ordinary)
     exact, narrow = (
         run(Backend("numpy"), 0 * ordinary, rule, [first] + [ordinary] * 3, state_dtype=each)[0][first == 1]
         for each in (None, state_dtype)
@@ -264,12 +264,13 @@ def test_small_tensors_and_copies_of_the_weights_stay_wide(backend):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"state_dtype": "int4", "rounding": "stochastic"}, 1.125),
+        ({"state_dtype": "int4", "rounding": "stochastic"}, 1.125 + 2 / 128),
         ({"state_dtype": "int8", "rounding": "residual"}, 3.125),
     ],
 )
 def test_adamws_state_for_each_weight(options, expected):
-    _, opt = run(Backend("numpy"), normal(1 << 14, bfloat16), fo.rules.adamw(), [normal(1 << 14, bfloat16)], **options)
+    p = normal((128, 128), bfloat16)
+    _, opt = run(Backend("numpy"), p, fo.rules.adamw(), [p], **options)
     assert (
         sum(np.size(a) * a.itemsize for a in opt.state_dict()["state"]["0"].values() if np.ndim(a)) == expected * 2**14
     )
@@ -328,11 +329,11 @@ EVERYTHING_NARROW = [
 
 @pytest.mark.parametrize(("dtype", "options"), EVERYTHING_NARROW, ids=str)
 def test_the_seed_alone_decides_the_bits(dtype, options):
-    sizes = [WIDE_ENOUGH + 1, WIDE_ENOUGH + 15, 150_001]
+    sizes = [WIDE_ENOUGH + 1, WIDE_ENOUGH + 15, 150_001, (301, 61)]
     gradients = [[normal(size, dtype, seed) for size in sizes] for seed in range(3)]
 
     def result(backend, **more):
-        return np.concatenate(run(Backend(backend), gradients[0], belief(), gradients, **options, **more)[0])
+        return np.concatenate(run(Backend(backend), gradients[0], belief(), gradients, **options, **more)[0], None)
 
     expected = result("numpy")
     for actual in (result("llvm", threads=1), result("llvm", threads=3), result("opencl"), result("cuda")):

@@ -42,7 +42,8 @@ def whitened(p, g, s):
 def test_the_first_match_gives_each_slot_its_format(backend):
     params, opt = stepped(backend, fo.rules.adamw(), state_dtype=PATTERNS)
     assert stored(opt, "tok_embed") == stored(opt, "layer/bias") == {"exp_avg": "float32", "exp_avg_sq": "float32"}
-    assert set(stored(opt, "layer/weight")) == {"exp_avg:int4", "exp_avg:scales", "exp_avg_sq", "exp_avg_sq:headers"}
+    int4 = {"exp_avg:pairs", "exp_avg:units", "exp_avg:columns"}
+    assert set(stored(opt, "layer/weight")) == {*int4, "exp_avg_sq", "exp_avg_sq:headers"}
     assert all(line in opt.explain() for line in ("exp_avg, int4", "exp_avg_sq, int8", "exp_avg, float32"))
     wide, _ = stepped(Backend("numpy"), fo.rules.adamw())
     np.testing.assert_array_equal(params["tok_embed"], wide["tok_embed"])

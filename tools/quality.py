@@ -34,17 +34,18 @@ HIDDEN = ("qkv", "mix", "up", "down")
 STEPS, EVALUATIONS, EVALUATION_WINDOWS = 1200, 10, 512
 
 BASELINE, REFERENCE = "float32", "reference"
+DROP_IN, TORCHS = "bfloat16, no options", "bfloat16, torch's class"
 GOALS = {"bfloat16, residual, int8 state": 0.002, "bfloat16, stochastic, int4 state": 0.01}  # above float32's loss
 REFERENCES = {"Muon": "torch.optim.Muon", "SOAP": "pytorch_optimizer.SOAP"}
 MUON = {"lr": 2e-3, "adjust_lr_fn": "match_rms_adamw"}
 VARIANTS = {
-    "AdamW": list(STORAGE),
+    "AdamW": [*STORAGE, DROP_IN, TORCHS],
     "Lion": [BASELINE, *GOALS],
     "Muon": [BASELINE, *GOALS, REFERENCE],
     "SOAP": [BASELINE, REFERENCE],
 }
 
-QUADRATIC_SIZE, QUADRATIC_STEPS, QUADRATIC_RATE = 8192, 2000, 0.01
+QUADRATIC_SHAPE, QUADRATIC_STEPS, QUADRATIC_RATE = (128, 64), 2000, 0.01
 NOISES = (1.0, 0.1, 0.01)
 NARROW_STATE = ("bfloat16", "int8", "int4")
 
@@ -68,12 +69,13 @@ QUADRATIC_RULES = {
 def quadratic_error(rule, noise, state_dtype, seed):
     """The mean loss over the last tenth of the steps. The curvatures are shuffled, so each block meets them all."""
     rng = np.random.default_rng(seed)
-    curvature = rng.permutation(np.geomspace(0.01, 10, QUADRATIC_SIZE, dtype=np.float32))
+    curvature = rng.permutation(np.geomspace(0.01, 10, math.prod(QUADRATIC_SHAPE), dtype=np.float32))
+    curvature = curvature.reshape(QUADRATIC_SHAPE)
     p = np.ones_like(curvature)
     opt = fo.Optimizer(p, rule, state_dtype=state_dtype, seed=seed, threads=1)
     losses = []
     for _ in range(QUADRATIC_STEPS):
-        opt.step(curvature * p + noise * rng.standard_normal(p.size, np.float32))
+        opt.step(curvature * p + noise * rng.standard_normal(p.shape, np.float32))
         losses.append((curvature * p**2).mean(dtype=np.float64) / 2)
     return float(np.mean(losses[-QUADRATIC_STEPS // 10 :]))
 
@@ -122,6 +124,8 @@ def optimizers(rule, variant, params, seed):
         return [torch.optim.Muon(hidden, **MUON), torch.optim.AdamW(rest)]
     if (rule, variant) == ("SOAP", REFERENCE):
         return [pytorch_optimizer.SOAP(hidden + rest)]
+    if variant in (DROP_IN, TORCHS):
+        return [(ft.AdamW if variant == DROP_IN else torch.optim.AdamW)(hidden + rest)]
     groups, main = {
         "AdamW": (hidden + rest, fo.rules.adamw()),
         "Lion": (hidden + rest, fo.rules.lion(lr=3e-4, weight_decay=0.03)),
@@ -139,7 +143,7 @@ def rate(step):
 def train(rule, variant, seed):
     """The held-out loss at even intervals. Gradients are computed in float32, and rounded to the weights' dtype."""
     rng, (training, held_out) = np.random.default_rng(seed), windows()
-    dtype = torch.float32 if variant == REFERENCE else getattr(torch, STORAGE[variant].weights)
+    dtype = torch.bfloat16 if variant.startswith("bfloat16") else torch.float32
     params = {name: torch.tensor(w, dtype=dtype, requires_grad=True) for name, w in first_weights(rng).items()}
     schedulers = [torch.optim.lr_scheduler.LambdaLR(opt, rate) for opt in optimizers(rule, variant, params, seed)]
 
@@ -187,7 +191,7 @@ def print_language_model(results):
     for rule, variants in VARIANTS.items():
         for variant in variants:
             final, exact = (results[f"{rule}: {each}"][:, -1] for each in (variant, BASELINE))
-            excess, goal = final.mean() / exact.mean() - 1, GOALS.get(variant)
+            excess, goal = final.mean() / exact.mean() - 1, (GOALS | {DROP_IN: 0.002}).get(variant)
             seeds = [f"{x:.4f}" for x in final] if variant == BASELINE else [f"{x:+.2%}" for x in final / exact - 1]
             verdict = f"{goal:.1%}: {'met' if excess <= goal else 'missed'}" if goal else ""
             print(f"| {rule} | {variant} | {final.mean():.4f} | {excess:+.2%} | {', '.join(seeds)} | {verdict} |")

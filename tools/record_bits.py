@@ -86,9 +86,10 @@ def _cases():
     yield "rounding/stochastic/sparse", Case(moments, "bfloat16", {"rounding": "stochastic"}, sparse=True)
     yield "state/float64/float32", Case(moments, "float32", {"state_dtype": "float64"})
     yield "state/float32/float64", Case(moments, "float64", {"state_dtype": "float32"})
-    for state in ("bfloat16", "int8", "int4"):
+    for state in ("bfloat16", "int8", "int4", "int4_unscaled"):
+        options = {"state_dtype": {"*/first": state, "*/second": state}, "rounding": "stochastic"}
         for dtype in ("float32", "bfloat16"):
-            yield f"state/{state}/{dtype}", Case(moments, dtype, {"state_dtype": state, "rounding": "stochastic"})
+            yield f"state/{state}/{dtype}", Case(moments, dtype, options)
 
 
 CASES = dict(_cases())

@@ -1,9 +1,10 @@
 """Checks a record against an optimizer, and then replaces all of its state at once."""
 
 import contextlib
+import dataclasses
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +19,9 @@ from ..runtime.options import Options
 from ..runtime.paths import Path
 from ..runtime.runtime import Runtime
 from ..runtime.step import Counts, Step
+from ..runtime.storage import in_like_blocks
 from ..runtime.tensors import Request, Store, Tensor, new_stores
+from .converting import AddUp, converted
 from .record import EXTENTS, FORMAT
 from .shampoo import kept_blocks
 from .unsaved import likely_unsaved, not_given_again
@@ -48,9 +51,9 @@ class Saved(NamedTuple):
         dtype = getattr(self.arrays[0].dtype, "name", self.arrays[0].dtype)
         return self.coded.name if self.coded else dtype if dtype in ("float64", "bfloat16") else "float32"
 
-    def for_path(self, runtime: Runtime, path: Path, name: str) -> "Saved":
+    def for_path(self, runtime: Runtime, tensor: Tensor, path: Path, name: str, step: Step) -> "Saved":
         """With what the next step's path tells of how to store it."""
-        slot = runtime.state.to_make(path, name, self.slot)
+        slot = runtime.state.to_make(tensor, path, name, self.slot, step)
         return self._replace(slot=slot, is_second_moment=path.is_second_moment(name))
 
 
@@ -144,8 +147,16 @@ def check_format(version: int) -> None:
         raise Misfit(f"it has format {version}, which no release has written.")
 
 
-def stores_from(runtime: Runtime, slots: Mapping[Tensor, Mapping[str, Saved]]) -> dict[Tensor, dict[str, Store]]:
-    """New state in the runtime's own formats, converted a slot at a time. Shapes must be right."""
+def stores_from(
+    runtime: Runtime,
+    slots: Mapping[Tensor, Mapping[str, Saved]],
+    add_up: Callable[[Tensor], AddUp] | None = None,
+    joins: bool = False,
+) -> dict[Tensor, dict[str, Store]]:
+    """New state in the runtime's own formats, converted a slot at a time. Shapes must be right.
+
+    With `joins`, it will be added to the state that the tensors have, and not replace it.
+    """
     keys: dict[tuple[Tensor, str], object] = {}
     wanted: dict[object, tuple[Request, Saved]] = {}
     for tensor, own in slots.items():
@@ -153,26 +164,25 @@ def stores_from(runtime: Runtime, slots: Mapping[Tensor, Mapping[str, Saved]]) -
             if name in COMPANIONS and not (tensor.is_narrow and COMPANIONS[name].name == runtime.options.rounding):
                 continue
             key = keys[tensor, name] = runtime.state.key_of(tensor, name, saved.slot)
-            format = runtime.state.format_of(tensor, name, saved.slot)
+            format = runtime.state.format_of(tensor, name, saved.slot, saved.coded)
             wanted.setdefault(key, (Request(tensor, saved.slot, format, born=-1), saved))
-    stores = dict(zip(wanted, new_stores([request for request, _ in wanted.values()]), strict=True))
+    requests = in_like_blocks([request for request, _ in wanted.values()], joins)
+    stores = dict(zip(wanted, new_stores(requests), strict=True))
     for store, (request, saved) in zip(stores.values(), wanted.values(), strict=True):
-        _write(request.tensor, store, saved, request.tensor.shape_of(saved.slot))
+        tensor = request.tensor
+        _write(
+            tensor, store, saved, tensor.shape_of(saved.slot), add_up(tensor) if add_up and tensor.shard.axes else None
+        )
     return {t: {name: stores[keys[t, name]] for name in own if (t, name) in keys} for t, own in slots.items()}
 
 
-def _write(tensor: Tensor, store: Store, saved: Saved, shape: Shape) -> None:
+def _write(tensor: Tensor, store: Store, saved: Saved, shape: Shape, add_up: AddUp | None) -> None:
     needs_coding = saved.coded is not (store.format if store.format.blockwise else None)
     if not needs_coding and tensor.backend.take(store.views, saved.arrays):
         return
     arrays = [np.asarray(array) for array in saved.arrays]
     if saved.coded is not store.format:
-        values = saved.coded.to_values(arrays, shape) if saved.coded else arrays[0].reshape(shape)
-        floors = saved.is_second_moment
-        if floors is None and store.format.blockwise:
-            with np.errstate(all="ignore"):
-                floors = not (values < 0).any()
-        arrays = store.format.from_values(values, bool(floors))
+        arrays = converted(arrays, saved.coded, store.format, shape, saved.is_second_moment, add_up)
     with np.errstate(all="ignore"):
         for view, array in zip(store.views, arrays, strict=True):
             tensor.backend.write(view, array.reshape(view.shape))
@@ -222,6 +232,8 @@ def _saved(tensor: Tensor, name: str, described: Mapping[str, Any], own: Mapping
     shape = slot.shape_for(tensor.shape)
     arrays = tuple(own.get(key) for key in _keys(name, coded))
     if coded:
+        split = len(getattr(arrays[1], "shape", ())) - 1  # of the headers, which are flat unless the rows are padded
+        coded = coded.in_rows(max(min(split, len(shape) - 1), coded.buffers[-1].by_column))
         for array, buffer in zip(arrays, coded.buffers, strict=True):
             part = f"the array {name + buffer.suffix!r} of {who}" if buffer.suffix else who
             _check_array(array, part, buffer.shape(shape), [buffer.dtype])
@@ -274,11 +286,15 @@ def _check_next(
     That step also tells which of `slots` are second moments or copies of the weights, which is noted in them.
     """
     if any(about.get("next") is None for about in tensors.values()):
+        for own in slots.values():  # nothing tells what a narrower format would do to them
+            for name, saved in own.items():
+                harm = saved.format_name, "it was saved so, at a step that the rule could not take"
+                own[name] = saved._replace(slot=dataclasses.replace(saved.slot, harm=harm))
         return
     for tensor, path in runtime.paths_of(step).items():
         name, wanted, own = tensor.name, path.trace.slots, slots[tensor]
         theirs = _field(tensors[name], "next", list | tuple, f'"{name}"')
-        own |= {slot: saved.for_path(runtime, path, slot) for slot, saved in own.items()}
+        own |= {slot: saved.for_path(runtime, tensor, path, slot, step) for slot, saved in own.items()}
         if list(theirs) != sorted(wanted):
             raise Misfit(f'"{name}" had the state {list(theirs)} there, but the rule keeps {sorted(wanted)} here.')
         for slot in (slot for slot in wanted if slot in own and own[slot].slot.extent != wanted[slot].extent):

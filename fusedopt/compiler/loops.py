@@ -169,7 +169,7 @@ class _Loops:
 
     def _locate_values(self, operand: Operand, ahead: int = 0) -> tuple[str, Value]:
         """As if each value had an element to itself. The buffers of one slot then lie alike."""
-        if operand.buffer:
+        if operand.buffer and operand.blockwise:
             operand = next(first for first in self._body.blocks if first.name == operand.name)
         i, in_order = self._body.operands.index(operand), self._pattern.in_order
         steps, start = self._pattern.steps[i], self._start(operand, ahead)

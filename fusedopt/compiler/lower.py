@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..formats import FLOATS, ROUNDINGS, Float, Format, Narrow
+from ..formats import FLOATS, ROUNDINGS, Float, Format, Narrow, ScaledInt4
 from ..formats.floats import FLOAT16, NATIVE_FLOAT16
 from ..language.extents import ELEMENT, MODEL, STEP, TENSOR, describe, varies
 from ..language.graph import Node
@@ -16,7 +16,7 @@ from .buffers import Access, Pass
 from .hoist import Hoisted, label_of
 from .kernel import Target
 from .noise import Noise
-from .plan import Stage
+from .plan import MAGNITUDES, SCALE, Stage
 
 _SPELLINGS: dict[str, Callable[..., Value]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "lt", "le", "xor")},
@@ -70,6 +70,7 @@ class Storage(NamedTuple):
     sparse: bool
     huge: bool  # its indices need more than 32 bits
     second_moments: frozenset[str] = frozenset()  # the slots that must not round to zero
+    scaled: tuple[tuple[str, int], ...] = ()  # the slots that have a scale for each column, and the extent of those
 
 
 def lower(title: str, stage: Stage, mode: str, storage: Storage, hoisted: Hoisted | None, target: Target) -> Body:
@@ -105,12 +106,15 @@ class _Lowering:
         for node in stage.reductions:
             self._reduce(node)
         for node in stage.temporaries:
-            body.writes[self._scratch("temporary", node)] = self._number(node, self._wide).node
+            operand = self._scratch("temporary", node)
+            body.writes[operand] = self._number(node, operand.dtype).node
         for access, node in stage.buffers.items() if isinstance(stage, Pass) else ():
             dtype = "float64" if access.buffer.dtype == "float64" else "float32"
             self._write([_buffer(access)], [FLOATS[access.buffer.dtype].round(self._number(node, dtype))])
         for slot, node in stage.stores.items():
             self._store(slot, node)
+        for slot, node in stage.columns.items() if stage.extent != ELEMENT else ():
+            self._write(self._buffers("state", slot, ELEMENT)[-1:], [self._values[node]])
         if stage.result is not None:
             self._write_result(self._get(stage.result, self._compute), mode)
         if mode in ("backup", "restore"):
@@ -129,6 +133,8 @@ class _Lowering:
         if node.op == "load":
             loaded = self._decoded(FLOATS[node.attr.buffer.dtype], _buffer(node.attr))
             return loaded.ne(0.0) if node.dtype == "bool" else loaded.to(dtype)
+        if node.op == SCALE:
+            return self._scaled(node.attr).column(self._values[node.args[0]], node.attr in self._storage.second_moments)
         if node.op == "arange":
             return leaf(self._graph, "position", "uint32", 0).to(dtype)
         if node.args:
@@ -167,7 +173,8 @@ class _Lowering:
 
     def _scratch(self, role: str, node: Node) -> Operand:
         label = node.label or (node.attr[0] if node.op == "reduce" else "value")
-        return Operand(role, node, self._wide, node.extent, f"{label}_parts" if role == "partial" else label)
+        dtype = node.dtype if node.op == SCALE else self._wide
+        return Operand(role, node, dtype, node.extent, f"{label}_parts" if role == "partial" else label)
 
     def _float(self, dtype: str) -> Float:
         format = FLOATS[dtype]
@@ -215,17 +222,33 @@ class _Lowering:
             size *= self._body.read(Operand("row_count", None, "int64", STEP, "row_count"))
         return size.to(self._wide)
 
+    def _buffers(self, role: str, slot: str, extent: int) -> list[Operand]:
+        operands = _operands(role, slot, self._slots[slot], extent)
+        if columns := dict(self._storage.scaled).get(slot):
+            operands[-1] = operands[-1]._replace(extent=columns, blockwise=False)
+        return operands
+
     def _state(self, slot: str, extent: int) -> Value:
-        return self._decoded(self._slots[slot], *_operands("state", slot, self._slots[slot], extent))
+        return self._decoded(self._slots[slot], *self._buffers("state", slot, extent))
 
     def _store(self, slot: str, node: Node) -> None:
         format = self._slots[slot]
         # Every tensor reads the model's state, so its next value waits aside until all are done.
-        operands = _operands("next" if node.extent == MODEL else "state", slot, format, node.extent)
+        operands = self._buffers("next" if node.extent == MODEL else "state", slot, node.extent)
         value = self._get(node, self._compute).to("float64" if format.name == "float64" else "float32")
         if format.blockwise:
             value = select(leaf(self._graph, "active", "bool"), value, 0.0)
-        self._write(operands, format.encode(value, lambda: self._noise.dither(), slot in self._storage.second_moments))
+        columns = []
+        if isinstance(format, ScaledInt4):
+            old = self._body.read(operands.pop())
+            columns.append(self._values[self._stage.columns[slot]] if slot in self._stage.columns else old)
+        floors = slot in self._storage.second_moments
+        self._write(operands, format.encode(value, lambda: self._noise.dither(), floors, *columns))
+
+    def _scaled(self, slot: str) -> ScaledInt4:
+        format = self._slots[slot]
+        assert isinstance(format, ScaledInt4)
+        return format
 
     def _write(self, operands: Sequence[Operand], values: Sequence[Value]) -> None:
         self._body.writes |= {operand: value.node for operand, value in zip(operands, values, strict=True)}
@@ -248,6 +271,9 @@ class _Lowering:
     def _reduce(self, node: Node) -> None:
         kind, self._graph.origin = node.attr[0], node.origin
         value = self._get(node.args[0], self._compute if node.args[0].extent == ELEMENT else self._wide)
+        if kind == MAGNITUDES:
+            slot = node.attr[3]
+            value = self._scaled(slot).magnitude(value.to("float32"), slot in self._storage.second_moments)
         value = (value * 0.0 if kind == "nonfinite" else value).to(self._wide)
         operand = self._scratch("partial", node)._replace(extent=node.extent | TENSOR)
         self._body.sums[operand] = (

@@ -24,9 +24,13 @@ def second_moments(stores: Mapping[str, Node], result: Node | None) -> frozenset
     signs: dict[Node, int] = {}
     for node in nodes:
         signs[node] = _sign(node, [signs[arg] for arg in node.args])
-    divisors = [node.args[_DIVIDES[node.op]] for node in nodes if node.op in _DIVIDES]
-    harmless = _slots_in(results, stores) - _slots_in(divisors, stores)
+    harmless = _slots_in(results, stores) - _slots_in(divisors_in(nodes), stores)
     return frozenset(slot for slot, node in stores.items() if signs[node] != _FLIPS and slot not in harmless)
+
+
+def divisors_in(nodes: Iterable[Node]) -> list[Node]:
+    """The operands that must not become zero: those of a root, a logarithm or the like, and divisors."""
+    return [node.args[_DIVIDES[node.op]] for node in nodes if node.op in _DIVIDES]
 
 
 def factors(stores: Mapping[str, Node], result: Node | None) -> set[str]:

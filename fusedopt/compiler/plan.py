@@ -8,8 +8,9 @@ from the largest extent to the smallest, so that every stage reads the old state
 A rule over matrices is only split where it needs a total over the model, into sections, which `phases` plans further.
 """
 
+import itertools
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ..language.extents import ELEMENT, MODEL, STEP, Shape, has_axes
@@ -18,6 +19,8 @@ from ..language.recorder import MAX_OPERATIONS
 from ..language.trace import Trace
 
 NONFINITE = ("nonfinite",)  # the key of the total that is NaN if any gradient is not finite
+MAGNITUDES = "magnitudes"  # the kind of a sum over each column of a slot, whose terms the slot's format gives
+SCALE = "scale"  # the op that makes the byte of a column's scale from that sum
 
 Time = tuple[int, float]  # how many passes come first, then how many small stages since
 
@@ -33,16 +36,20 @@ class Stage:
     stores: dict[str, Node] = field(default_factory=dict)
     result: Node | None = None
     clears: bool = False  # zeroes the gradient
+    # For each slot whose format has a scale for each column, its new scales. The pass that stores the slot divides by
+    # them, and a later stage of their own extent stores them.
+    columns: dict[str, Node] = field(default_factory=dict)
 
     @property
     def roots(self) -> list[Node]:
         results = [] if self.result is None else [self.result]
-        return [node.args[0] for node in self.reductions] + self.temporaries + [*self.stores.values()] + results
+        stored = [*self.stores.values(), *self.columns.values()]
+        return [node.args[0] for node in self.reductions] + self.temporaries + stored + results
 
     @property
     def writes(self) -> bool:
         """Whether it changes anything that the user can see."""
-        return bool(self.stores or self.result or self.clears)
+        return bool(self.stores or self.columns or self.result or self.clears)
 
     def loads(self, node: Node) -> bool:
         """Whether an earlier stage has left `node` in memory."""
@@ -84,12 +91,18 @@ def _total(node: Node, key: Hashable, kind: str, label: str, index: int) -> Node
     return Node("reduce", (node,), (kind, MODEL, key), "float", MODEL, index, node.origin, label)
 
 
-def plan_step(trace: Trace, skip_nonfinite: bool, clears: bool, blocks: bool) -> list[Stage]:
+def plan_step(trace: Trace, skip_nonfinite: bool, clears: bool, blocks: bool, scaled: Mapping[str, int]) -> list[Stage]:
+    """`scaled` has the slots whose columns get new scales, each with the extent of those."""
     after = MAX_OPERATIONS  # these nodes come after all of the trace's
     totals = [_total(node, name, "sum", name, after + i) for i, (name, node) in enumerate(trace.reports)]
     check = _total(trace.grad, NONFINITE, "nonfinite", "nonfinite", after + len(totals)) if skip_nonfinite else None
     result = None if trace.result is trace.param else trace.result
-    return plan(trace, trace.stores, result, totals + trace.shared, check, clears, blocks)
+    columns, indices = {}, itertools.count(after + len(totals) + 1)
+    for slot, extent in ((slot, extent) for slot, extent in scaled.items() if slot in trace.stores):
+        attr = MAGNITUDES, extent, None, slot
+        total = Node("reduce", (trace.stores[slot],), attr, "float", extent, next(indices), None, f"{slot}_totals")
+        columns[slot] = Node(SCALE, (total,), slot, "uint8", extent, next(indices), None, f"{slot}_columns_new")
+    return plan(trace, trace.stores, result, totals + trace.shared, check, clears, blocks, columns)
 
 
 def plan(
@@ -100,12 +113,14 @@ def plan(
     check: Node | None = None,
     clears: bool = False,
     blocks: bool = False,
+    columns: Mapping[str, Node] | None = None,
 ) -> list[Stage]:
     """The stages in order. `check` must be known before any write. With `blocks`, the last pass reduces no rows."""
-    checks = [] if check is None else [check]
+    checks, columns = [] if check is None else [check], dict(columns or {})
     if trace.shaped:
         return _sections(Section(ELEMENT, result=result, clears=clears, shape=trace.shape), stores, [*reports], checks)
     outputs = [node for node in stores.values() if node.extent == ELEMENT] + ([] if result is None else [result])
+    outputs += columns.values()
     nodes = live([*stores.values(), *outputs, *reports, *checks], lambda node: node.extent == STEP)
     ready = _times(nodes)
     reductions = [node for node in nodes if node.op == "reduce"]
@@ -129,11 +144,13 @@ def plan(
         stage_at((passes - 1, math.inf) if extent == ELEMENT else (passes, small - 1), extent).reductions.append(node)
     if outputs or clears:
         final = stage_at((last, math.inf), ELEMENT)
-        final.result, final.clears = result, clears
+        final.result, final.clears, final.columns = result, clears, columns
         final.stores = {slot: node for slot, node in stores.items() if node.extent == ELEMENT}
     for slot, node in stores.items():
         if node.extent != ELEMENT:
             stage_at((last + 2, -node.extent.bit_count()), node.extent).stores[slot] = node
+    for slot, node in columns.items():
+        stage_at((last + 2, -node.extent.bit_count()), node.extent).columns[slot] = node
 
     kept: set[Node] = set()
     pending = list(stages.values())

@@ -8,10 +8,11 @@ from .int4 import Int4
 from .int8 import Int8
 from .linear import LinearInt8
 from .roundings import Kahan, Master, Residual, Rounding, Stochastic
+from .scaled import ScaledInt4
 
-# What a parameter or a gradient may be, what `state_dtype` may be, and what `rounding` may be.
+# What a parameter or a gradient may be, what `state_dtype` may be, from the most precise, and what `rounding` may be.
 FLOATS: dict[str, Float] = {format.name: format for format in (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)}
-FORMATS: dict[str, Format] = {format.name: format for format in (FLOAT64, FLOAT32, BFLOAT16, Int8(), Int4())}
+FORMATS: dict[str, Format] = {each.name: each for each in (FLOAT64, FLOAT32, BFLOAT16, Int8(), ScaledInt4(), Int4())}
 ROUNDINGS: dict[str, Rounding] = {each.name: each for each in (Rounding(), Stochastic(), Kahan(), Master(), Residual())}
 # What stands in for one of those formats in state that goes into a matrix product.
 LINEAR: dict[str, Format] = {format.name: format for format in (LinearInt8(),)}
@@ -46,6 +47,7 @@ __all__ = [
     "Format",
     "Narrow",
     "Rounding",
+    "ScaledInt4",
     "coded_format",
     "padded",
     "plain_dtypes",

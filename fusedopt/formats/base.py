@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..language.extents import Shape
+from ..language.extents import ELEMENT, Shape, along
 from ..language.graph import Graph, live
 from ..language.primitives import interpret
 from ..language.values import Value, leaf
@@ -31,6 +31,7 @@ class Buffer(NamedTuple):
     per: int = 1  # how many values share one element: 1, `BLOCK`, or 2 of four bits, the first in the low bits
     follows: bool = False  # whether it takes its parameter's memory order, and not C order
     split: int = 0  # see `Format.in_rows`
+    by_column: bool = False  # whether each element serves all the rows: those along the last of the `split` axes
 
     @property
     def is_flat(self) -> bool:
@@ -39,10 +40,16 @@ class Buffer(NamedTuple):
 
     def shape(self, of: Shape) -> Shape:
         """For state of the shape `of`."""
+        if self.by_column:
+            return (*of[: self.split - 1], 1, *of[self.split :])
         if self.split:
             *outer, row = padded(of, self.split)
             return (*outer, row // self.per)
         return (-(-math.prod(of) // self.per),) if self.is_flat else of
+
+    def extent(self, ndim: int) -> int:
+        """What it varies over, for state with a value for each element."""
+        return along(*(axis for axis in range(ndim) if axis != self.split - 1)) if self.by_column else ELEMENT
 
 
 def padded(shape: Shape, split: int) -> Shape:
@@ -57,12 +64,16 @@ class Format(ABC):
     buffers: tuple[Buffer, ...]
     block = 1  # how many values, in C order, are written together
     smallest = 0  # the fewest elements of a tensor whose state takes this format
-    since = 1  # the first checkpoint format that has it
 
     @property
     def blockwise(self) -> bool:
         """If not, it has one buffer, which holds the values as NumPy reads them."""
         return self.block > 1
+
+    @property
+    def split(self) -> int:
+        """See `in_rows`."""
+        return self.buffers[0].split
 
     @property
     def short(self) -> "Format":
@@ -81,9 +92,10 @@ class Format(ABC):
         """The number that an element of each buffer stands for: float32, or float64 if it is one."""
 
     @abstractmethod
-    def encode(self, x: Value, dither: Dither | None, floors: bool = False) -> tuple[Value, ...]:
+    def encode(self, x: Value, dither: Dither | None, floors: bool = False, *columns: Value) -> tuple[Value, ...]:
         """What to store in each buffer for the state `x`, which has the dtype that `decode` gives.
 
+        A buffer that is `by_column` depends on other elements too, so its element is given, and is not returned.
         Subnormals become zero. So may a value that is too small beside its neighbours, unless `floors` raises it.
         Without `dither`, the nearest value is stored.
         """
@@ -117,23 +129,33 @@ class Blockwise(Format):
         return self._in_rows[split]
 
     def to_values(self, arrays: Sequence[NDArray[Any]], shape: Shape) -> NDArray[Any]:
-        split = self.buffers[0].split
+        split = self.split
         values = np.empty(padded(shape, split) if split else shape, np.float32)
-        self._by_chunks(lambda *stored: [self.decode(*stored)], self._flat(arrays), [(values.reshape(-1), 1)])
+        self._by_chunks(lambda *stored: [self.decode(*stored)], self._flat(arrays, shape), [(values.reshape(-1), 1)])
         return values[..., : math.prod(shape[split:])].reshape(shape) if split else values
 
-    def from_values(self, values: NDArray[Any], floors: bool = False) -> list[NDArray[Any]]:
-        arrays = [np.empty(buffer.shape(values.shape), buffer.dtype) for buffer in self.buffers]
-        if split := self.buffers[0].split:
-            row = math.prod(values.shape[split:])
-            values = np.pad(values.reshape(math.prod(values.shape[:split]), row), [(0, 0), (0, -row % BLOCK)])
+    def from_values(self, values: NDArray[Any], floors: bool = False, *columns: NDArray[Any]) -> list[NDArray[Any]]:
+        own = [np.empty(buffer.shape(values.shape), buffer.dtype) for buffer in self.buffers if not buffer.by_column]
+        flat = self._flat([*own, *columns], values.shape)
         self._by_chunks(
-            lambda x: self.encode(x.to("float32"), None, floors), [(values.reshape(-1), 1)], self._flat(arrays)
+            lambda x, *given: self.encode(x.to("float32"), None, floors, *given),
+            [(self._in_order(values), 1), *flat[len(own) :]],
+            flat[: len(own)],
         )
-        return arrays
+        return [*own, *columns]
 
-    def _flat(self, arrays: Sequence[NDArray[Any]]) -> "_Flat":
-        return [(array.reshape(-1), buffer.per) for array, buffer in zip(arrays, self.buffers, strict=True)]
+    def _flat(self, arrays: Sequence[NDArray[Any]], shape: Shape) -> "_Flat":
+        return [
+            (self._in_order(np.broadcast_to(array, shape)) if buffer.by_column else array.reshape(-1), buffer.per)
+            for array, buffer in zip(arrays, self.buffers, strict=True)
+        ]
+
+    def _in_order(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Flat, and padded as the blocks are."""
+        row = math.prod(values.shape[self.split :])
+        if self.split and row % BLOCK:
+            values = np.pad(values.reshape(math.prod(values.shape[: self.split]), row), [(0, 0), (0, -row % BLOCK)])
+        return values.reshape(-1)
 
     def _by_chunks(self, function: Callable[..., Sequence[Value]], inputs: "_Flat", outputs: "_Flat") -> None:
         graph = Graph()

@@ -33,7 +33,7 @@ class Float(Format):
         """To the nearest, ties to even."""
         return x.to(self.name)
 
-    def encode(self, x: Value, dither: Dither | None, floors: bool = False) -> tuple[Value, ...]:
+    def encode(self, x: Value, dither: Dither | None, floors: bool = False, *columns: Value) -> tuple[Value, ...]:
         return (flush(x),)
 
     def to_values(self, arrays: Sequence[NDArray[Any]], shape: Shape) -> NDArray[Any]:
@@ -73,7 +73,7 @@ class Narrow(Float):
     def round(self, x: Value, dither: Value | None = None) -> Value:
         return self.code(x.to("float32"), dither).to("uint16")
 
-    def encode(self, x: Value, dither: Dither | None, floors: bool = False) -> tuple[Value, ...]:
+    def encode(self, x: Value, dither: Dither | None, floors: bool = False, *columns: Value) -> tuple[Value, ...]:
         return (self.round(flush(x), dither() if dither else None),)
 
 

@@ -18,9 +18,8 @@ NAN, INFINITY = 8, 15  # in a block with signs, and in one without
 
 
 class Int4(Blockwise):
-    name = "int4"
-    buffers = Buffer(":int4", "uint8", "uint8", 2), Buffer(":scales", "uint8", "uint8", BLOCK)
-    since = 2
+    name = "int4_unscaled"
+    buffers: tuple[Buffer, ...] = Buffer(":int4", "uint8", "uint8", 2), Buffer(":scales", "uint8", "uint8", BLOCK)
 
     def decode(self, *stored: Value) -> Value:
         word = self.word
@@ -33,7 +32,7 @@ class Int4(Blockwise):
         special = word.infinity + signed * (word.nan - word.infinity)
         return word.value(select(codes.eq(_special(signed)), special, number))
 
-    def encode(self, x: Value, dither: Dither | None, floors: bool = False) -> tuple[Value, ...]:
+    def encode(self, x: Value, dither: Dither | None, floors: bool = False, *columns: Value) -> tuple[Value, ...]:
         word = self.word
         bits, size = word.of(x), word.size(x)
         finite = size < word.infinity

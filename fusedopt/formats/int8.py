@@ -31,7 +31,7 @@ class Int8(Blockwise):
         reserved = smaller(code * word.infinity, word.nan)
         return word.value(select(code < RESERVED, reserved, number) | (sign << word.point + 1))
 
-    def encode(self, x: Value, dither: Dither | None, floors: bool = False) -> tuple[Value, ...]:
+    def encode(self, x: Value, dither: Dither | None, floors: bool = False, *columns: Value) -> tuple[Value, ...]:
         word, group_shift, random = self.word, self.word.point + 3, dither() if dither else None
         # Two roundings, neither with a bias: to a word, before the window is known, and then to a code.
         bits, size, rounded = word.of(x), word.size(x), word.size(x, random)

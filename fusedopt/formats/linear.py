@@ -19,7 +19,6 @@ class LinearInt8(Blockwise):
         Buffer(":exponents", "uint8", "uint8", BLOCK),
         Buffer(":fractions", "uint8", "uint8", BLOCK),
     )
-    since = 2
 
     def decode(self, *stored: Value) -> Value:
         codes, exponent, fraction = (value.to("uint32") for value in stored)
@@ -27,7 +26,7 @@ class LinearInt8(Blockwise):
         size = select(code < INFINITE, (code.to("float32") * unit).bits, ((code & 1) << 22) | INFINITY)
         return (size | ((codes & 128) << 24)).view("float32")
 
-    def encode(self, x: Value, dither: Dither | None, floors: bool = False) -> tuple[Value, ...]:
+    def encode(self, x: Value, dither: Dither | None, floors: bool = False, *columns: Value) -> tuple[Value, ...]:
         size = abs(x).bits
         finite = size < INFINITY
         least = select(finite, size, 0).block_max().view("float32") / MOST

@@ -70,8 +70,6 @@ class Master(Rounding):
 
 
 class _Byte(Float):
-    since = 2
-
     def __init__(self) -> None:
         super().__init__("int8", 0, "uint8")
         self.name = "byte"

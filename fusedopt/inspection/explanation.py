@@ -44,6 +44,7 @@ def explain(runtime: Runtime) -> Text:
                 section("Kernels, in the order of kernels():", some(_kernels(program), 32)),
                 section("The program:", some(_instructions(program), 32)),
                 section("Memory:", _memory(runtime, program)),
+                section("State that is kept wider than state_dtype asks:", some(_widened(runtime), 16)),
                 section("State that may be larger than it needs to be:", some(_oversized(program))),
                 section("Slow paths:", list(some(_slow_paths(runtime, program))) or ["none"]),
             )
@@ -131,7 +132,8 @@ def _work(stage: Stage, loaded: set[object], ndim: int) -> Iterator[str]:
         yield f"works out {', '.join(map(_spelled, stage.temporaries))} once, and not for each element"
     if isinstance(stage, Pass) and stage.buffers:
         yield f"leaves {', '.join(access.buffer.label for access in stage.buffers)} in scratch memory"
-    if written := ["p"] * (stage.result is not None) + list(stage.stores):
+    scales = [f"the scales of {slot}'s columns" for slot in stage.columns if stage.extent != ELEMENT]
+    if written := ["p"] * (stage.result is not None) + [*stage.stores, *scales]:
         yield f"writes {', '.join(written)}"
     if stage.clears:
         yield "zeroes g"
@@ -232,6 +234,16 @@ def _memory(runtime: Runtime, program: Program) -> list[str]:
             ["moved a step", size(moved), each],
         ]
     )
+
+
+def _widened(runtime: Runtime) -> list[list[str]]:
+    found: dict[tuple[str, str, str], list[Tensor]] = {}
+    for tensor in runtime.tensors:
+        for name, store in tensor.slots.items():
+            format, why = runtime.state.choice_for(tensor, name, store.slot, store.format)
+            if why and format.name == store.format.name:
+                found.setdefault((name, store.format.name, why), []).append(tensor)
+    return [[f"{name} is {format} for {some_names(own, 3)}: {why}."] for (name, format, why), own in found.items()]
 
 
 def _oversized(program: Program) -> list[list[str]]:

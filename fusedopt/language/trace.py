@@ -38,6 +38,8 @@ class Slot:
     narrowable: bool
     shape: Shape | None = None  # from `s.init(shape=...)`. The extent is then `ELEMENT`, of this shape
     linear: bool = False  # whether only its absolute error matters, as it goes into a matrix product
+    harm: tuple[str, str] | None = None  # the narrowest format that is sound for it, and why no narrower one is
+    among_matrices: bool = False  # whether its rule works on whole matrices, on any path
 
     @property
     def is_like_parameter(self) -> bool:

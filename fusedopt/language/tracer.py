@@ -61,8 +61,11 @@ def is_range_check(
 
 def nearby_paths(
     layers: Sequence[Layer], functions: Sequence[Callable[..., Any]], situation: Situation
-) -> Iterator[Trace]:
-    """The path of `situation`, then those where one flag or branch, and any branches on a count, go the other way."""
+) -> Iterator[tuple[Trace, bool]]:
+    """The path of `situation`, then those where one flag or branch, and any branches on a count, go the other way.
+
+    Each comes with whether a flag was turned.
+    """
     hyper, assumed = situation.hyper, trace_and_assumptions(layers, functions, situation)[1]
     flipped = [replace(situation, hyper={**hyper, n: not flag}) for n, flag in hyper.items() if isinstance(flag, bool)]
     pending: list[tuple[Situation, tuple[int, ...]]] = [(each, ()) for each in (situation, *flipped)]
@@ -71,7 +74,7 @@ def nearby_paths(
             path = Tracer(layers, functions, own, assumed, contrary).run()
         except (ValueError, RuleError, Undecided):  # for the step that goes that way to raise
             continue
-        yield path
+        yield path, own is not situation
         for i, guard in list(enumerate(path.guards))[contrary[-1] + 1 if contrary else 0 :]:
             if (own is situation and not contrary) or any(node.op == "count" for node in live([guard])):
                 pending.append((own, (*contrary, i)))

@@ -15,7 +15,7 @@ from .hyper import Group
 from .paths import Path
 from .sparse import refuse_partial_starts
 from .step import Counts
-from .storage import Patterns, dtype_names, refuse_partial_blocks
+from .storage import Patterns, dtype_names
 from .tensors import Tensor
 
 STATE_DTYPES, ROUNDINGS = tuple(formats.FORMATS), tuple(formats.ROUNDINGS)
@@ -133,8 +133,6 @@ def whole_number(name: str, value: object, least: int) -> int:
 
 def refuse_unsound(tensor: Tensor, group: Group, path: Path, sparse: bool, options: Options, counts: Counts) -> None:
     sharded = bool(tensor.shard.axes)
-    if options.blockwise and sparse:
-        refuse_partial_blocks(tensor, path, options.patterns)
     if sparse and sharded:
         raise ValueError(f'"{tensor.name}" is sharded, so its gradient must be dense. Nothing was updated.')
     if path.trace.shaped and (sparse or options.hogwild):

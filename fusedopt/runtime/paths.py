@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..compiler.hoist import Hoisted
-from ..compiler.moments import factors, second_moments
+from ..compiler.moments import second_moments
 from ..compiler.pipeline import Pipeline
 from ..compiler.plan import Stage
 from ..language.capture import snapshot
@@ -15,15 +15,11 @@ from ..language.rule import Layer, title_of
 from ..language.trace import Situation
 from ..language.tracer import is_range_check, nearby_paths, trace
 from .hyper import Values
+from .needs import Needs, ruins
 from .step import Step
 from .tensors import FLOATS, Tensor
 
 MAX_PATHS = 256  # remembered for one kind of tensor; past that, the oldest is traced again when it is needed
-
-
-class Uses(NamedTuple):
-    wide: set[str]  # the slots that hold a copy of the weights
-    linear: set[str]  # those that go into a matrix product
 
 
 class Path:
@@ -43,13 +39,14 @@ class Path:
         return second_moments(self.trace.stores, self.trace.result)
 
     @functools.cached_property
-    def uses(self) -> Uses:
-        """What this step, or another, does with the slots."""
-        uses = Uses(set(), set())
-        for path in nearby_paths(*self._given):
-            uses.wide.update(name for name, slot in path.slots.items() if not slot.narrowable)
-            uses.linear.update(factors(path.stores, path.result))
-        return uses
+    def needs(self) -> Needs:
+        """What this step, or another, needs of the slots' formats."""
+        return Needs(self._given[0], nearby_paths(*self._given))
+
+    @functools.cached_property
+    def ruins(self) -> dict[str, str]:
+        """The slots that this path itself needs in float32, and why."""
+        return ruins(self.trace)
 
     def is_second_moment(self, slot: str) -> bool | None:
         """None if the path does not tell."""

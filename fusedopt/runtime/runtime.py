@@ -312,7 +312,7 @@ class Runtime:
     def start_state(self, step: Step, paths: Mapping[Tensor, Path]) -> None:
         """Give the tensors the state of those paths now."""
         with self.lock:
-            self._provide(paths)
+            self._provide(step, paths)
             self.state.start(step, paths, {}, self.run_once)
 
     def run_once(self, step: Step, work: Work, outputs: Sequence[Any] = ()) -> None:
@@ -400,12 +400,14 @@ class Runtime:
             new = {self.tensors[i]: path for i, path, entry in zip(present, paths, entries, strict=True) if not entry}
             for tensor, path in (pair for pair in new.items() if pair[0].index in arrays.sparse):
                 refuse_unsound(tensor, self.groups[tensor.group], path, True, self.options, self._counts)
-            self._provide(new)
+                self.state.expect_rows(tensor, path, step)
+            self._provide(step, new)
             for tensor, path in new.items():
                 planned = arrays.planned[tensor.index]
                 if len(planned) >= MAX_PATHS:
                     planned.clear()
-                planned[path] = Entry(tensor, path, self._pipeline(path, space.mode), arrays, self.options, self.seed)
+                pipeline = self._pipeline(path, space.mode, () if tensor.index in arrays.sparse else tensor.scaled)
+                planned[path] = Entry(tensor, path, pipeline, arrays, self.options, self.seed)
             entries = [arrays.planned[i][path] for i, path in zip(present, paths, strict=True)]
         return self._journal.record(lambda: Program(entries, scalars, space.memories, self._counts, *self._hooks), step)
 
@@ -415,16 +417,16 @@ class Runtime:
             warn_of_unmatched(self.options.patterns, self.paths_of(self.look_ahead()))
             self._patterns_checked = True
 
-    def _provide(self, paths: Mapping[Tensor, Path]) -> None:
+    def _provide(self, step: Step, paths: Mapping[Tensor, Path]) -> None:
         self.check_patterns()
         if self._framework:
             self._framework.load_state(paths)
-        self.state.provide(paths)
+        self.state.provide(step, paths)
 
-    def _pipeline(self, path: Path, mode: str) -> Pipeline:
+    def _pipeline(self, path: Path, mode: str, scaled: tuple[tuple[str, int], ...]) -> Pipeline:
         options = self.options
         flags = options.skip_nonfinite, options.zero_grads, options.blockwise  # a load may change the last
-        return path.pipeline((mode, flags), mode, lambda: plan_step(path.trace, *flags))
+        return path.pipeline((mode, flags, scaled), mode, lambda: plan_step(path.trace, *flags, dict(scaled)))
 
     def _write(self, step: Step, space: _Workspace, program: Program, arrays: list[Any]) -> None:
         for entry in program.unstarted:

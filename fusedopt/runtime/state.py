@@ -6,9 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..compiler.harms import Harm, worst
 from ..compiler.pipeline import Pipeline
 from ..compiler.plan import plan
 from ..formats import ROUNDINGS, Format
+from ..formats.int4 import Int4
 from ..language.errors import rule_error
 from ..language.extents import ELEMENT, MODEL, describe
 from ..language.graph import Node, live
@@ -18,7 +20,7 @@ from .hyper import Group
 from .options import Options
 from .paths import Path
 from .step import Counts, Step
-from .storage import format_for
+from .storage import Choice, asked_for, choose, in_like_blocks, refuse_partial_block
 from .tensors import UNBORN, Request, Store, Tensor, new_stores, spans_of
 
 Work = Sequence[tuple[Tensor, Path | None, Pipeline]]
@@ -46,15 +48,34 @@ class State:
         """The tensor's own store or, for state of the model's extent, the one that other tensors have."""
         return tensor.slots.get(name) or self._model.get(self.key_of(tensor, name, slot))
 
-    def format_of(self, tensor: Tensor, name: str, slot: Slot) -> Format:
-        return format_for(tensor, name, slot, self._options.patterns_for(tensor, name))
+    def choice_for(self, tensor: Tensor, name: str, slot: Slot, stored: Format | None = None) -> Choice:
+        return choose(tensor, name, slot, self._options.patterns_for(tensor, name), stored)
 
-    def to_make(self, path: Path, name: str, slot: Slot) -> Slot:
+    def format_of(self, tensor: Tensor, name: str, slot: Slot, stored: Format | None = None) -> Format:
+        return self.choice_for(tensor, name, slot, stored).format
+
+    def to_make(self, tensor: Tensor, path: Path, name: str, slot: Slot, step: Step) -> Slot:
         """The slot as it is allocated, once and for all paths."""
-        if not self._options.narrows:
+        if not self._options.narrows or slot.extent != ELEMENT:
             return slot
-        is_narrowable = slot.narrowable and name not in path.uses.wide
-        return replace(slot, narrowable=is_narrowable, linear=slot.linear or name in path.uses.linear)
+        needs, hyper = path.needs, step.values_for(tensor).floats
+        harm = needs.harm_to(name, hyper)
+        for other in sorted(needs.divisors.get(name, ())):
+            asked, is_named = asked_for(tensor, other, self._options.patterns_for(tensor, other))
+            if not isinstance(asked, Int4) or (not is_named and needs.harm_to(other, hyper)):
+                # Its error, a share of its block's largest value, would be divided by a far smaller one.
+                harm = worst([harm, Harm("int8", f"the step divides it by {other}, which is kept wider")])
+        is_narrowable = slot.narrowable and name not in needs.copies
+        is_linear = slot.linear or name in needs.linear
+        return replace(slot, narrowable=is_narrowable, linear=is_linear, harm=harm, among_matrices=needs.has_matrices)
+
+    def expect_rows(self, tensor: Tensor, path: Path, step: Step) -> None:
+        """The tensor has a sparse gradient. Raises if its state, made or not, cannot be stepped by rows."""
+        tensor.gets_rows = True
+        for name, slot in path.trace.slots.items() if self._options.blockwise else ():
+            held, slot = tensor.slots.get(name), self.to_make(tensor, path, name, slot, step)
+            asked, _ = asked_for(tensor, name, self._options.patterns_for(tensor, name))
+            refuse_partial_block(tensor, held.format if held else self.format_of(tensor, name, slot), asked)
 
     def slots_of(self, tensor: Tensor, path: Path) -> dict[str, Slot]:
         """All that the tensor's step on that path needs."""
@@ -64,7 +85,7 @@ class State:
         """Whether it was loaded, or a step that needs it has been taken. Users see no other state."""
         return store.born < self._age(tensor, store.slot)
 
-    def provide(self, paths: Mapping[Tensor, Path]) -> None:
+    def provide(self, step: Step, paths: Mapping[Tensor, Path]) -> None:
         """Allocate what is missing, all of it or none."""
         requests: dict[object, Request] = {}
         missing = []
@@ -79,13 +100,14 @@ class State:
                     )
                 if held:
                     _check_extent(tensor, name, held.slot, slot)
+                    self._check_format(tensor, path, name, held.format)
                 if name not in tensor.slots:
                     missing.append((tensor, name, held, key := self.key_of(tensor, name, slot)))
                     if not held and key not in requests:
-                        slot = self.to_make(path, name, slot)
+                        slot = self.to_make(tensor, path, name, slot, step)
                         requests[key] = Request(tensor, slot, self.format_of(tensor, name, slot), UNBORN)
         try:
-            stores = dict(zip(requests, new_stores(list(requests.values())), strict=True))
+            stores = dict(zip(requests, new_stores(in_like_blocks(list(requests.values()), True)), strict=True))
         except MemoryError as error:
             largest = max((request.tensor for request in requests.values()), key=lambda t: math.prod(t.shape))
             raise MemoryError(
@@ -93,6 +115,17 @@ class State:
                 f"tensors: {error} A narrower state_dtype takes less. Nothing was updated."
             ) from None
         self.add([(tensor, name, held or stores[key]) for tensor, name, held, key in missing])
+
+    def _check_format(self, tensor: Tensor, path: Path, name: str, format: Format) -> None:
+        """A path that could not be foreseen, such as one for another string, may need more than the state was given."""
+        if format.name in ("float32", "float64") or name not in path.ruins:
+            return
+        if not asked_for(tensor, name, self._options.patterns_for(tensor, name))[1]:
+            raise ValueError(
+                f'the state {name!r} of "{tensor.name}" was made in {format}, but the rule has changed so that '
+                f"{path.ruins[name]}, which needs float32. Make an optimizer with the new hyperparameters and "
+                f'state_dtype={{"*/{name}": "float32", ...}}, and load this one\'s state into it. Nothing was updated.'
+            )
 
     def add(self, stores: Sequence[tuple[Tensor, str, Store]]) -> None:
         if new := [store for tensor, name, store in stores if self.held(tensor, name, store.slot) is None]:

@@ -3,19 +3,26 @@
 import fnmatch
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ..formats import BLOCK, COMPANIONS, FORMATS, LINEAR, Format
+from ..compiler.harms import NARROWEST_FIRST
+from ..formats import BLOCK, COMPANIONS, FORMATS, LINEAR, Format, ScaledInt4
 from ..formats.floats import BFLOAT16
-from ..language.extents import ELEMENT, MODEL, TENSOR
+from ..formats.int4 import Int4
+from ..language.extents import ELEMENT, MODEL, TENSOR, Shape
 from ..language.rule import suggest
 from ..language.trace import Slot
+from .needs import COPY
 from .paths import Path
-from .tensors import Tensor
+from .tensors import Request, Tensor
 
 Patterns = Mapping[str, str | None]  # over PARAMETER/SLOT, each with the name of a format
+
+FEWEST_ROWS = 32  # that share the scales of int4's columns. With fewer, their totals would take the memory saved.
+MOST_BYTES = 0.85  # a value, for int4 with its padding. Past that, int8 is the better use of them.
 
 
 def dtype_names(given: object) -> object:
@@ -27,25 +34,114 @@ def dtype_names(given: object) -> object:
     return str(given).removeprefix("torch.") if type(given).__module__ == "torch" else given
 
 
-def format_for(tensor: Tensor, name: str, slot: Slot, patterns: Patterns) -> Format:
+class Choice(NamedTuple):
+    format: Format
+    why: str | None = None  # it is wider than was asked
+
+
+def choose(tensor: Tensor, name: str, slot: Slot, patterns: Patterns, stored: Format | None = None) -> Choice:
+    """The format of a slot: the one asked for if the pattern names the slot, or else the first sound one from there up.
+
+    `stored` is the format that the slot is being loaded from, if that is in blocks.
+    """
     if name in COMPANIONS and (companion := COMPANIONS[name].companion):
-        return companion.format
+        return Choice(companion.format)
     if slot.extent in (MODEL, TENSOR):
-        return FORMATS[tensor.backend.target.wide]
+        return Choice(FORMATS[tensor.backend.target.wide])
+    asked, is_named = asked_for(tensor, name, patterns)
+    wide, shape = FORMATS[tensor.compute], slot.shape_for(tensor.shard.shape)
+    if asked.name in ("float64", tensor.compute):
+        return Choice(asked)
+    if slot.extent != ELEMENT:
+        return Choice(wide, "it has fewer values than the parameter")
+    if math.prod(shape) < asked.smallest:
+        return Choice(wide, f"it has fewer than {asked.smallest:,} values")
+    if is_named:
+        return _in_blocks(tensor, slot, _named(tensor, slot, asked, stored))
+    if slot.shape is not None:
+        return Choice(wide, "it has a shape of its own, as a basis or a preconditioner does")
+    if not slot.narrowable:
+        return Choice(wide, COPY.why)
+    if slot.harm and NARROWEST_FIRST.index(slot.harm[0]) > NARROWEST_FIRST.index(asked.name):
+        return _in_blocks(tensor, slot, FORMATS[slot.harm[0]], slot.harm[1])
+    if not isinstance(asked, Int4):
+        return _in_blocks(tensor, slot, asked)
+    scaled = _scaled(tensor, slot, stored)
+    return scaled if scaled.format.split else _in_blocks(tensor, slot, *scaled)
+
+
+def asked_for(tensor: Tensor, name: str, patterns: Patterns) -> tuple[Format, bool]:
+    """The format that the patterns give a slot, and whether the pattern names it: it would not match just any slot."""
     pattern = _first_match(f"{tensor.name}/{name}", patterns)
-    format = FORMATS[(pattern is not None and patterns[pattern]) or tensor.compute]
-    if format.name == "float64":
-        return format
-    shape = slot.shape_for(tensor.shard.shape)
-    narrowable = slot.narrowable if slot.shape is None else pattern != "*"
-    if slot.extent != ELEMENT or not narrowable or math.prod(shape) < format.smallest:
-        return FORMATS[tensor.compute]
+    is_named = pattern is not None and not _matches(f"{tensor.name}/\0", pattern)
+    return FORMATS[(pattern is not None and patterns[pattern]) or tensor.compute], is_named
+
+
+def _named(tensor: Tensor, slot: Slot, asked: Format, stored: Format | None) -> Format:
+    if not isinstance(asked, ScaledInt4):
+        return asked
+    scaled = _scaled(tensor, slot, stored).format
+    return scaled if isinstance(scaled, ScaledInt4) else FORMATS["int4_unscaled"]
+
+
+def _scaled(tensor: Tensor, slot: Slot, stored: Format | None) -> Choice:
+    """int4 in the rows that take the fewest bytes, or int8 where its columns cannot have scales."""
+    int4, int8, shape = FORMATS["int4"], FORMATS["int8"], slot.shape_for(tensor.shard.shape)
+    # That such a table's state lies in rows is how a load, which comes before any gradient, knows of it.
+    if (tensor.gets_rows or stored is int8.in_rows(1)) and len(shape) > 1 and not tensor.split:
+        return Choice(int8.in_rows(1), "it gets sparse rows, and new scales for its columns would change the others")
+    if slot.among_matrices:
+        return Choice(int8, "a rule over matrices does not find scales for its columns")
+    splits = range(max(tensor.split, 1), len(shape)) if slot.shape is None else ()
+    formats = [int4.in_rows(split) for split in splits if shape[split - 1] >= FEWEST_ROWS]
+    best = min(formats, key=lambda format: _bytes(format, shape), default=int8)
+    if _bytes(best, shape) > MOST_BYTES * math.prod(shape):
+        return Choice(int8, f"it is not a matrix of {FEWEST_ROWS} rows or more that fill their blocks")
+    if stored and stored.name == "int4_unscaled" and not has_same_blocks(stored, best, shape):
+        return Choice(int8, "it was saved in blocks that lie across its rows")
+    return Choice(best)
+
+
+def _bytes(format: Format, shape: Shape) -> int:
+    return sum(math.prod(buffer.shape(shape)) for buffer in format.buffers)
+
+
+def has_same_blocks(a: Format, b: Format, shape: Shape) -> bool:
+    """Whether two block-wise formats put the same values of such state together."""
+    return a.split == b.split or math.prod(shape[max(a.split, b.split) :]) % BLOCK == 0
+
+
+def _in_blocks(tensor: Tensor, slot: Slot, format: Format, why: str | None = None) -> Choice:
+    """The format must not depend on the number of ranks, so no block may lie across a place where a cut could come."""
     format = LINEAR.get(format.name, format) if slot.linear else format
-    if not (format.blockwise and tensor.split):
-        return format
-    # The format must not depend on the number of ranks, so no block may lie across a place where a cut could come.
-    has_rows = slot.shape is None and math.prod(shape[tensor.split :]) >= BLOCK
-    return format.in_rows(tensor.split) if has_rows else BFLOAT16
+    if not (format.blockwise and tensor.split) or format.split:
+        return Choice(format, why)
+    if slot.shape is None and math.prod(tensor.shard.shape[tensor.split :]) >= BLOCK:
+        return Choice(format.in_rows(tensor.split), why)
+    return Choice(BFLOAT16, "it is sharded, and has no rows of a whole block")
+
+
+def in_like_blocks(requests: Sequence[Request], joins: bool) -> list[Request]:
+    """The requests, changed so that all of a tensor's state is in the same blocks, as one loop must write it all.
+
+    State that a tensor has already decides the blocks, if the new state `joins` it. Otherwise padded rows do.
+    """
+    leaders: dict[Tensor, Format] = {}
+    coded = [each for each in requests if each.format.blockwise and each.slot.is_like_parameter]
+    for tensor, _, format, _ in sorted(coded, key=lambda each: -each.format.split):
+        held = (store.format for store in tensor.slots.values() if joins and store.slot.is_like_parameter)
+        leaders.setdefault(tensor, next((own for own in held if own.blockwise), format))
+
+    def alike(request: Request) -> Request:
+        tensor, slot, format, _ = request
+        if not (format.blockwise and slot.is_like_parameter):
+            return request
+        if has_same_blocks(format, leaders[tensor], tensor.shard.shape):
+            return request
+        format = FORMATS["int8"] if isinstance(format, ScaledInt4) else format
+        return request._replace(format=format.in_rows(leaders[tensor].split))
+
+    return list(map(alike, requests))
 
 
 def _first_match(name: str, patterns: Patterns) -> str | None:
@@ -56,17 +152,14 @@ def _matches(name: str, pattern: str) -> bool:
     return pattern in ("*", name) or fnmatch.fnmatchcase(name, pattern)
 
 
-def refuse_partial_blocks(tensor: Tensor, path: Path, patterns: Patterns) -> None:
+def refuse_partial_block(tensor: Tensor, format: Format, asked: Format) -> None:
     """For a tensor that gets `Rows`. Writing a block would round the state of rows that are not listed."""
-    row = math.prod(tensor.shape[1:])
-    for name, slot in path.trace.slots.items():
-        format = tensor.slots[name].format if name in tensor.slots else format_for(tensor, name, slot, patterns)
-        if row % format.block and (name in tensor.slots or name not in path.uses.wide):
-            raise ValueError(
-                f'state_dtype="{format}" cannot be used with Rows for "{tensor.name}", whose rows of {row} are not '
-                f"whole blocks of {format.block}. Pad the rows, or keep its state wider, as in "
-                f'state_dtype={{"{tensor.name}/*": "bfloat16", "*": "{format}"}}. Nothing was updated.'
-            )
+    if (row := math.prod(tensor.shape[1:])) % format.block:
+        raise ValueError(
+            f'state_dtype="{asked}" cannot be used with Rows for "{tensor.name}", whose rows of {row} are not '
+            f"whole blocks of {format.block}. Pad the rows, or keep its state wider, as in "
+            f'state_dtype={{"{tensor.name}/*": "bfloat16", "*": "{asked}"}}. Nothing was updated.'
+        )
 
 
 def warn_of_unmatched(patterns: Patterns, paths: Mapping[Tensor, Path]) -> None:

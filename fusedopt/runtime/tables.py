@@ -53,6 +53,7 @@ class Entry:
             sparse=index is not None,
             huge=math.prod(tensor.shard.shape) > 2**32,
             second_moments=path.second_moments if path and options.blockwise else frozenset(),
+            scaled=tensor.scaled if options.blockwise else (),
         )
         held = {(*key, 0): view for key, view in views.items()}
         held |= {("state", n, i): view for n, store in stores for i, view in enumerate(store.walked(tensor.shape))}

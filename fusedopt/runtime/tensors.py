@@ -42,9 +42,13 @@ class Store:
         """The views with the shape and the strides that a kernel walks. For state in blocks, those count values."""
         if not self.format.blockwise:
             return self.views
-        shape, split = self.slot.shape_for(parameter), self.format.buffers[0].split
+        shape, split = self.slot.shape_for(parameter), self.format.split
         strides = dense_strides(padded(shape, split))[:split] + dense_strides(shape[split:])
-        return [view._replace(shape=shape, strides=strides) for view in self.views]
+        columns = tuple(step * (axis != split - 1) for axis, step in enumerate(dense_strides(self.views[-1].shape)))
+        return [
+            view._replace(shape=shape, strides=columns if buffer.by_column else strides)
+            for view, buffer in zip(self.views, self.format.buffers, strict=True)
+        ]
 
 
 @dataclass(eq=False)
@@ -59,6 +63,7 @@ class Tensor:
     group: int = 0
     home: int = 0  # if it is sharded, the process for which `shard.is_home` is true
     split: int = 0  # how many leading axes hold all the cuts that any number of processes would make
+    gets_rows: bool = False  # whether it has had a sparse gradient
     slots: dict[str, Store] = field(default_factory=dict)  # state of the model's extent is shared with other tensors
 
     @property
@@ -69,6 +74,12 @@ class Tensor:
     def is_narrow(self) -> bool:
         """Whether `rounding` applies to it."""
         return ITEMSIZE[self.dtype] == 2
+
+    @property
+    def scaled(self) -> tuple[tuple[str, int], ...]:
+        """The slots whose format has a scale for each column, each with the extent of those scales."""
+        lasts = ((name, store.format.buffers[-1]) for name, store in self.slots.items())
+        return tuple([(name, buffer.extent(len(self.shape))) for name, buffer in lasts if buffer.by_column])
 
     def shape_of(self, slot: Slot) -> Shape:
         """State of a shape of its own is not sharded: all of it lives at the tensor's home."""

@@ -86,7 +86,7 @@ class Member:
 
     def outward(self, state: torch.Tensor, slot: Slot, buffer: Buffer) -> torch.Tensor:
         """Local state, in the form in which torch's optimizers keep it."""
-        if slot.shape is not None or buffer.is_flat:
+        if slot.shape is not None or buffer.is_flat or (buffer.split and not self.is_distributed):
             return state
         extent = slot.extent
         if extent == ELEMENT and self.merged > 1:
@@ -97,7 +97,8 @@ class Member:
             return state
         from torch.distributed.tensor import DTensor, Replicate
 
-        placements = [at if hasattr(at, "dim") and varies(extent, at.dim) else Replicate() for at in self._placements]
+        varied = extent & buffer.extent(len(self.tensor.shape))
+        placements = [at if hasattr(at, "dim") and varies(varied, at.dim) else Replicate() for at in self._placements]
         whole = buffer.shape(stored_shape(extent, self.tensor.shard.shape))[: state.ndim]
         strides = tuple(math.prod(whole[axis + 1 :]) for axis in range(len(whole)))
         mesh, layout = self.param.device_mesh, dict[str, Any](shape=torch.Size(whole), stride=strides)
@@ -118,6 +119,7 @@ class Member:
         given, expected = tuple(state.shape), stored_shape(extent, shard.shape)
         if buffer:
             local, expected = buffer.shape(local), buffer.shape(expected)
+            extent &= buffer.extent(len(self.tensor.shape))
         if is_dtensor(state):
             if _cuts(state) != [cut for cut in _cuts(self.param) or () if varies(extent, cut[0])]:
                 raise ValueError(f"{who} is not sharded as its parameter is. Pass its .full_tensor().")
@@ -130,6 +132,16 @@ class Member:
         for axis in shard.axes if expected != local else ():
             state = state.narrow(axis, shard.offset[axis], local[axis]) if varies(extent, axis) else state
         return state
+
+    def add_up(self, sums: np.ndarray, axis: int) -> np.ndarray:
+        """This rank's sums along an axis, plus those of the ranks that hold the rest of it. All of them must call."""
+        from torch.distributed.tensor import DTensor, Partial, Replicate
+
+        cuts = [hasattr(at, "dim") and at.dim % self.param.ndim == axis for at in self._placements]
+        placements = [Partial() if is_cut else Replicate() for is_cut in cuts]
+        return (
+            DTensor.from_local(torch.from_numpy(sums), self.param.device_mesh, placements).full_tensor().cpu().numpy()
+        )
 
 
 def _cuts(tensor: Any) -> list[tuple[int, tuple[int, ...]]] | None:

@@ -23,6 +23,7 @@ from ..language.trace import Slot
 from ..runtime.paths import Path
 from ..runtime.runtime import Runtime
 from ..runtime.step import Counts, Step
+from ..runtime.storage import has_same_blocks
 from ..runtime.tensors import UNBORN, Store, Tensor
 from .backend import Unfetched, as_tensor
 from .members import Member
@@ -115,7 +116,7 @@ class Mirror:
 
     def _take_over(self, paths: Mapping[Tensor, Path]) -> bool:
         state, found = self._runtime.state, dict[Tensor, dict[str, Saved]]()
-        shared = []
+        shared, step = [], self._runtime.look_ahead()
         for tensor, path in paths.items() if self.entries else ():
             for member in self._members[tensor.index : tensor.index + 1]:
                 for name, slot in state.slots_of(tensor, path).items():
@@ -125,7 +126,7 @@ class Mirror:
                     if store := self._shared_store(member, name, slot):
                         shared.append((tensor, name, store))
                     else:
-                        found.setdefault(tensor, {})[name] = saved.for_path(self._runtime, path, name)
+                        found.setdefault(tensor, {})[name] = saved.for_path(self._runtime, tensor, path, name, step)
         self._add(found)
         state.add(shared)
         return bool(found or shared)
@@ -139,7 +140,7 @@ class Mirror:
 
     def _add(self, found: Mapping[Tensor, Mapping[str, Saved]]) -> None:
         if found:
-            new = stores_from(self._runtime, found)
+            new = stores_from(self._runtime, found, lambda tensor: self._members[tensor.index].add_up, joins=True)
             self._runtime.state.add([(tensor, *item) for tensor, own in new.items() for item in own.items()])
 
     def progress(self) -> Progress:
@@ -344,13 +345,13 @@ def _coded(member: Member, name: str, slot: Slot, own: Mapping[str, Any], format
             raise TypeError(f"{who} is {format}, so {key!r} must be a {buffer.dtype} tensor that holds values.")
     tensor, arrays = member.tensor, list(parts.values())
     whole, cuts = (slot.shape, ()) if slot.shape is not None else (tensor.shard.shape, tensor.shard.axes)
-    split = max(arrays[-1].ndim - 1, 0) if slot.shape is None else 0
+    split = max(arrays[1].ndim - 1, format.buffers[-1].by_column) if slot.shape is None else 0
     format = format.in_rows(split)
     for (key, part), buffer in zip(parts.items(), format.buffers, strict=True):
         if (buffer.per > 1 or split or cuts) and part.shape != buffer.shape(whole):
             raise ValueError(f"{who} has {key!r} of shape {tuple(part.shape)}, but needs {buffer.shape(whole)}.")
-    if slot.shape is None and split != tensor.split and not any(map(is_dtensor, arrays)):
-        if math.prod(whole[max(split, tensor.split) :]) % format.block == 0:  # the same blocks, in another shape
+    if slot.shape is None and split < tensor.split and not any(map(is_dtensor, arrays)):
+        if not format.buffers[-1].by_column and has_same_blocks(format, format.in_rows(tensor.split), whole):
             format = format.in_rows(tensor.split)
             arrays = [array.reshape(buffer.shape(whole)) for array, buffer in zip(arrays, format.buffers, strict=True)]
         elif cuts:

@@ -94,7 +94,7 @@ def test_another_rounding_or_dtype_goes_on_from_the_weights_as_they_are(path, so
 @pytest.mark.parametrize("source", ["float32", "int8"])
 @pytest.mark.parametrize("target", ["int8", "int4"])
 def test_a_load_raises_only_second_moments_beside_an_outlier(source, target):
-    g = np.resize(np.float32([1e18, *[1e-3] * 15]), 4096)
+    g = np.resize(np.float32([1e18, *[1e-3] * 16]), (64, 64))
     run, successor = (Run(NUMPY, {"w": g * 0}, fo.rules.adam(), state_dtype=each) for each in (source, target))
     run.opt.step({"w": g})
     successor.opt.load_state_dict(run.opt.state_dict())

@@ -10,7 +10,7 @@ from fusedopt import rules
 def kept_beside_an_outlier(rule):
     """The slots in which the small neighbours of a huge gradient are still not zero."""
     g = np.resize(np.float32([1e12, *[1e-3] * 15]), 4096)
-    opt = fo.Optimizer(np.ones_like(g), rule, state_dtype="int4", backend="numpy")
+    opt = fo.Optimizer(np.ones_like(g), rule, state_dtype={"*/[a-z]*": "int4_unscaled"}, backend="numpy")
     opt.step(g)
     narrow = [key.removesuffix(":int4") for key in opt.state_dict()["state"]["0"] if key.endswith(":int4")]
     return {slot for slot in narrow if opt.state["0"][slot].all()}

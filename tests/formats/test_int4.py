@@ -1,4 +1,4 @@
-"""The int4 format: its frozen bytes, its error, and what it does with blocks of wild magnitudes."""
+"""The blocks of int4: its frozen bytes, its error, and what it does with blocks of wild magnitudes."""
 
 import math
 
@@ -9,7 +9,7 @@ from rewrites import evaluate
 from fusedopt.formats import BLOCK, FORMATS
 from fusedopt.formats.base import CHUNK
 
-int4 = FORMATS["int4"]
+int4 = FORMATS["int4_unscaled"]
 LEVELS = [0, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64]
 each_kind = pytest.mark.parametrize(("signed", "floors"), [(True, False), (False, False), (False, True), (True, True)])
 

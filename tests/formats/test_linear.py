@@ -11,6 +11,7 @@ import fusedopt as fo
 from fusedopt.formats import LINEAR
 
 linear = LINEAR["int8"]
+NAMED = {"*/[a-z]*": "int8"}  # every slot, by its name
 
 
 def round_trip(x, dither, floors=False):
@@ -70,8 +71,8 @@ def adam_then_orthogonal(p, g, s):
         (fo.rules.adamw(), []),
     ],
 )
-def test_state_takes_it_if_a_product_gets_it_unscaled(rule, expected):
-    opt = fo.Optimizer(np.ones((64, 64), np.float32), rule, state_dtype="int8")
+def test_named_state_takes_it_if_a_product_gets_it_unscaled(rule, expected):
+    opt = fo.Optimizer(np.ones((64, 64), np.float32), rule, state_dtype=NAMED)
     for _ in range(2):
         opt.step(np.eye(64, dtype=np.float32))
     assert [key for key in opt.state_dict()["state"]["0"] if key.endswith(":multiples")] == expected
@@ -80,14 +81,14 @@ def test_state_takes_it_if_a_product_gets_it_unscaled(rule, expected):
 def test_muons_momentum_stays_near_float64s_on_every_back_end_and_resumes(backend, tmp_path):
     rule, start = fo.rules.muon(ns_steps=1), np.zeros((63, 67), np.float32)
     grads = np.random.default_rng(0).standard_normal((30, *start.shape), np.float32)
-    run, host, exact = *(Run(own, start, rule, state_dtype="int8") for own in (backend, HOST)), 0.0
+    run, host, exact = *(Run(own, start, rule, state_dtype=NAMED) for own in (backend, HOST)), 0.0
     for grad in grads:
         host.step(grad)
         exact = 0.95 * exact + 0.05 * grad.astype(np.float64)
     for grad in grads[:-1]:
         run.step(grad)
     run.opt.save(tmp_path / "state")
-    resumed = Run(backend, run.params, rule, state_dtype="int8")
+    resumed = Run(backend, run.params, rule, state_dtype=NAMED)
     resumed.opt.load(tmp_path / "state")
     resumed.step(grads[-1])
     found = resumed.state["0"]["momentum_buffer"]

@@ -84,7 +84,8 @@ BOTH_DEVICES = pytest.mark.parametrize("device", [0, 1], ids=["sm_90", "sm_75"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_of_state(launched, name, device):
     patterns = {"*/exp_avg": name, "*/exp_avg_sq": name}  # one signed, and one that is never negative
-    keys = assert_cpus_bits(fo.rules.adamw(lr=0.1), VECTORS, device=device, state_dtype=patterns)
+    shapes = {"even": (33, 256), "odd": (33, 131)} if name == "int4" else VECTORS  # which has scales for columns
+    keys = assert_cpus_bits(fo.rules.adamw(lr=0.1), shapes, device=device, state_dtype=patterns)
     assert f"exp_avg {name}" in keys and f"exp_avg_sq {name}" in keys
     assert_all_math_ran(launched())
 

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the tests insta
 
 ADAMW = fo.rules.adamw()
 MOST_REGISTERS = 96
+MOST_SCALED = 160  # for int4, whose loop is over rows and columns, with a stride for each of a dozen arrays
 FUSED_OR_PAIRED = re.compile(r"\b(?:[FD]FMA\w*|F(?:MUL|ADD)2)\b")
 
 
@@ -80,7 +81,7 @@ def access_sizes(code, op):
     ("dtype", "state_dtype", "rounding"),
     [
         ("float64", None, "nearest"),
-        *(("float32", name, "nearest") for name in FORMATS),
+        *(("float32", name, "nearest") for name in FORMATS if name != "int4_unscaled"),  # which bare means int4
         *(("bfloat16", "int8", name) for name in ROUNDINGS),
         *(("bfloat16", "bfloat16", name) for name in ROUNDINGS),
         ("float16", "bfloat16", "stochastic"),
@@ -88,8 +89,10 @@ def access_sizes(code, op):
     ],
 )
 def test_adamw_fits_in_registers(assemble, dtype, state_dtype, rounding):
-    (source,) = sources(ADAMW, dtype, state_dtype=state_dtype, rounding=rounding)
-    assert assemble(ptx(source, 90), 90) <= MOST_REGISTERS
+    kernels = sources(ADAMW, dtype, state_dtype=state_dtype, rounding=rounding)
+    is_scaled = "int4" in str(state_dtype)
+    assert len(kernels) == 1 or is_scaled
+    assert max(assemble(ptx(source, 90), 90) for source in kernels) <= (MOST_SCALED if is_scaled else MOST_REGISTERS)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -132,10 +135,11 @@ def test_fusing_would_be_seen(machine_code):
 def crowded_kernels():
     """Those that need the most registers, and those that ptxas is the quickest to spill."""
     narrow = {"dtype": "bfloat16", "rounding": "stochastic"}
-    adamw = [source for name in ("bfloat16", "int8", "int4") for source in sources(ADAMW, state_dtype=name, **narrow)]
+    formats = "bfloat16", "int8", {"*/exp_avg*": "int4_unscaled"}
+    adamw = [source for each in formats for source in sources(ADAMW, state_dtype=each, **narrow)]
     normuon = [own for own in sources(fo.rules.normuon, **narrow) if "shfl" in own and "fdiv <4 x float>" in own]
     assert normuon
-    return adamw, [sources(fo.rules.adafactor, **narrow)[0], *normuon]
+    return adamw, [sources(fo.rules.adafactor, **narrow)[0], *normuon, sources(ADAMW, state_dtype="int4", **narrow)[1]]
 
 
 @functools.cache

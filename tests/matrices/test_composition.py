@@ -107,7 +107,7 @@ def test_narrow_state_leaves_state_of_its_own_shape_wide(state_dtype, order):
         for run in (narrow, wide):
             run.step(randoms(shapes, step, "f"))
     assert_same(narrow.state["0"]["left"], wide.state["0"]["left"])
-    assert narrow.opt.state_dict()["state"]["0"]["m:multiples" if state_dtype == "int8" else "m"].itemsize < 4
+    assert narrow.opt.state_dict()["state"]["0"]["m"].itemsize == 2
     assert 0 < np.linalg.norm(narrow.params[0] - wide.params[0]) < 0.05 * np.linalg.norm(wide.params[0])
 
 

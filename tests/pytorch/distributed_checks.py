@@ -387,7 +387,7 @@ def sharded_stochastic_rounding():
 
 
 # Rows of whole blocks, rows that are padded, an empty shard on three ranks, a cut within the rows, and no rows.
-NARROW_SHAPES = [(65, 64), (29, 3, 7, 7), (2, 2049), (4, 35, 32), (4100,)]
+NARROW_SHAPES = [(65, 64), (35, 3, 7, 7), (2, 2049), (4, 35, 32), (4100,)]
 
 
 def narrow_optimizers(state_dtype):
@@ -439,10 +439,30 @@ def narrow_state_beside_one_process(state_dtype, tolerance):
     return [{key: tuple(value.shape) for key, value in own.items()} for own in optimizer.state.values()]
 
 
+def wide_shards_become_the_int4_of_one_process():
+    """Each rank's rows are of another size, so the scales of the columns come out alike only if they are shared."""
+    shapes, sizes = [(65, 64)], torch.logspace(-6, 0, 65)[:, None] * torch.logspace(0, -6, 64)
+    found = []
+    for state_dtype in ("float32", "int4"):
+        pair = placed(mesh(), [[Shard(0)]], shapes, lambda params, own=state_dtype: ft.AdamW(params, state_dtype=own))
+        found.append(pair)
+    (wide, wide_alone), (narrow, narrow_alone) = found
+    (param,), (single,) = params_of(wide), params_of(wide_alone)
+    single.grad = sizes * torch.randn(shapes[0], generator=torch.manual_seed(0))
+    param.grad = distribute_tensor(single.grad, param.device_mesh, param.placements)
+    for source, target in ((wide, narrow), (wide_alone, narrow_alone)):
+        source.step()
+        target.load_state_dict(source.state_dict())
+    own, expected = (each.state_dict()["state"][0] for each in (narrow, narrow_alone))
+    assert "exp_avg:columns" in own
+    torch.testing.assert_close({key: whole(value) for key, value in own.items()}, expected, rtol=0, atol=0)
+
+
 def narrow_state_under(name):
     """How far the update of rows that are padded is from that of one process with wide state, as a share of it."""
     shapes, rule = [(50, 83)], getattr(fo.rules, name)()
-    optimizer, _ = placed(mesh(), [[Shard(0)]], shapes, lambda params: ft.Optimizer(params, rule, state_dtype="int8"))
+    named = {"*/[em]*": "int8"}
+    optimizer, _ = placed(mesh(), [[Shard(0)]], shapes, lambda params: ft.Optimizer(params, rule, state_dtype=named))
     alone = ft.Optimizer(make_params(shapes), rule)
     for step in range(3):
         step_spread(optimizer, alone, step)

@@ -228,7 +228,9 @@ def zero(name):
 
 def int8_momentum():
     def make(params):
-        return ft.Optimizer(params, fo.rules.muon(ns_steps=1, precision=None), state_dtype="int8")
+        return ft.Optimizer(
+            params, fo.rules.muon(ns_steps=1, precision=None), state_dtype={"*/momentum_buffer": "int8"}
+        )
 
     optimizer, alone = placed(mesh(), [[Shard(0)]], [(65, 64)], make)
     for step in range(3):

@@ -300,8 +300,10 @@ class TestOffload:
         assert ours.state[params_of(ours)[0]]["exp_avg"].is_pinned()
 
     def test_matrix_rules_and_narrow_state(self, gpu):
+        named = {"*/momentum_buffer": "int8"}
+
         def result(offload):
-            return run(ft.Optimizer(on("cuda:0", [(70, 64)]), fo.rules.muon, state_dtype="int8", offload=offload), 2)
+            return run(ft.Optimizer(on("cuda:0", [(70, 64)]), fo.rules.muon, state_dtype=named, offload=offload), 2)
 
         assert_alike(result(True), result(False), 0)
 

@@ -65,11 +65,11 @@ def test_stochastic_rounding_of_shards_gives_the_bits_of_one_process(ranks):
 
 
 @pytest.mark.parametrize(
-    ("state_dtype", "tolerance", "codes", "width"), [("int8", 0.1, "codes", 160), ("int4", 0.35, "int4", 80)]
+    ("state_dtype", "tolerance", "codes", "width"), [("int8", 0.1, "codes", 160), ("int4", 0.35, "pairs", 80)]
 )
 def test_narrow_shards_hold_what_one_process_does_and_load_from_it(ranks, state_dtype, tolerance, codes, width):
     shapes = ranks.run("narrow_state_beside_one_process", state_dtype, tolerance, size=3)[0]
-    assert shapes[1][f"exp_avg:{codes}"] == (29, width)
+    assert shapes[1][f"exp_avg:{codes}"] == (35, width)
     assert shapes[4]["exp_avg"] == (4100,)
 
 
@@ -80,6 +80,10 @@ def test_narrow_state_resumes_on_another_number_of_ranks_bit_for_bit(ranks, stat
         return [ranks.run("narrow_state", state_dtype, 2 * i, folder, size=n)[0] for i, n in enumerate(sizes)][-1]
 
     np.testing.assert_equal(weights([3, 1, 2]), weights([1, 1, 1]))
+
+
+def test_wide_shards_load_as_the_int4_of_one_process(ranks):
+    ranks.run("wide_shards_become_the_int4_of_one_process", size=3)
 
 
 @pytest.mark.parametrize("name", ["lamb", "muon"])

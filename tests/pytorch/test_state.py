@@ -29,7 +29,7 @@ from fusedopt import rules
         ({"state_dtype": torch.float64}, "exp_avg", torch.float64),
         ({"state_dtype": "bfloat16", "rounding": "kahan"}, "exp_avg", torch.bfloat16),
         ({"state_dtype": "int8", "rounding": "stochastic"}, "exp_avg:codes", torch.uint8),
-        ({"state_dtype": "int4", "rounding": "residual"}, "exp_avg:int4", torch.uint8),
+        ({"state_dtype": "int4", "rounding": "residual"}, "exp_avg:pairs", torch.uint8),
         ({"rounding": "residual"}, "rounding.residual", torch.int8),
         ({"rounding": "master"}, "rounding.master", torch.float32),
     ],
@@ -47,8 +47,8 @@ def test_wide_narrow_and_master_state_survives_a_file(options, key, dtype):
 
 
 def test_muons_int8_momentum_survives_a_file():
-    first = run(ft.Muon(make_params([(64, 80)]), ns_steps=1, state_dtype="int8"), 2)
-    second = ft.Muon(copy.deepcopy(params_of(first)), ns_steps=1, state_dtype="int8")
+    first = run(ft.Muon(make_params([(64, 80)]), ns_steps=1, state_dtype={"*/momentum_buffer": "int8"}), 2)
+    second = ft.Muon(copy.deepcopy(params_of(first)), ns_steps=1, state_dtype={"*/momentum_buffer": "int8"})
     second.load_state_dict(through_a_file(first.state_dict()))
     assert "momentum_buffer:multiples" in second.state_dict()["state"][0]
     assert_unchanged(run(second, 2, 2), snapshot(run(first, 2, 2)))

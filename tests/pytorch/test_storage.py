@@ -201,10 +201,20 @@ def test_a_distributed_checkpoint_of_harmed_state_resumes_whole_with_patterns_th
 
 
 @pytest.mark.parametrize(
+    ("name", "state_dtype"),
+    [("int4", {"*/exp_avg*": "int4_unscaled"}), ("centered", {"*/square_avg": "bfloat16", "*/grad_avg": "bfloat16"})],
+)
+def test_one_whose_state_would_now_be_wider_resumes_whole_if_its_slots_are_named(recorded, name, state_dtype, tmp_path):
+    old, options = recorded["runs"][name], RUNS[name][-1] | {"state_dtype": state_dtype}
+    assert_goes_on(load_distributed(make(name, **options), old["distributed"], tmp_path), old)
+
+
+@pytest.mark.parametrize(
     ("name", "options", "error", "words"),
     [
         ("int8", {}, dcp.CheckpointException, "Missing key"),
         ("int4", {}, dcp.CheckpointException, "Missing key"),
+        ("int4", {"state_dtype": "int4"}, dcp.CheckpointException, "Missing key"),
         ("int4", {"state_dtype": "int8"}, dcp.CheckpointException, "Missing key"),
         ("bfloat16", {"rounding": "master"}, dcp.CheckpointException, "Missing key"),
         ("any rule", {}, ValueError, 'give it rounding="master"'),

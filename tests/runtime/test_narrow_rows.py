@@ -9,6 +9,8 @@ import fusedopt as fo
 import fusedopt.torch as ft
 
 each_format = pytest.mark.parametrize("state_dtype", ["int8", "int4"])
+# The formats that keep the rows apart, for each slot by its name.
+each_named_format = pytest.mark.parametrize("state_dtype", [{"*/[mt]*": "int8"}, {"*/[mt]*": "int4_unscaled"}], ids=str)
 LISTED = [[3, 99, 3, 0], [], [99, 7, 8], list(range(0, 100, 3))]
 
 
@@ -37,20 +39,20 @@ def dense_result(shape, state_dtype):
     return p, opt.state["0"]
 
 
-@each_format
+@each_named_format
 def test_rows_of_whole_blocks_step_as_a_dense_gradient_does(backend, state_dtype):
     p = backend.put(np.ones((100, 48), "f"))
     opt = backend.optimizer(p, where_listed(), state_dtype=state_dtype)
     for indices, values, _ in gradients(p.shape):
         opt.step(fo.Rows(indices, backend.put(values)))
     expected, state = dense_result(p.shape, state_dtype)
-    assert f"m, {state_dtype}" in opt.explain()
+    assert f"m, {state_dtype['*/[mt]*']}" in opt.explain()
     np.testing.assert_array_equal(backend.get(p), expected)
     for slot in ("m", "total"):
         np.testing.assert_array_equal(opt.state["0"][slot], state[slot])
 
 
-@each_format
+@each_named_format
 @pytest.mark.parametrize(("shape", "order"), [((100, 272), "C"), ((100, 48), "F"), ((100, 4, 12), "F")], ids=str)
 def test_neither_layout_nor_length_of_the_rows_changes_a_bit(state_dtype, shape, order):
     p = np.ones(shape, "f", order)
@@ -67,7 +69,9 @@ def test_rows_that_are_not_listed_keep_their_bytes(state_dtype):
     before = opt.state_dict()["state"]["0"]
     opt.step(fo.Rows([5, 299], np.full((2, 16), 100, "f")))
     for key, now in opt.state_dict()["state"]["0"].items():
-        if key != "step":
+        if key.endswith(":columns"):
+            np.testing.assert_array_equal(now, before[key])
+        elif key != "step":
             assert np.flatnonzero((now != before[key]).reshape(300, -1).any(1)).tolist() == [5, 299]
 
 

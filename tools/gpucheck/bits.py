@@ -73,8 +73,9 @@ def cases(length: int) -> Iterator[tuple[str, Callable[[], str | None]]]:
     adamw = fo.rules.adamw(lr=0.01)
     for name in FORMATS:
         patterns = {"*/exp_avg": name, "*/exp_avg_sq": name}
+        shape = (length // 61, 61) if name == "int4" else (length,)  # which has scales for columns
         for dtype in ("float32", "bfloat16"):
-            yield f"{name} state, {dtype} weights", partial(same_bits, adamw, (length,), dtype, state_dtype=patterns)
+            yield f"{name} state, {dtype} weights", partial(same_bits, adamw, shape, dtype, state_dtype=patterns)
     for name in LINEAR:
         patterns = {"*/momentum_buffer": name}
         yield f"{name} state in a product", partial(close_weights, fo.rules.muon, True, state_dtype=patterns)
