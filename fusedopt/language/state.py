@@ -5,6 +5,7 @@ from typing import Any, Protocol
 from .errors import rule_error
 from .expr import Expr, Operand, refused
 from .extents import Per, Shape
+from .graph import Node
 
 RESERVED = ("t", "step", "init", "report", "evaluating")
 
@@ -17,6 +18,7 @@ class Tracing(Protocol):
     def init(self, depth: int, name: str, start: object, per: Per, shape: object) -> None: ...
     def read(self, depth: int, name: str) -> Expr: ...
     def assign(self, depth: int, name: str, value: object) -> None: ...
+    def assigned(self) -> list[Node]: ...
     def report(self, name: str, value: object) -> None: ...
     def call_inner(self, depth: int, p: object, g: object, overrides: dict[str, Any]) -> Expr: ...
     def read_inner(self, depth: int, name: str) -> Any: ...
@@ -91,3 +93,8 @@ class Inner(_Face):
 
     def __setattr__(self, name: str, value: object) -> None:
         raise rule_error(f"a wrapper cannot assign inner.{name}. To override it, write inner(p, g, {name}=...).")
+
+
+def assigned_so_far(s: State) -> list[Node]:
+    """The values that the whole nest of rules has given to its state on this step. For tools, not for rules."""
+    return s._Face__tracer.assigned()

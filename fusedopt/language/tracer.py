@@ -225,6 +225,9 @@ class Tracer:
         self._slots.setdefault(slot, self._plain_slot())
         return self._current(slot)
 
+    def assigned(self) -> list[Node]:
+        return list(self._effects.stores.values())
+
     def assign(self, depth: int, name: str, value: object) -> None:
         slot = self._layers[depth].prefix + name
         self._slots.setdefault(slot, self._plain_slot())
