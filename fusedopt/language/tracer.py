@@ -33,7 +33,7 @@ def trace(layers: Sequence[Layer], functions: Sequence[Callable[..., Any]], situ
     """
     path = trace_and_assumptions(layers, functions, situation)[0]
     if len(layers) > 1 and (situation.evaluating or not all(path.ran)):
-        return _without_misshapen(path, list(nearby_paths(layers, functions, situation)))
+        return _without_misshapen(path, [other for other, _ in nearby_paths(layers, functions, situation)])
     return path
 
 
