@@ -34,12 +34,12 @@ HIDDEN = ("qkv", "mix", "up", "down")
 STEPS, EVALUATIONS, EVALUATION_WINDOWS = 1200, 10, 512
 
 BASELINE, REFERENCE = "float32", "reference"
-DROP_IN, TORCHS = "bfloat16, no options", "bfloat16, torch's class"
+DROP_IN = "bfloat16, no options"  # torch's class with only the import changed
 GOALS = {"bfloat16, residual, int8 state": 0.002, "bfloat16, stochastic, int4 state": 0.01}  # above float32's loss
 REFERENCES = {"Muon": "torch.optim.Muon", "SOAP": "pytorch_optimizer.SOAP"}
 MUON = {"lr": 2e-3, "adjust_lr_fn": "match_rms_adamw"}
 VARIANTS = {
-    "AdamW": [*STORAGE, DROP_IN, TORCHS],
+    "AdamW": [*STORAGE, DROP_IN],
     "Lion": [BASELINE, *GOALS],
     "Muon": [BASELINE, *GOALS, REFERENCE],
     "SOAP": [BASELINE, REFERENCE],
@@ -124,8 +124,8 @@ def optimizers(rule, variant, params, seed):
         return [torch.optim.Muon(hidden, **MUON), torch.optim.AdamW(rest)]
     if (rule, variant) == ("SOAP", REFERENCE):
         return [pytorch_optimizer.SOAP(hidden + rest)]
-    if variant in (DROP_IN, TORCHS):
-        return [(ft.AdamW if variant == DROP_IN else torch.optim.AdamW)(hidden + rest)]
+    if variant == DROP_IN:
+        return [ft.AdamW(hidden + rest)]
     groups, main = {
         "AdamW": (hidden + rest, fo.rules.adamw()),
         "Lion": (hidden + rest, fo.rules.lion(lr=3e-4, weight_decay=0.03)),

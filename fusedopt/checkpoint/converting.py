@@ -1,17 +1,15 @@
 """Converts a slot of state from the format that it was saved in to another, on the host."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..formats import Format, ScaledInt4
+from ..formats.scaled import Across
 from ..language.extents import Shape
 from ..runtime.storage import has_same_blocks
-
-# Adds a shard's sums along an axis to those of the other shards along it. All of their processes call it.
-AddUp = Callable[[NDArray[Any], int], NDArray[Any]]
 
 
 def converted(
@@ -20,7 +18,7 @@ def converted(
     target: Format,
     shape: Shape,
     is_second_moment: bool | None,
-    add_up: AddUp | None,
+    across: Across | None,
 ) -> list[NDArray[Any]]:
     """The buffers of `target` for those of `source`, which is None for plain numbers."""
     if source and target.blockwise and has_same_blocks(source, target, shape):
@@ -34,5 +32,5 @@ def converted(
             is_second_moment = not (values < 0).any()
     floors = bool(is_second_moment)
     if isinstance(target, ScaledInt4):
-        return target.from_values(values, floors, target.columns_for(values, floors, add_up))
+        return target.from_values(values, floors, target.columns_for(values, floors, across))
     return target.from_values(values, floors)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..formats import COMPANIONS, LINEAR, Format, coded_format, plain_dtypes
+from ..formats.scaled import Across
 from ..language.errors import RuleError
 from ..language.extents import ELEMENT, MODEL, TENSOR, Shape, along
 from ..language.trace import Slot
@@ -21,7 +22,7 @@ from ..runtime.runtime import Runtime
 from ..runtime.step import Counts, Step
 from ..runtime.storage import in_like_blocks
 from ..runtime.tensors import Request, Store, Tensor, new_stores
-from .converting import AddUp, converted
+from .converting import converted
 from .record import EXTENTS, FORMAT
 from .shampoo import kept_blocks
 from .unsaved import likely_unsaved, not_given_again
@@ -150,7 +151,7 @@ def check_format(version: int) -> None:
 def stores_from(
     runtime: Runtime,
     slots: Mapping[Tensor, Mapping[str, Saved]],
-    add_up: Callable[[Tensor], AddUp] | None = None,
+    across: Callable[[Tensor], Across] | None = None,
     joins: bool = False,
 ) -> dict[Tensor, dict[str, Store]]:
     """New state in the runtime's own formats, converted a slot at a time. Shapes must be right.
@@ -171,18 +172,18 @@ def stores_from(
     for store, (request, saved) in zip(stores.values(), wanted.values(), strict=True):
         tensor = request.tensor
         _write(
-            tensor, store, saved, tensor.shape_of(saved.slot), add_up(tensor) if add_up and tensor.shard.axes else None
+            tensor, store, saved, tensor.shape_of(saved.slot), across(tensor) if across and tensor.shard.axes else None
         )
     return {t: {name: stores[keys[t, name]] for name in own if (t, name) in keys} for t, own in slots.items()}
 
 
-def _write(tensor: Tensor, store: Store, saved: Saved, shape: Shape, add_up: AddUp | None) -> None:
+def _write(tensor: Tensor, store: Store, saved: Saved, shape: Shape, across: Across | None) -> None:
     needs_coding = saved.coded is not (store.format if store.format.blockwise else None)
     if not needs_coding and tensor.backend.take(store.views, saved.arrays):
         return
     arrays = [np.asarray(array) for array in saved.arrays]
     if saved.coded is not store.format:
-        arrays = converted(arrays, saved.coded, store.format, shape, saved.is_second_moment, add_up)
+        arrays = converted(arrays, saved.coded, store.format, shape, saved.is_second_moment, across)
     with np.errstate(all="ignore"):
         for view, array in zip(store.views, arrays, strict=True):
             tensor.backend.write(view, array.reshape(view.shape))

@@ -64,16 +64,28 @@ class Uses:
         return {name for name, node in self._stores.items() if node.op == "spread" and node.args[0].extent == STEP}
 
     def quotients(self) -> set[tuple[str, str]]:
-        """Each signed slot that the step multiplies by, with each second moment that it divides by."""
-        below = [name for name in self._signless & self._slots if any(power < 0 for power in self._powers[name])]
-        return {(above, name) for above in self._slots - self._signless if self._powers[above] for name in below}
+        """Each signed slot that is kept as it is, with each second moment that the step then divides it by."""
+        divisors = {name for name in self._signless & self._slots if any(power < 0 for power in self._powers[name])}
+        return {
+            (above, below)
+            for node in self._nodes
+            for a, b in ((node.args, node.args[::-1]) if node.op in ("mul", "div") else ())
+            for above in self._sources[a] - self._signless
+            for below in self._sources[b] & divisors
+            if above in self._stores and below not in self._sources[self._stores[above]]
+        }
+
+    def roots(self) -> dict[str, str]:
+        """For a signed slot, a second moment that this path stores, and whose square root it is divided by."""
+        pairs = sorted(self.quotients(), reverse=True)
+        return {above: below for above, below in pairs if below in self._stores and self._powers[below] == {-0.5}}
 
     def _in_matrices(self) -> Iterator[tuple[str, Harm]]:
         mixed: dict[Node, frozenset[str]] = {}  # the sources that have gone through a product on their way
         for node in self._nodes if self._trace.shaped else ():
             carried = frozenset[str]().union(*map(mixed.__getitem__, _carriers(node)))
             mixed[node] = self._sources[node] if node.op == "matmul" else carried
-            if node.op in DECOMPOSITIONS:
+            if node.op in (*DECOMPOSITIONS, "solve_triangular"):
                 yield from _each(self._sources[node], "float32", f"it goes into {node.op}")
             for above, below in (node.args, node.args[::-1]) if node.op in ("mul", "div") else ():
                 if (self._sources[below] - mixed[below]) & self._signless:

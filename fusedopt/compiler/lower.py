@@ -16,7 +16,8 @@ from .buffers import Access, Pass
 from .hoist import Hoisted, label_of
 from .kernel import Target
 from .noise import Noise
-from .plan import MAGNITUDES, SCALE, Stage
+from .plan import Stage
+from .scales import EXPONENT, SCALE
 
 _SPELLINGS: dict[str, Callable[..., Value]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "lt", "le", "xor")},
@@ -133,8 +134,12 @@ class _Lowering:
         if node.op == "load":
             loaded = self._decoded(FLOATS[node.attr.buffer.dtype], _buffer(node.attr))
             return loaded.ne(0.0) if node.dtype == "bool" else loaded.to(dtype)
+        if node.op == EXPONENT:
+            return self._scaled(node.attr[0]).exponent(self._get(node.args[0], dtype).to("float32"))
         if node.op == SCALE:
-            return self._scaled(node.attr).column(self._values[node.args[0]], node.attr in self._storage.second_moments)
+            return self._scaled(node.attr[0]).column(
+                self._values[node.args[0]], self._values[node.args[1]], node.attr[1]
+            )
         if node.op == "arange":
             return leaf(self._graph, "position", "uint32", 0).to(dtype)
         if node.args:
@@ -271,9 +276,6 @@ class _Lowering:
     def _reduce(self, node: Node) -> None:
         kind, self._graph.origin = node.attr[0], node.origin
         value = self._get(node.args[0], self._compute if node.args[0].extent == ELEMENT else self._wide)
-        if kind == MAGNITUDES:
-            slot = node.attr[3]
-            value = self._scaled(slot).magnitude(value.to("float32"), slot in self._storage.second_moments)
         value = (value * 0.0 if kind == "nonfinite" else value).to(self._wide)
         operand = self._scratch("partial", node)._replace(extent=node.extent | TENSOR)
         self._body.sums[operand] = (

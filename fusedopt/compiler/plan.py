@@ -8,7 +8,6 @@ from the largest extent to the smallest, so that every stage reads the old state
 A rule over matrices is only split where it needs a total over the model, into sections, which `phases` plans further.
 """
 
-import itertools
 import math
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -17,10 +16,9 @@ from ..language.extents import ELEMENT, MODEL, STEP, Shape, has_axes
 from ..language.graph import Node, live
 from ..language.recorder import MAX_OPERATIONS
 from ..language.trace import Trace
+from .scales import column_scales
 
 NONFINITE = ("nonfinite",)  # the key of the total that is NaN if any gradient is not finite
-MAGNITUDES = "magnitudes"  # the kind of a sum over each column of a slot, whose terms the slot's format gives
-SCALE = "scale"  # the op that makes the byte of a column's scale from that sum
 
 Time = tuple[int, float]  # how many passes come first, then how many small stages since
 
@@ -97,11 +95,7 @@ def plan_step(trace: Trace, skip_nonfinite: bool, clears: bool, blocks: bool, sc
     totals = [_total(node, name, "sum", name, after + i) for i, (name, node) in enumerate(trace.reports)]
     check = _total(trace.grad, NONFINITE, "nonfinite", "nonfinite", after + len(totals)) if skip_nonfinite else None
     result = None if trace.result is trace.param else trace.result
-    columns, indices = {}, itertools.count(after + len(totals) + 1)
-    for slot, extent in ((slot, extent) for slot, extent in scaled.items() if slot in trace.stores):
-        attr = MAGNITUDES, extent, None, slot
-        total = Node("reduce", (trace.stores[slot],), attr, "float", extent, next(indices), None, f"{slot}_totals")
-        columns[slot] = Node(SCALE, (total,), slot, "uint8", extent, next(indices), None, f"{slot}_columns_new")
+    columns = column_scales(trace, scaled, after + len(totals) + 1) if scaled else {}
     return plan(trace, trace.stores, result, totals + trace.shared, check, clears, blocks, columns)
 
 

@@ -1,8 +1,11 @@
 """int4 over a scale for each column. Checkpoints hold these bytes, so they never change.
 
 A block's 16 values share one unit, which leaves nothing of a column whose gradients are far smaller than its
-neighbours'. So each column is first divided by a power of two that follows the sum of its magnitudes, which every
-dense step finds anew. Rows are padded to whole blocks, so the blocks' own units serve as the scales of the rows.
+neighbours'. So each column is first divided by a power of two, which every dense step finds anew. Rows are padded to
+whole blocks, so the blocks' own units serve as the scales of the rows.
+
+A second moment's scale follows the mean of its column's exponents, which no outlier can move: it would remember one for
+thousands of steps. Any other slot's follows the largest, so that no value stands out from its block.
 
 A column's byte is the exponent of its scale, in two's complement. With zeros there, this is the unscaled format.
 """
@@ -19,10 +22,14 @@ from .floats import BINADE, INFINITY, SIGN
 from .int4 import SIGNED_BIAS, Int4
 
 BIAS = 127  # of a float32's exponent
-# A scale is this many binades below its column's total. That leaves most of the blocks' range for small rows.
+# A scale is this many binades below its column's values. That leaves most of the blocks' range for small rows.
 BELOW = 24
+HEADROOM = 96  # the most binades that a column's largest value may lie above the size that its scale follows
 LEAST = (SIGNED_BIAS - 1) * BINADE  # the bits of the least level that a block with signs can have
 LARGEST = 254 * BINADE  # the bits of the largest power of two
+
+# Gives the "sum" or the "max" of a shard's values and those of the others along an axis. All their processes call it.
+Across = Callable[[NDArray[Any], int, str], NDArray[Any]]
 
 
 class ScaledInt4(Int4):
@@ -34,44 +41,49 @@ class ScaledInt4(Int4):
     )
 
     def decode(self, *stored: Value) -> Value:
-        return super().decode(*stored[:2]) * _power_of_two(stored[2].to("uint32"))
+        divided = super().decode(*stored[:2])
+        size = smaller((abs(divided) * _power_of_two(stored[2].to("uint32"))).bits, LARGEST)  # finite stays finite
+        return select(abs(divided).bits < INFINITY, size | (divided.bits & SIGN), divided.bits).view("float32")
 
     def encode(self, x: Value, dither: Dither | None, floors: bool = False, *columns: Value) -> tuple[Value, ...]:
         inverse, size = _power_of_two(0 - columns[0].to("uint32")), abs(x).bits
-        # The division must not make a second moment zero, nor a finite value one that decodes to infinity.
-        limit = smaller(inverse.bits, BIAS * BINADE) + (LARGEST - BIAS * BINADE)
-        divided = smaller(larger((abs(x) * inverse).bits, BINADE), limit)
+        # The division must not make a second moment zero, nor a finite value infinite.
+        divided = smaller(larger((abs(x) * inverse).bits, BINADE), LARGEST)
         if not floors:  # rounded up to the least level, however seldom, it would be a wild step
             divided = select(divided < LEAST, 0, divided)
         size = select(size < BINADE, 0, select(size < INFINITY, divided, size))
         return super().encode((size | (x.bits & SIGN)).view("float32"), dither, floors)
 
-    def magnitude(self, x: Value, floors: bool) -> Value:
-        """What is added up over a column. For a second moment it is the root, so that an outlier counts no more."""
-        size = select(abs(x).bits < INFINITY, abs(x), 0.0)
-        return size.sqrt() if floors else size
+    def exponent(self, x: Value) -> Value:
+        """That of the float32 `x` with its bias, as a float32. It is 0 for what must not count toward a scale."""
+        size = abs(x).bits
+        return select(size < INFINITY, size >> 23, 0).to("float32")
 
-    def column(self, total: Value, floors: bool) -> Value:
-        """The byte of a column whose magnitudes add up to `total`."""
-        total = total.to("float32")
-        exponent = larger((total * total if floors else total).bits >> 23, BELOW + 1) - BELOW
-        return select(total > 0.0, exponent - BIAS, 0).to("uint8")
+    def column(self, typical: Value, top: Value, is_root: bool = False) -> Value:
+        """The byte of a column with these exponents, or of its values' roots. A column of zeros gets 0."""
+        top = top.to("float32")
+        exponent = larger(typical.to("float32"), top - float(HEADROOM))
+        whole = (((exponent + BIAS) * 0.5 if is_root else exponent) + 2.0**23).bits & 255
+        return select(top > 0.0, larger(whole, BELOW + 1) - (BELOW + BIAS), 0).to("uint8")
 
-    def columns_for(
-        self, values: NDArray[Any], floors: bool, add_up: Callable[[NDArray[Any], int], NDArray[Any]] | None = None
-    ) -> NDArray[Any]:
-        """On the host: the bytes of the columns. For a shard, `add_up` adds the other shards' totals to its own."""
-        sizes = self._each(lambda x: self.magnitude(x.to("float32"), floors), values, "float32")
-        totals = sizes.sum(self.split - 1, np.float64, keepdims=True)
-        totals = add_up(totals, self.split - 1) if add_up else totals
-        return self._each(lambda total: self.column(total, floors), totals, "uint8")
+    def columns_for(self, values: NDArray[Any], floors: bool, across: Across | None = None) -> NDArray[Any]:
+        """On the host: the bytes of the columns. A shard's are those of the whole, by way of `across`."""
+
+        def over_rows(terms: NDArray[Any], op: str) -> NDArray[Any]:
+            own = np.float64(getattr(terms, op)(self.split - 1, keepdims=True, initial=0))
+            return across(np.asarray(own), self.split - 1, op) if across else np.asarray(own)
+
+        exponents = self._each(lambda x: self.exponent(x.to("float32")), "uint8", values)
+        top = over_rows(exponents, "max")
+        typical = over_rows(exponents, "sum") / np.maximum(over_rows(exponents > 0, "sum"), 1) if floors else top
+        return self._each(self.column, "uint8", typical, top)
 
     def from_values(self, values: NDArray[Any], floors: bool = False, *columns: NDArray[Any]) -> list[NDArray[Any]]:
         return super().from_values(values, floors, *columns or [self.columns_for(values, floors)])
 
-    def _each(self, function: Callable[[Value], Value], array: NDArray[Any], dtype: str) -> NDArray[Any]:
-        result = np.empty(array.shape, dtype)
-        self._by_chunks(lambda x: [function(x)], [(array.reshape(-1), 1)], [(result.reshape(-1), 1)])
+    def _each(self, function: Callable[..., Value], dtype: str, *arrays: NDArray[Any]) -> NDArray[Any]:
+        result, inputs = np.empty(arrays[0].shape, dtype), [(array.reshape(-1), 1) for array in arrays]
+        self._by_chunks(lambda *values: [function(*values)], inputs, [(result.reshape(-1), 1)])
         return result
 
 

@@ -9,7 +9,7 @@ from .shapes import DECOMPOSITIONS
 
 _BINDING = {"not": 0, "lt": 1, "le": 1, "eq": 1, "ne": 1, "add": 2, "sub": 2, "neg": 4, "pow": 5}
 _BINDING |= dict.fromkeys(("mul", "div", "floordiv", "mod"), 3) | dict.fromkeys(("and", "or", "xor"), 0)
-_REDUCTIONS = {"sum": "sum({})", "squares": "sum(square({}))", "max": "amax({})", "magnitudes": "sum(magnitude({}))"}
+_REDUCTIONS = {"sum": "sum({})", "squares": "sum(square({}))", "max": "amax({})"}
 
 
 def formula(node: Node, depth: int = 4) -> str:

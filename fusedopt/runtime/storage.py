@@ -21,7 +21,7 @@ from .tensors import Request, Tensor
 
 Patterns = Mapping[str, str | None]  # over PARAMETER/SLOT, each with the name of a format
 
-FEWEST_ROWS = 32  # that share the scales of int4's columns. With fewer, their totals would take the memory saved.
+FEWEST_ROWS = 32  # that share the scales of int4's columns. With fewer, finding them would take the memory saved.
 MOST_BYTES = 0.85  # a value, for int4 with its padding. Past that, int8 is the better use of them.
 
 

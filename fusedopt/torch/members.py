@@ -133,15 +133,13 @@ class Member:
             state = state.narrow(axis, shard.offset[axis], local[axis]) if varies(extent, axis) else state
         return state
 
-    def add_up(self, sums: np.ndarray, axis: int) -> np.ndarray:
-        """This rank's sums along an axis, plus those of the ranks that hold the rest of it. All of them must call."""
+    def across(self, own: np.ndarray, axis: int, op: str) -> np.ndarray:
+        """The "sum" or "max" of each value over the ranks that this axis is cut between. All of them must call."""
         from torch.distributed.tensor import DTensor, Partial, Replicate
 
         cuts = [hasattr(at, "dim") and at.dim % self.param.ndim == axis for at in self._placements]
-        placements = [Partial() if is_cut else Replicate() for is_cut in cuts]
-        return (
-            DTensor.from_local(torch.from_numpy(sums), self.param.device_mesh, placements).full_tensor().cpu().numpy()
-        )
+        placements = [Partial(op) if is_cut else Replicate() for is_cut in cuts]
+        return DTensor.from_local(torch.from_numpy(own), self.param.device_mesh, placements).full_tensor().cpu().numpy()
 
 
 def _cuts(tensor: Any) -> list[tuple[int, tuple[int, ...]]] | None:

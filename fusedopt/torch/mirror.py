@@ -140,7 +140,7 @@ class Mirror:
 
     def _add(self, found: Mapping[Tensor, Mapping[str, Saved]]) -> None:
         if found:
-            new = stores_from(self._runtime, found, lambda tensor: self._members[tensor.index].add_up, joins=True)
+            new = stores_from(self._runtime, found, lambda tensor: self._members[tensor.index].across, joins=True)
             self._runtime.state.add([(tensor, *item) for tensor, own in new.items() for item in own.items()])
 
     def progress(self) -> Progress:

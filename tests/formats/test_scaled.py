@@ -8,7 +8,6 @@ import fusedopt as fo
 from fusedopt.formats import FORMATS
 
 int4, unscaled = FORMATS["int4"].in_rows(1), FORMATS["int4_unscaled"].in_rows(1)
-NAMED = {"*/exp_avg": "int4", "*/exp_avg_sq": "int4"}
 
 
 def uneven(shape, seed=0, decades=12):
@@ -59,6 +58,31 @@ def test_every_column_steps_as_in_float32_with_the_same_bits_on_each_back_end(ba
     np.testing.assert_array_equal(p, stepped(Backend("numpy"), shape, order="F")[0])
     exact = stepped(Backend("numpy"), shape, state_dtype=None)[0]
     assert (np.linalg.norm(p - exact, axis=-2) < 0.6 * np.linalg.norm(exact, axis=-2)).all()
+
+
+TROUBLES = {
+    "one spike": lambda g, step, rng: g * np.where((step == 20) & (np.arange(g.size) == 77), 1e6, 1).reshape(g.shape),
+    "a row's spike": lambda g, step, rng: g * np.where((step == 20) & (np.arange(len(g)) == 3), 1e4, 1)[:, None],
+    "columns that grow": lambda g, step, rng: g * np.where((step > 50) & (np.arange(64) % 16 == 0), 1e3, 1),
+    "rare columns": lambda g, step, rng: (
+        g * np.geomspace(1e-5, 1, len(g))[:, None] * (rng.random(64) < np.resize(np.geomspace(0.005, 1, 7), 64))
+    ),
+}
+
+
+@pytest.mark.parametrize("trouble", TROUBLES)
+def test_the_scales_neither_freeze_a_column_nor_let_a_weight_jump(trouble):
+    def outcome(state_dtype):
+        rng, largest = np.random.default_rng(0), 0.0
+        p = rng.standard_normal((256, 64), "f")
+        opt = fo.Optimizer(p, fo.rules.adam(lr=0.02), state_dtype=state_dtype)
+        for step in range(400):
+            before = p.copy()
+            opt.step(np.float32(TROUBLES[trouble](p + 0.3 * rng.standard_normal(p.shape, "f"), step, rng)))
+            largest = max(largest, abs(p - before).max())
+        return np.mean(p**2), largest
+
+    assert (np.divide(outcome("int4"), outcome("float32")) < [2, 5]).all()
 
 
 def test_a_skipped_step_changes_no_scale():
