@@ -116,7 +116,7 @@ class Mirror:
 
     def _take_over(self, paths: Mapping[Tensor, Path]) -> bool:
         state, found = self._runtime.state, dict[Tensor, dict[str, Saved]]()
-        shared, step = [], self._runtime.look_ahead()
+        shared = []
         for tensor, path in paths.items() if self.entries else ():
             for member in self._members[tensor.index : tensor.index + 1]:
                 for name, slot in state.slots_of(tensor, path).items():
@@ -126,6 +126,7 @@ class Mirror:
                     if store := self._shared_store(member, name, slot):
                         shared.append((tensor, name, store))
                     else:
+                        step = self._runtime.look_ahead()
                         found.setdefault(tensor, {})[name] = saved.for_path(self._runtime, tensor, path, name, step)
         self._add(found)
         state.add(shared)
