@@ -35,6 +35,12 @@ def test_autograds_gradient_tree_trains_a_classifier(capsys):
     assert number_before("% of 45 held-out", capsys.readouterr().out) >= 95
 
 
+@pytest.mark.parametrize("name", ["nanochat_optimizer", "sharpness_aware"])
+def test_an_optimizer_in_several_parts_learns_the_digits(name, capsys):
+    load(name).main()
+    assert number_before("% of 450 held-out", capsys.readouterr().out) >= 95
+
+
 @pytest.fixture(scope="module")
 def embeddings():
     return load("hogwild_embeddings")

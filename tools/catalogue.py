@@ -23,6 +23,8 @@ FAMILIES = {
     "self_tuning": "Self-tuning rules",
     "matrix_orthogonal": "Orthogonalized momentum",
     "matrix_preconditioned": "Matrix preconditioners",
+    "matrix_fitted": "Fitted preconditioners",
+    "matrix_projected": "Projecting wrappers",
     "wrappers": "Wrappers",
 }
 INTRODUCTION = """\
@@ -42,19 +44,21 @@ opt = fo.Optimizer(weights, fo.rules.clip_by_global_norm(fo.rules.adamw(lr=0.01)
 assert opt.step(np.float32([0, 3, 4]))["grad_norm"] == 5
 ```
 
-Each rule is tested on every back end against the implementation or formula that it names, for 50 steps or more: to
-1e-5 of a tensor's largest value in float32, and 1e-10 in float64. Prodigy is compared in float64 alone. A value out
-of range raises a `ValueError` before anything is written.
+Each rule is tested against the implementation or formula that it names, for 50 steps or more: to 1e-10 of a tensor's
+largest value in float64, and to 1e-5 in float32, or up to 1e-3 for a few that amplify rounding. Prodigy and APOLLO are
+compared in float64 alone. A value out of range raises a `ValueError` before anything is written.
 
 [Moving from another library](migrating.md) lists where results differ.
-[`examples/custom_rules.py`](../examples/custom_rules.py) writes four more.
+[`examples/custom_rules.py`](../examples/custom_rules.py) writes four more. Two other examples are
+[nanochat's optimizer](../examples/nanochat_optimizer.py) as one rule, and [SAM](../examples/sharpness_aware.py) as two.
 
 The math under each rule is its own source, less its range checks. `p` is the parameter, `g` its gradient, `s` the state
 and `s.t` the step, from 1; the rule returns the new `p`. Functions such as `lerp` are those of
-[the rule language](rules.md), except for two:
+[the rule language](rules.md), except for three:
 
 - `with_l2(g, p, weight_decay)` is `g + weight_decay * p`.
 - `times_square(w, x)` is `w * x**2`, scaled so that it stays finite in float32 where `x**2` alone would not.
+- `zeros_like(x)` is NumPy's.
 """
 
 

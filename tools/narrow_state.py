@@ -60,6 +60,7 @@ def dual_average(p, g, s, *, lr):
 def _rules():
     rates = {"adadelta": 1.0, "adagrad": 0.1, "rowwise_adagrad": 0.1, "lars": 3.0, "novograd": 0.05, "prodigy": 1.0}
     rates |= {"lion": 0.003, "sophia": 0.003, "muon": 0.05, "normuon": 0.05, "schedule_free_sgd": 0.1}
+    rates |= {"dion2": 0.1, "scion": 0.05, "splus": 0.3, "prodigy_plus": 1.0}
     for name in rules.__all__:
         definition = getattr(rules, name)
         yield name, definition(rules.adam(lr=RATE)) if definition.wraps else definition(lr=rates.get(name, RATE))

@@ -22,7 +22,7 @@ NARROWEST_FIRST = tuple(reversed(FORMATS))
 SLOWEST = {"int4": 0.96, "int8": 0.993, "bfloat16": 0.99995}
 LATE = 1e6  # the count at which a decay such as 1 - 1 / t is judged
 
-_MOVES = ("spread", "take", *VIEWS)  # ops that only move the values of their first operand about
+_MOVES = ("spread", "take", "put", "concatenate", *VIEWS)  # ops that only move values about
 
 
 class Harm(NamedTuple):

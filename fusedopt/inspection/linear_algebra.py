@@ -27,7 +27,7 @@ def routine(node: Node, *operands: np.ndarray) -> Any:
         np.put_along_axis(x, np.broadcast_to(indices, values.shape).astype(np.intp), values, -1)
         return x
     if node.op == "solve_triangular":
-        return _solved(*operands, lower=node.attr)
+        return _solved(operands[0], operands[1], node.attr)
     return operands[0] @ operands[1]
 
 

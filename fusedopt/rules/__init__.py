@@ -5,21 +5,26 @@ from .adam_family import adabelief, adam, adamax, adamw, adan, ademamix, keras_a
 from .adam_variants import adam_mini, adopt, mars, sophia, stable_adamw
 from .descent import asgd, classical_momentum, powerball, sgd
 from .layerwise import lamb, lars, novograd
-from .matrix_orthogonal import muon, normuon
-from .matrix_preconditioned import galore, shampoo, soap
-from .self_tuning import prodigy, schedule_free_adamw, schedule_free_sgd
+from .matrix_fitted import psgd_kron
+from .matrix_orthogonal import dion2, muon, normuon, scion
+from .matrix_preconditioned import galore, kl_soap, shampoo, soap, splus
+from .matrix_projected import apollo
+from .self_tuning import prodigy, prodigy_plus, schedule_free_adamw, schedule_free_sgd
 from .signs import addsign, lion, powersign, rprop
 from .wrappers import (
     accumulate,
     adaptive_clip,
     cautious,
+    cautious_decay,
     clip_by_global_norm,
+    clip_by_running_norm,
     clip_by_value,
     decoupled_decay,
     ema,
     gradient_noise,
     grokfast,
     hold,
+    hyperball,
     lookahead,
     penalize,
     project,
@@ -27,10 +32,11 @@ from .wrappers import (
 
 __all__ = [
     "accumulate", "adabelief", "adadelta", "adafactor", "adagrad", "adam", "adam_mini", "adamax", "adamw", "adan",
-    "adaptive_clip", "addsign", "ademamix", "adopt", "asgd", "came", "cautious", "classical_momentum",
-    "clip_by_global_norm", "clip_by_value", "decoupled_decay", "ema", "galore", "gradient_noise", "grokfast", "hold",
-    "keras_adam", "lamb", "lars", "lion", "lookahead", "mars", "muon", "nadam", "normuon", "novograd", "penalize",
-    "powerball", "powersign", "prodigy", "project", "radam", "rmsprop", "rowwise_adagrad", "rprop",
-    "schedule_free_adamw", "schedule_free_sgd", "sgd", "shampoo", "soap", "sophia", "sparse_adam", "stable_adamw",
-    "windowgrad", "yogi",
+    "adaptive_clip", "addsign", "ademamix", "adopt", "apollo", "asgd", "came", "cautious", "cautious_decay",
+    "classical_momentum", "clip_by_global_norm", "clip_by_running_norm", "clip_by_value", "decoupled_decay", "dion2",
+    "ema", "galore", "gradient_noise", "grokfast", "hold", "hyperball", "keras_adam", "kl_soap", "lamb", "lars",
+    "lion", "lookahead", "mars", "muon", "nadam", "normuon", "novograd", "penalize", "powerball", "powersign",
+    "prodigy", "prodigy_plus", "project", "psgd_kron", "radam", "rmsprop", "rowwise_adagrad", "rprop",
+    "schedule_free_adamw", "schedule_free_sgd", "scion", "sgd", "shampoo", "soap", "sophia", "sparse_adam", "splus",
+    "stable_adamw", "windowgrad", "yogi",
 ]  # fmt: skip

@@ -1,6 +1,7 @@
 """Rules that find the directions in which a matrix's gradients vary, and adapt the step to those."""
 
 from math import prod
+from typing import Any
 
 from ..language import (
     Expr,
@@ -12,18 +13,21 @@ from ..language import (
     isfinite,
     lerp,
     maximum,
+    minimum,
     norm,
     qr,
     rsqrt,
     rule,
+    sign,
     sqrt,
     sum,
     svd,
     take,
     where,
 )
+from .axes import rotated, transposed, turned, unfolded
 from .blocks import Blocks, BlockSize, check_block_size
-from .checks import at_least, checked_betas, checked_rate, fraction, positive, whole
+from .checks import at_least, checked_betas, checked_rate, decay_rate, fraction, positive, whole
 from .terms import times_square
 
 
@@ -108,54 +112,133 @@ def soap(
     beta = b2 if shampoo_beta is None else shampoo_beta
     fraction(shampoo_beta=beta)
     whole(1, precondition_frequency=precondition_frequency, max_precondition_dim=max_precondition_dim)
-    axes = [axis for axis, n in enumerate(p.shape) if p.ndim > 1 and p.size and n <= max_precondition_dim]
     s.init(exp_avg=0.0, exp_avg_sq=0.0)
-    covariances, bases = {}, {}
-    for axis in axes:
-        n, rows = p.shape[axis], _unfolded(g, axis)
-        s.init(**{f"covariance_{axis}": 0.0, f"basis_{axis}": eye(n)}, shape=(n, n))  # type: ignore[arg-type]
-        covariances[axis] = beta * getattr(s, f"covariance_{axis}") + (1 - beta) * (rows @ rows.mT)
-        setattr(s, f"covariance_{axis}", covariances[axis])
-        bases[axis] = getattr(s, f"basis_{axis}")
+    old, bases = _factors(s, p.shape, max_precondition_dim)
+    covariances = _store(s, "covariance", {axis: beta * old[axis] + (1 - beta) * _gram(g, axis) for axis in old})
     if s.t == 1:
-        for axis in axes:
-            setattr(s, f"basis_{axis}", _or_else(eigh(covariances[axis]).eigenvectors[:, ::-1], bases[axis]))
+        _store(s, "basis", _eigenbases(covariances, bases))
         return p
 
-    t, backs = s.t - 1, {axis: basis.mT for axis, basis in bases.items()}
-    g = _rotated(g, bases)
+    t, g = s.t - 1, rotated(g, bases)
     m = lerp(s.exp_avg, g, 1 - b1)
     v = b2 * s.exp_avg_sq + times_square(1 - b2, g)
-    p = p - lr * sqrt(1 - b2**t) / (1 - b1**t) * _rotated(m / (sqrt(v) + eps), backs)
-    if axes and t % precondition_frequency == 0:
-        for axis in axes:
-            image = covariances[axis] @ bases[axis]
-            order = argsort(-sum(bases[axis] * image, per="column").reshape(-1))  # by the estimated eigenvalues
-            basis = qr(take(image, order, 1)).Q
-            v = where(isfinite(basis[0, 0]), take(v, order, axis), v)
-            bases[axis] = _or_else(basis, bases[axis])
-            setattr(s, f"basis_{axis}", bases[axis])
-        m = _rotated(_rotated(m, backs), bases)
+    p = p - lr * sqrt(1 - b2**t) / (1 - b1**t) * rotated(m / (sqrt(v) + eps), transposed(bases))
+    if bases and t % precondition_frequency == 0:
+        bases, m, v = _refreshed(covariances, bases, m, v)
+        _store(s, "basis", bases)
     s.exp_avg, s.exp_avg_sq = m, v
     return (1 - lr * weight_decay) * p
 
 
-def _unfolded(x: Expr, axis: int) -> Expr:
-    """A matrix with one row for each index of that axis."""
-    sides = x.shape
-    return x.reshape(prod(sides[:axis]), -1).mT.reshape(sides[axis], -1)
+def _refreshed(
+    covariances: dict[int, Expr], bases: dict[int, Expr], m: Expr, v: Expr
+) -> tuple[dict[int, Expr], Expr, Expr]:
+    """The bases after one step of power iteration, and Adam's moments in them."""
+    new = {}
+    for axis, old in bases.items():
+        image = covariances[axis] @ old
+        order = argsort(-sum(old * image, per="column").reshape(-1))  # by the estimated eigenvalues
+        basis = qr(take(image, order, 1)).Q
+        v = where(isfinite(basis[0, 0]), take(v, order, axis), v)
+        new[axis] = _or_else(basis, old)
+    return new, rotated(rotated(m, transposed(bases)), new), v
 
 
-def _rotated(x: Expr, bases: dict[int, Expr]) -> Expr:
-    """`bases[0].mT @ x @ bases[1]` for a matrix, and likewise along any axes."""
-    sides = x.shape
-    for axis, basis in bases.items():
-        if axis == len(sides) - 1:
-            x = x.reshape(-1, sides[axis]) @ basis
-        else:
-            x = (basis.mT @ _unfolded(x, axis)).reshape(-1, prod(sides[:axis])).mT
-        x = x.reshape(sides)
-    return x
+def _factors(s: State, shape: tuple[int, ...], longest: int) -> tuple[dict[int, Expr], dict[int, Expr]]:
+    """The state's covariance and basis for each axis that is short enough. A vector has none."""
+    axes = [axis for axis, n in enumerate(shape) if len(shape) > 1 and 0 not in shape and n <= longest]
+    for axis in axes:
+        starts: dict[str, Any] = {f"covariance_{axis}": 0.0, f"basis_{axis}": eye(shape[axis])}
+        s.init(**starts, shape=(shape[axis], shape[axis]))
+    return {a: getattr(s, f"covariance_{a}") for a in axes}, {a: getattr(s, f"basis_{a}") for a in axes}
+
+
+def _store(s: State, name: str, values: dict[int, Expr]) -> dict[int, Expr]:
+    for axis, value in values.items():
+        setattr(s, f"{name}_{axis}", value)
+    return values
+
+
+def _gram(x: Expr, axis: int) -> Expr:
+    rows = unfolded(x, axis)
+    return rows @ rows.mT
+
+
+def _eigenbases(covariances: dict[int, Expr], old: dict[int, Expr]) -> dict[int, Expr]:
+    """With the largest eigenvalue first."""
+    return {axis: _or_else(eigh(covariances[axis]).eigenvectors[:, ::-1], old[axis]) for axis in old}
+
+
+@rule
+def kl_soap(
+    p: Expr, g: Expr, s: State, *, lr: float = 3e-3, betas: tuple[float, float] = (0.9, 0.95), eps: float = 1e-8,
+    weight_decay: float = 0.01, shampoo_beta: float = 0.95, precondition_frequency: int = 1,
+    max_precondition_dim: int = 10000, max_update_rms: float = 1.0,
+) -> Expr:  # fmt: skip
+    """SOAP, with each axis's covariance taken after the gradient is whitened along the others (Lin et al. 2025).
+
+    Matches `SOAP(use_kl_shampoo=True)` of NVIDIA's emerging-optimizers 0.3, which refreshes the bases on every step and
+    takes only matrices. An axis longer than `max_precondition_dim` is not rotated, and a vector gets AdamW.
+
+    The update's root mean square is held to `max_update_rms`, as it is far above Adam's 1 when a basis turns quickly.
+    NVIDIA's has no limit by default, which is `inf` here.
+    """
+    lr = checked_rate(lr)
+    at_least(0, weight_decay=weight_decay)
+    positive(eps=eps, max_update_rms=max_update_rms)
+    b1, b2 = checked_betas(betas)
+    decay_rate(shampoo_beta=shampoo_beta)
+    whole(1, precondition_frequency=precondition_frequency, max_precondition_dim=max_precondition_dim)
+    old, bases = _factors(s, p.shape, max_precondition_dim)
+    inverse_roots = {a: q * rsqrt(maximum(sum(q * (old[a] @ q), per="column"), eps)) for a, q in bases.items()}
+    weight, covariances = (1 - shampoo_beta) / (1 - shampoo_beta**s.t), {}
+    for axis in bases:
+        whitened = rotated(g, {other: root for other, root in inverse_roots.items() if other != axis})
+        covariances[axis] = (1 - weight) * old[axis] + weight * p.shape[axis] / p.size * _gram(whitened, axis)
+    _store(s, "covariance", covariances)
+    m, v = s.exp_avg, s.exp_avg_sq
+    if bases and s.t == 1:
+        bases = _eigenbases(covariances, bases)
+    elif bases and s.t % precondition_frequency == 0:
+        bases, m, v = _refreshed(covariances, bases, m, v)
+    g = rotated(g, _store(s, "basis", bases))
+    m = s.exp_avg = lerp(m, g, 1 - b1)
+    v = s.exp_avg_sq = b2 * v + times_square(1 - b2, g)
+    update = 1 / (1 - b1**s.t) * m / (sqrt(v) * rsqrt(1 - b2**s.t) + eps)
+    rate = lr * minimum(max_update_rms / (norm(update) / p.size**0.5 + 1e-7), 1) if bases else lr
+    return (1 - lr * weight_decay) * p - rate * rotated(update, transposed(bases))
+
+
+@rule
+def splus(
+    p: Expr, g: Expr, s: State, *, lr: float = 0.1, betas: tuple[float, float] = (0.9, 0.999),
+    weight_decay: float = 0.01, ema_rate: float = 0.999, inverse_steps: int = 100, nonstandard_constant: float = 1e-3,
+    max_dim: int = 10000,
+) -> Expr:  # fmt: skip
+    """The sign of the momentum in the eigenbases of the gradient's two covariances (Frans et al. 2025).
+
+    Matches `pytorch_optimizer.SPlus`, except in the null space of a covariance, which has no unique basis. It evaluates
+    with an average of the weights. A side of `max_dim` or more is not rotated. A tensor with a longer side, or that is
+    not a matrix, has its rate scaled by `nonstandard_constant`, and the latter is not rotated at all.
+    """
+    lr = checked_rate(lr)
+    at_least(0, weight_decay=weight_decay, nonstandard_constant=nonstandard_constant)
+    b1, b2 = checked_betas(betas)
+    decay_rate(ema_rate=ema_rate)
+    whole(1, inverse_steps=inverse_steps, max_dim=max_dim)
+    s.init(average=p)
+    if s.evaluating:
+        return s.average
+    is_matrix = p.ndim == 2 and p.size > 0
+    old, bases = _factors(s, p.shape if is_matrix else (), max_dim - 1)
+    rate = lr * (2 / (p.shape[0] + p.shape[1]) if is_matrix and max(p.shape) <= max_dim else nonstandard_constant)
+    s.exp_avg = lerp(s.exp_avg, g, 1 - b1)
+    p = p - rate * rotated(sign(rotated(s.exp_avg, bases)), transposed(bases))
+    s.average = lerp(s.average, p, (1 - ema_rate) / (1 - ema_rate**s.t))
+    covariances = _store(s, "covariance", {axis: b2 * old[axis] + (1 - b2) * _gram(g, axis) for axis in old})
+    if bases and (s.t == 1) | (s.t % inverse_steps == 0):
+        _store(s, "basis", _eigenbases(covariances, bases))
+    return (1 - rate * weight_decay) * p
 
 
 @rule
@@ -180,16 +263,11 @@ def galore(
         s.init(basis=eye(side)[:, :r], shape=(side, r))
         s.init(exp_avg=0.0, exp_avg_sq=0.0, shape=(rows, r) if is_tall else (r, columns))
         if (s.t == 1) | (s.t % update_proj_gap == 0):
-            s.basis = _or_else(svd(_turned(g, is_tall)).U[:, :r], s.basis)
-        g = _turned(s.basis.mT @ _turned(g, is_tall), is_tall)
+            s.basis = _or_else(svd(turned(g, is_tall)).U[:, :r], s.basis)
+        g = turned(s.basis.mT @ turned(g, is_tall), is_tall)
     m = s.exp_avg = lerp(s.exp_avg, g, 1 - b1)
     v = s.exp_avg_sq = b2 * s.exp_avg_sq + times_square(1 - b2, g)
     update = m / (sqrt(v) + eps)
     if is_matrix:
-        update = scale * _turned(s.basis @ _turned(update, is_tall), is_tall).reshape(p.shape)
+        update = scale * turned(s.basis @ turned(update, is_tall), is_tall).reshape(p.shape)
     return (1 - lr * weight_decay) * (p - lr * sqrt(1 - b2**s.t) / (1 - b1**s.t) * update)
-
-
-def _turned(x: Expr, is_tall: bool) -> Expr:
-    """Working on a tall matrix's transpose makes the same calls as for a wide one, so both are one batch."""
-    return x.mT if is_tall else x

@@ -2,8 +2,8 @@
 
 from math import inf
 
-from ..language import Expr, State, lerp, maximum, minimum, rsqrt, rule, sqrt, sum, where
-from .checks import a_number, at_least, checked_betas, checked_rate, decay_rate, positive
+from ..language import Expr, State, lerp, maximum, mean, minimum, rsqrt, rule, sqrt, sum, where
+from .checks import a_number, at_least, checked_betas, checked_rate, decay_rate, positive, whole
 from .terms import times_square, with_l2
 
 
@@ -107,3 +107,67 @@ def prodigy(
     rate = where(d_denominator == 0, 0, rate)
     p = (1 - rate * weight_decay) * p if decouple else p
     return p - rate * (s.exp_avg if b1 else s.d * g) / (sqrt(s.exp_avg_sq) + s.d * eps)
+
+
+@rule
+def prodigy_plus(
+    p: Expr, g: Expr, s: State, *, lr: float = 1.0, betas: tuple[float, float] = (0.9, 0.99),
+    beta3: float | None = None, eps: float = 1e-8, weight_decay: float = 0.0, d0: float = 1e-6, d_coef: float = 1.0,
+    d_limiter: bool = True, factored: bool = True, use_stableadamw: bool = True, slice_p: int = 11,
+) -> Expr:  # fmt: skip
+    """Prodigy's step size with schedule-free averaging, so that it needs neither a rate nor a schedule (Booker 2024).
+
+    Matches prodigy-plus-schedule-free 2.0 with `split_groups=False`: all tensors share `d`. A step uses the `d` of the
+    step before, so it works with `in_backward`. Validate and export inside `opt.evaluating()`.
+
+    `d` is found from every `slice_p`th weight. `slice_p=1` keeps two more values for each weight, but is element-wise:
+    it needs no scratch memory, and moves no shards. `factored` keeps Adafactor's second moment for a tensor with a side
+    of 32 or more. For a tall matrix, that package loses the columns' factor, and this keeps it.
+    """
+    lr = checked_rate(lr)
+    at_least(0, weight_decay=weight_decay)
+    positive(eps=eps, d0=d0, d_coef=d_coef)
+    whole(1, slice_p=slice_p)
+    b1, b2 = checked_betas(betas)
+    positive(**{"betas[0]": b1})
+    if beta3 is not None:
+        decay_rate(beta3=beta3)
+    b3 = sqrt(b2) if beta3 is None else beta3
+    s.init(z=p)
+    if s.evaluating:
+        return lerp(p, s.z, 1 - 1 / b1)
+    s.init(d=d0, d_numerator=0.0, per="model")
+    s.init(weight_sum=0.0, per="tensor")
+    if slice_p == 1:
+        s.init(p0=p)
+        some_g, some_z = g, s.z
+    else:
+        some_p, some_g, some_z = (x.reshape(-1)[::slice_p] for x in (p, g, s.z))
+        s.init(p0=some_p, s=0.0, shape=some_p.shape)
+    d = s.d
+    s.s = b3 * s.s + d**2 * rsqrt(d0) * some_g
+    progress = sum(d**2 * rsqrt(d0) * some_g * (s.p0 - some_z), per="model")
+    s.d_numerator = b3 * s.d_numerator + where((d > d0) | (progress > 0), progress, 0)
+    d_denominator = sum(abs(s.s), per="model")
+    d_hat = minimum(s.d_numerator / d_denominator, 2**0.25 * d if d_limiter else inf)
+    s.d = where(d_denominator > 0, maximum(d, d_coef * d_hat), d)
+
+    square = times_square(d**2 * (1 - b2), g)
+    if factored and p.ndim > 1 and max(p.shape) >= 32:
+        *others, second, longest = sorted(range(p.ndim), key=p.shape.__getitem__)
+        s.init(exp_avg_sq_row=0.0, per=(*others, second))
+        s.init(exp_avg_sq_col=0.0, per=(*others, longest))
+        s.exp_avg_sq_row = b2 * s.exp_avg_sq_row + mean(square, per=(*others, second))
+        s.exp_avg_sq_col = b2 * s.exp_avg_sq_col + mean(square, per=(*others, longest))
+        v = s.exp_avg_sq_row / (mean(s.exp_avg_sq_row, per=tuple(others)) + 1e-30) * s.exp_avg_sq_col
+    else:
+        v = s.exp_avg_sq = b2 * s.exp_avg_sq + square
+    update = d * g / (sqrt(v) + d * eps)
+    if use_stableadamw:
+        update *= rsqrt(maximum(sqrt(mean(update**2)), 1))
+    update, rate = update + weight_decay * p, d * lr
+    s.weight_sum += rate**2
+    share = where(s.weight_sum > 0, rate**2 / s.weight_sum, 0)
+    p = lerp(p, s.z, share) - rate * (1 - b1 * (1 - share)) * update
+    s.z -= rate * update
+    return p

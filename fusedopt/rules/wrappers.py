@@ -1,7 +1,24 @@
 """Wrappers: each changes what goes into an inner rule, or what comes out, in the same kernel."""
 
-from ..language import Expr, Inner, State, clip, lerp, maximum, mean, minimum, norm, normal, rule, sqrt, update, where
-from .checks import at_least, checked_bounds, fraction, positive, rounded_rate, whole
+from ..language import (
+    Expr,
+    Inner,
+    State,
+    clip,
+    isfinite,
+    lerp,
+    maximum,
+    mean,
+    minimum,
+    norm,
+    normal,
+    rule,
+    sign,
+    sqrt,
+    update,
+    where,
+)
+from .checks import at_least, checked_bounds, decay_rate, fraction, positive, rounded_rate, whole
 
 
 @rule
@@ -40,6 +57,31 @@ def adaptive_clip(p: Expr, g: Expr, s: State, inner: Inner, *, clipping: float =
     unit = 0 if p.ndim > 1 else "tensor"
     limit, size = clipping * maximum(norm(p, per=unit), eps), norm(g, per=unit)
     return inner(p, g * where(size < limit, 1, limit / maximum(size, 1e-6)))
+
+
+@rule
+def clip_by_running_norm(
+    p: Expr, g: Expr, s: State, inner: Inner, *, ratio: float = 1.05, beta: float = 0.98, warmup_steps: float = 100,
+    max_norm: float = 1.0,
+) -> Expr:  # fmt: skip
+    """Hold each tensor's gradient to `ratio` times a running average of its clipped norms (AdaGC, Wang et al. 2025).
+
+    Matches `pytorch_optimizer.AdaGC`'s clipping of a lone tensor. No tensor waits for another, so it works with
+    `in_backward`. Before step `warmup_steps`, it holds each tensor to `max_norm`, where the paper holds the whole model
+    to it, and the average is the least norm so far. A gradient that is zero or not finite leaves the average alone.
+    """
+    positive(ratio=ratio, max_norm=max_norm)
+    decay_rate(beta=beta)
+    at_least(0, warmup_steps=warmup_steps)
+    s.init(running_norm=0.0, per="tensor")
+    size, is_new = norm(g), s.running_norm == 0
+    is_warming = is_new | (s.t < warmup_steps)
+    limit = where(is_warming, max_norm, ratio * s.running_norm)
+    clipped = minimum(size, limit)
+    least = where(is_new, clipped, minimum(s.running_norm, clipped))
+    average = where(is_warming, least, lerp(clipped, s.running_norm, beta))
+    s.running_norm = where((size > 0) & isfinite(size), average, s.running_norm)
+    return inner(p, g * where(size > limit, limit / size, 1))
 
 
 @rule
@@ -89,6 +131,33 @@ def decoupled_decay(p: Expr, g: Expr, s: State, inner: Inner, *, weight_decay: f
     """
     at_least(0, weight_decay=weight_decay)
     return inner(p, g) - rounded_rate(inner.lr) * weight_decay * p
+
+
+@rule
+def cautious_decay(p: Expr, g: Expr, s: State, inner: Inner, *, weight_decay: float = 1e-2) -> Expr:
+    """As `decoupled_decay`, but not for a weight that the inner rule moves away from zero (Chen et al. 2025).
+
+    Matches the weight decay of nanochat's Muon. Give the inner rule no decay of its own.
+    """
+    at_least(0, weight_decay=weight_decay)
+    change = update(inner, p, g)
+    return p + (change - where(sign(change) * p <= 0, rounded_rate(inner.lr) * weight_decay * p, 0))
+
+
+@rule
+def hyperball(p: Expr, g: Expr, s: State, inner: Inner) -> Expr:
+    """Keep each matrix at its first norm, and step by the inner rule's `lr` times that norm (Wen et al. 2025).
+
+    Matches `heavyball.HyperBallAdamW` when it wraps `adamw` with `betas[0]=0`. The inner rule gives only the direction.
+    A vector gets the inner rule's step as it is, and so does a matrix that starts at zero, which could never move.
+    """
+    if p.ndim < 2:
+        return inner(p, g)
+    s.init(radius=norm(p), per="tensor")
+    change = update(inner, p, g)
+    is_held, length = s.radius > 0, norm(change)
+    p = p + where(is_held & (length > 0), rounded_rate(inner.lr) * s.radius / length, 1) * change
+    return where(is_held & (norm(p) > 0), s.radius / norm(p), 1) * p
 
 
 @rule

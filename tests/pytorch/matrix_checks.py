@@ -3,6 +3,7 @@
 import functools
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -37,6 +38,18 @@ def own_rule(p, g, s):
 
 
 @fo.rule
+def joining(p, g, s, inner):
+    """Joins, scatters and solves with values of the shards and of the home, and runs its inner rule at the home."""
+    if p.ndim < 2:
+        return inner(p, g)
+    top = fo.argsort(fo.sum(abs(g), per="row")[:, 0])[:2]
+    change = fo.put(np.zeros_like(p), top, fo.update(inner, fo.take(p, top, 0), fo.take(g, top, 0)), 0)
+    both = fo.concatenate([g, fo.triu(p), fo.mean(g, per="column"), fo.arange(p.shape[1])[None]])
+    factor = fo.cholesky(both.mT @ both + fo.eye(p.shape[1]))
+    return p + change - 0.1 * fo.solve_triangular(factor, fo.tril(g).mT, lower=True).mT
+
+
+@fo.rule
 def cubed(p, g, s):
     return p - g @ g.mT @ g
 
@@ -48,6 +61,7 @@ RULES = {
     "soap": fo.rules.soap(lr=0.02, precondition_frequency=2, max_precondition_dim=4),
     "galore": fo.rules.ema(fo.rules.galore(lr=0.05, rank=2, update_proj_gap=2)),
     "own": own_rule(),
+    "joining": fo.rules.hyperball(joining(fo.rules.adamw(lr=0.05))),
 }
 
 

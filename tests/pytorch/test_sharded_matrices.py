@@ -13,7 +13,7 @@ def ranks(tmp_path_factory):
     ranks.close()
 
 
-@pytest.mark.parametrize("name", ["muon", "galore", "shampoo", "own"])
+@pytest.mark.parametrize("name", ["muon", "galore", "shampoo", "own", "joining"])
 def test_fsdp2_with_uneven_and_empty_shards_matches_one_process(ranks, name):
     ranks.run("fsdp2", name, size=3)
 

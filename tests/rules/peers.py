@@ -23,6 +23,22 @@ def _default_dtype(dtype):
         torch.set_default_dtype(before)
 
 
+class _Widening(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def widened(value):
+            return torch.float64 if value is torch.float32 or value is torch.bfloat16 else value
+
+        function = torch.Tensor.double if function in (torch.Tensor.float, torch.Tensor.bfloat16) else function
+        return function(*map(widened, args), **{name: widened(value) for name, value in (kwargs or {}).items()})
+
+
+@contextmanager
+def in_float64():
+    """A peer's casts to float32 and bfloat16 give float64, and nothing is compiled."""
+    with torch.compiler.set_stance("force_eager"), _default_dtype(torch.float64), _Widening():
+        yield
+
+
 class TorchRun:
     def __init__(self, make, params, **hyper):
         self.params = {key: torch.nn.Parameter(torch.tensor(value)) for key, value in params.items()}

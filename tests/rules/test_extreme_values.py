@@ -52,7 +52,7 @@ def test_an_extreme_gradient_gives_what_torch_gives(name, peer, hyper, size):
 
 
 # What these keep is a whole square, which float32 cannot hold: their peers overflow too.
-WHOLE_SQUARES = {"adagrad", "rowwise_adagrad", "adafactor", "novograd", "came", "shampoo", "soap"}
+WHOLE_SQUARES = {"adagrad", "rowwise_adagrad", "adafactor", "novograd", "came", "shampoo", "soap", "kl_soap", "splus"}
 LARGEST = {"adadelta": 5e19, "windowgrad": 8e19, "stable_adamw": 2.5e19}
 
 
@@ -138,7 +138,7 @@ def test_a_rate_that_rounds_to_below_zero_is_zero(name):
 def test_a_momentum_or_decay_that_rounds_to_below_zero_is_no_error(name):
     def at(value):
         hyper = dict.fromkeys({"momentum", "weight_decay"} & set(defaults_of(name)), value)
-        if "betas" in defaults_of(name) and name != "schedule_free_adamw":
+        if "betas" in defaults_of(name) and name not in ("schedule_free_adamw", "prodigy_plus"):
             hyper["betas"] = (value, *defaults_of(name)["betas"][1:])
         return two_steps(name, **hyper)[0]
 

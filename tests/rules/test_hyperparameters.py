@@ -18,9 +18,16 @@ STARTING_VALUES = [
     ("adam_mini", "blocks"),
     ("shampoo", "block_size"),
     ("galore", "rank"),
+    ("apollo", "rank"),
+    ("apollo", "update_proj_gap"),
+    ("psgd_kron", "max_size_triangular"),
+    ("prodigy_plus", "slice_p"),
+    ("clip_by_running_norm", "max_norm"),
 ]
-# Tested with the matrix rules: these show only in bfloat16 products, or on more than two axes.
-ELSEWHERE = ("precision", "flatten")
+# Tested with the matrix rules: these show only in bfloat16 products, on more than two axes, or on a long side.
+ELSEWHERE = ("precision", "flatten", "factored")
+FOR_VECTORS = [("normuon", "adamw_betas"), ("scion", "eps"), ("splus", "nonstandard_constant")]
+ONLY_MATRICES = ("muon", "dion2")
 # Settings under which each of a rule's hyperparameters matters.
 ACTIVE = {
     "sgd": {"momentum": 0.9},
@@ -33,6 +40,8 @@ ACTIVE = {
     "schedule_free_adamw": {"warmup_steps": 20},
     "hold": {"steps": 2},
     "adopt": {"weight_decay": 0.1},
+    "clip_by_running_norm": {"warmup_steps": 3},
+    "prodigy_plus": {"slice_p": 1, "lr": 2.0},
     "sophia": {"hessian": 100.0},
     "schedule_free_sgd": {"warmup_steps": 20},
 }
@@ -44,11 +53,11 @@ def one_tensor(dtype, steps):
 
 
 @functools.cache
-def final_weights(name, vector, key=None, at=None):
+def final_weights(name, vector, key=None, at=None, **hyper):
     params, grads = one_tensor("float64", 12)
     if vector:
         params, grads = params[0], [grad[0] for grad in grads]
-    opt = fo.Optimizer(params, bound(name, **ACTIVE.get(name, {})), backend="numpy")
+    opt = fo.Optimizer(params, bound(name, **ACTIVE.get(name, {}), **hyper), backend="numpy")
     for step, grad in enumerate(grads):
         if step == at:
             opt.hyper[full_name(name, key)] = changed(name, key)
@@ -61,10 +70,11 @@ def final_weights(name, vector, key=None, at=None):
 @pytest.mark.parametrize(("name", "key"), [pair for pair in HYPERPARAMETERS if pair[1] not in ELSEWHERE])
 def test_a_change_takes_effect(name, key):
     at = 0 if (name, key) in STARTING_VALUES else 6
-    vector = "_1d" in key or key == "adamw_betas"
-    after = final_weights(name, vector, key, at)
+    vector = "_1d" in key or (name, key) in FOR_VECTORS
+    hyper = {"d_limiter": False} if name == "prodigy_plus" and key != "d_limiter" else {}  # which hides the estimate
+    after = final_weights(name, vector, key, at, **hyper)
     assert np.isfinite(after).all()
-    assert not np.allclose(after, final_weights(name, vector), rtol=1e-9, atol=0)
+    assert not np.allclose(after, final_weights(name, vector, **hyper), rtol=1e-9, atol=0)
 
 
 def assert_refused(name, key, value, shown, **hyper):
@@ -97,6 +107,9 @@ OUT_OF_RANGE = {
     "clip_threshold": 0.0, "clipping": -0.5, "lamb": -0.5, "blocks": 2.5, "ns_steps": 100, "beta2": 1.0, "rank": 0,
     "shampoo_beta": 1.5, "matrix_eps": 0.0, "precondition_frequency": 2.5, "block_size": 0, "update_proj_gap": 0,
     "adjust_lr_fn": "rms", "precision": "float16", "update_scale": "rms", "max_precondition_dim": 0, "scale": -0.5,
+    "split": 0, "fraction": 1.5, "ef_decay": -0.5, "norm_type": "nuclear", "precondition_lr": 1.0, "ema_rate": 1.0,
+    "max_size_triangular": 0, "inverse_steps": 0, "nonstandard_constant": -0.5, "max_dim": 0, "scale_type": "row",
+    "max_growth": 0.5, "ratio": 0.0, "slice_p": 0, "max_update_rms": 0.0,
 }  # fmt: skip
 
 
@@ -130,7 +143,7 @@ def test_values_that_do_not_fit_together_are_refused(name, hyper, key, value, sh
 @pytest.mark.parametrize("name", [name for name in fo.rules.__all__ if not is_wrapper(name)])
 def test_schedules_through_zero_change_no_kernel(name):
     params, grads = problem("float32", 1)
-    if name == "muon":
+    if name in ONLY_MATRICES:
         del params["fresh"], grads[0]["fresh"]
     opt = fo.Optimizer(params, bound(name))
     for _ in range(7):
@@ -145,7 +158,7 @@ def test_schedules_through_zero_change_no_kernel(name):
 @pytest.mark.parametrize("name", fo.rules.__all__)
 def test_zero_gradients_and_odd_shapes_give_no_nan(name):
     params = [np.ones(()), np.zeros((2, 3)), np.ones((2, 3)), np.ones((0, 3)), np.ones((3, 0))]
-    params = params[name == "muon" :]  # it takes only matrices
+    params = params[name in ONLY_MATRICES :]
     opt = fo.Optimizer(params, bound(name), backend="numpy")
     for _ in range(7):
         opt.step([np.zeros_like(array) for array in params])

@@ -31,7 +31,11 @@ CHANGED = {
     "ns_coefficients": (2.0, -1.5, 0.5), "ns_steps": 2, "adjust_lr_fn": "match_rms_adamw", "muon.eps": 50.0,
     "precision": None, "update_scale": "match_rms", "beta2": 0.5, "adamw_betas": (0.5, 0.6),
     "shampoo_beta": 0.5, "matrix_eps": 0.5, "precondition_frequency": 3, "block_size": 3, "max_precondition_dim": 6,
-    "rank": 2, "update_proj_gap": 4, "scale": 2.0,
+    "rank": 2, "update_proj_gap": 4, "scale": 2.0, "split": 2, "fraction": 0.7, "ef_decay": 0.5, "dion2.eps": 50.0,
+    "norm_type": "sign", "precondition_lr": 0.3, "max_size_triangular": 6, "ema_rate": 0.5, "inverse_steps": 2,
+    "nonstandard_constant": 0.1, "max_dim": 7, "scale_type": "tensor", "max_growth": 1.0, "ratio": 0.5, "slice_p": 2,
+    "max_update_rms": 0.1,
+    "clip_by_running_norm.warmup_steps": 100, "clip_by_running_norm.max_norm": 0.1,
 }  # fmt: skip
 
 

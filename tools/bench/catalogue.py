@@ -16,7 +16,8 @@ SEVERAL_PASSES = (
     "adafactor", "adam_mini", "adaptive_clip", "came", "cautious", "clip_by_global_norm", "lamb", "lars", "mars",
     "novograd", "prodigy", "rowwise_adagrad", "stable_adamw",
 )  # fmt: skip
-MATRIX_RULES = ("galore", "muon", "normuon", "shampoo", "soap")  # bound by products, not by the bytes that they move
+# Bound by products, not by the bytes that they move.
+MATRIX_RULES = [name for name in fo.rules.__all__ if ".matrix_" in getattr(fo.rules, name).__module__]
 
 
 def one_pass() -> Iterator[Figure]:
