@@ -10,7 +10,7 @@ from ..language.graph import Node
 from ..language.primitives import PRIMITIVES, spelled
 from .llvm import Reduction, Writer, scalar_type
 
-TARGET = Target(vector_bytes=16, team=128, converts_half=True, turns=4, block_lanes=4, narrow_runs=4)
+TARGET = Target(vector_bytes=16, team=128, converts_half=True, turns=4, longer_sums=16, block_lanes=4, narrow_runs=4)
 ENTRY = "fusedopt_kernel"
 WARP = 32
 

@@ -58,6 +58,7 @@ class Target:
     interleaves: bool = False  # whether it takes vectors of several registers, and of several blocks
     converts_half: bool = False  # whether `convert` goes between float16 and float32
     turns: int = 16  # vectors for each work-item of a team, in one tile
+    longer_sums: int = 1  # how many times as long a tile may be, in a long run that is only summed
     block_lanes: int = 0  # if set, neighbouring work-items share a block, and each takes this many of its elements
     narrow_runs: int = 0  # a loop over at most this many arrays, none wider than 16 bits, takes twice the lanes
 

@@ -24,6 +24,7 @@ CPU_TILE = 16384  # elements: long enough to hide a tile's start, short enough t
 INTERLEAVED_WORK = range(48, 1000)  # beyond that, the time to compile would outweigh it
 INTERLEAVED, INTERLEAVED_COLUMNS = 4, 256  # registers, twice as many with blocks; the shortest rows that gain
 GATHERED_COLUMNS = 256  # so that the cache lines of a strided operand are still there for the next row
+SUMMING_TILES = 256  # a run is given longer tiles only if it keeps this many, to occupy a GPU
 SUMMED_COLUMNS, SUMMED_ROWS = 4096, 256  # column sums stay in cache, and their parts take little memory
 
 
@@ -143,6 +144,8 @@ def _tile(body: Body, dimensions: list[_Dimension], target: Target, whole: bool,
     sums = [body.operands.index(operand) for operand in body.sums]
     team = min(target.team, 32) if len(dimensions) > 1 and columns.size <= 64 * lanes else target.team
     elements = CPU_TILE if target.team == 1 else team * lanes * target.turns
+    if len(dimensions) == 1 and not body.writes:  # one team adds up all tiles' partial sums, so leave it fewer
+        elements *= max(1, min(target.longer_sums, columns.size // (elements * SUMMING_TILES)))
     gathered = [o.label for o, s in zip(body.operands, columns.strides, strict=True) if s not in (0, 1)]
     gathered = [label for label in gathered if label != "index"]
     sums_columns = rows.size > 1 and any(columns.strides[i] and not rows.strides[i] for i in sums)

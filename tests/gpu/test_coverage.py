@@ -168,3 +168,11 @@ def test_a_norm_takes_two_float64_operations_an_element_and_no_square_overflows_
     for text, count in zip(summing.program.texts, summing.executed, strict=True):
         counts[text.split()[0]] += count / (3 * length)
     assert counts["cvt.f64.f32"] + counts["fma.rn.f64"] + counts["mul.rn.f64"] == pytest.approx(2, abs=0.01)
+
+
+def test_a_long_tensor_leaves_few_partial_sums_for_the_one_block_that_adds_them(launched):
+    place, grad = Backend("cuda"), noise(2**20 + 5, 0)  # 513 tiles of the usual length
+    opt = fo.Optimizer(place.put(np.zeros_like(grad)), fo.rules.clip_by_global_norm(fo.rules.sgd))
+    assert opt.step(place.put(grad))["grad_norm"] == pytest.approx(np.linalg.norm(grad.astype(np.float64)), rel=1e-12)
+    (summing,) = (kernel for source, kernel in launched().items() if "@llvm.fma" in source)
+    assert summing.executed[0] == 257 * 128  # each thread of each block starts once
