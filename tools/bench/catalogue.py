@@ -14,7 +14,7 @@ from .race import OURS, Entrant, Figure, race
 
 SEVERAL_PASSES = (
     "adafactor", "adam_mini", "adaptive_clip", "came", "cautious", "clip_by_global_norm", "lamb", "lars", "mars",
-    "novograd", "prodigy", "rowwise_adagrad", "stable_adamw",
+    "novograd", "prodigy", "rowwise_adagrad", "stable_adamw", "clip_by_running_norm", "hyperball", "prodigy_plus",
 )  # fmt: skip
 # Bound by products, not by the bytes that they move.
 MATRIX_RULES = [name for name in fo.rules.__all__ if ".matrix_" in getattr(fo.rules, name).__module__]
