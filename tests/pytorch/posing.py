@@ -132,7 +132,8 @@ class Operations(TorchDispatchMode):
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         places = [ordinal_of(tensor) for tensor in tensors]
         ordinals = list(dict.fromkeys(at for at in places if at >= 0))
-        if not ordinals or operation.is_view or torch.Tag.inplace_view in operation.tags:
+        is_view = operation.is_view and operation.overloadpacket is not aten.to  # which inference mode leaves whole
+        if not ordinals or is_view or torch.Tag.inplace_view in operation.tags:
             return run()
         streams, is_copy = list(map(machine.current_stream, ordinals)), operation is aten.copy_.default
         has_host = any(at < 0 and (tensor.ndim or is_copy) for tensor, at in zip(tensors, places, strict=True))
