@@ -23,6 +23,8 @@ from ..language import (
     sum,
     svd,
     take,
+    tril,
+    triu,
     where,
 )
 from .axes import rotated, transposed, turned, unfolded
@@ -202,6 +204,8 @@ def kl_soap(
     elif bases and s.t % precondition_frequency == 0:
         bases, m, v = _refreshed(covariances, bases, m, v)
     g = rotated(g, _store(s, "basis", bases))
+    if len(bases) == p.ndim == 2 and s.t == 1:
+        g = triu(tril(g))  # it is diagonal in its own bases, and Adam would take full steps on the rounding errors
     m = s.exp_avg = lerp(m, g, 1 - b1)
     v = s.exp_avg_sq = b2 * v + times_square(1 - b2, g)
     update = 1 / (1 - b1**s.t) * m / (sqrt(v) * rsqrt(1 - b2**s.t) + eps)

@@ -121,6 +121,13 @@ def test_kl_soap_matches_emerging_optimizers(hyper, backend, dtype):
     assert_matches(weights, recorded("kl_soap", hyper), dtype, float32=1e-3)  # close eigenvalues amplify rounding
 
 
+def test_kl_soaps_first_step_in_float32_is_the_polar_factor_and_not_noise():
+    params, grads = problem([(6, 9)], 1)
+    weights, _ = ours(fo.rules.kl_soap(lr=1.0, weight_decay=0.0), params, grads, "numpy", "float32")
+    u, _, vh = np.linalg.svd(grads[0]["(6, 9)"], full_matrices=False)
+    assert_close(params["(6, 9)"] - weights["(6, 9)"], u @ vh, 1e-4)
+
+
 def test_kl_soap_gives_adamw_to_what_it_does_not_rotate():
     params, grads = problem([(5,), (4, 6)])
     weights, _ = ours(fo.rules.kl_soap(max_precondition_dim=3), params, grads)
