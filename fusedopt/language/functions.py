@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .advice import reduction_instead
 from .errors import rule_error
 from .expr import NUMPY_SPELLINGS, Expr, Operand, apply, node_of, recorder_for
 from .extents import ELEMENT, Per, Shape
@@ -163,7 +164,8 @@ def normal(shape: Shape | None = None) -> Expr:
 def _whole_tensor(reduction: Callable[[Operand], Expr]) -> Callable[..., Expr]:
     def spelled(x: Operand, *args: object, **kwargs: object) -> Expr:
         if args or kwargs:
-            raise rule_error(f'NumPy\'s reductions trace without options. Write fo.{reduction.__name__}(x, per="row").')
+            advice = reduction_instead(reduction.__name__, np.ndim(x), args, kwargs)
+            raise rule_error(f"NumPy's reductions trace only without options. {advice}")
         return reduction(x)
 
     return spelled

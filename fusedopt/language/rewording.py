@@ -3,7 +3,7 @@
 import re
 from numbers import Real
 
-from .advice import PER, instead_of
+from .advice import NORMS, PER, instead_of
 from .expr import Expr
 
 
@@ -21,7 +21,9 @@ def reworded(error: Exception) -> str:
     if str(error) == "'int' object is not callable":
         return f"{type(error).__name__}: {error}. Write p.shape[0] for torch's p.size(0), and p.size for p.numel()."
     has_axis = re.match(r"(sum|mean|amax|norm)\(\) got an unexpected keyword argument '(axis|dim|keepdim)", str(error))
-    return f"{type(error).__name__}: {str(error).removesuffix('.')}." + f" {PER}" * bool(has_axis)
+    has_order = re.match(r"norm\(\) got an unexpected keyword argument '(ord|p)'", str(error))
+    advice = f" {PER}" if has_axis else f" {NORMS}" if has_order else ""
+    return f"{type(error).__name__}: {str(error).removesuffix('.')}.{advice}"
 
 
 def mismatch_of(value: object, default: object) -> str | None:
