@@ -21,6 +21,7 @@ from . import suspects
 from .branches import Branches
 from .diagnosis import fault_blocks
 from .dry import float_name
+from .lost_precision import lost_precision
 from .reference import Reference
 from .shares import Share, shares_of
 from .words import Verdict, paragraphs, section, table
@@ -57,6 +58,10 @@ CASES = (
     Case("huge gradients", 3, 1.0, 1e12),
 )
 
+_OF_EMPTY = (
+    "Warning: the rule gives NaN or infinity only if a tensor is empty, as fo.amax of no values is -inf. If your "
+    "models may have one, begin the rule with `if not p.size: return p`."
+)
 _SIMPLEST = Definition(lambda p, g, s: p - g)
 
 
@@ -67,12 +72,14 @@ class Expected(NamedTuple):
     after: np.ndarray
     ties: Any  # the elements that are not judged
     doubt: float  # how far the roundings within matrix routines can move it
+    culprit: list[str]  # the line at which the kernels' precision fails, if one was looked for and found
 
 
 class Miss(NamedTuple):
     error: float
     allowed: float
     where: str
+    culprit: Sequence[str] = ()
 
 
 class Checked(Verdict):
@@ -99,15 +106,33 @@ def check_showing(
     dtypes = [float_name(dtype) for dtype in _several("dtypes", dtypes)]
     for backend in (chosen := BACKENDS if backends is None else _several("backends", backends)):
         one_of("backend", backend, BACKENDS)
-    shapes, misses, faults = _shapes_for(rule), dict[tuple[str, str], Miss](), dict[str, list[str]]()
+    shapes = _shapes_for(rule)
     branches = Branches(layers_of(rule), shapes[-1])
     jumps = [] if branches.faults else branches.late_counts(CASES[0].steps)[:MOST_LATE_PATHS]
     absent = {(b, d): why for b in chosen for d in dtypes if (why := _absence(b, d, branches))}
     runs = [(b, d, case) for b in chosen for d in dtypes if (b, d) not in absent for case in CASES]
     if not runs:
         raise RuntimeError(f"there is nothing to check on: {next(iter(absent.values()))}.")
+    misses, faults = _run_all(rule, progress(runs), shapes, jumps)
+    warnings = _warnings(rule, branches, jumps)
+    if faults and (filled := [shape for shape in shapes if 0 not in shape]) not in ([], shapes):
+        with_empty, (misses, faults) = faults, _run_all(rule, progress(runs), filled, jumps)
+        for block in [block for line, block in with_empty.items() if line not in faults][:1]:
+            warnings += section(_OF_EMPTY, [line.removeprefix("  ") for line in block[1:]])
+    broken = [
+        section(f"{when}, the rule raises an error:", str(error).split("\n"))
+        for when, error in branches.faults.values()
+    ]
+    return _report(rule, misses, absent, list(faults.values()), broken, warnings)
+
+
+def _run_all(
+    rule: Rule, runs: Iterable[tuple[str, str, Case]], shapes: list[Shape], jumps: list[Counts]
+) -> tuple[dict[tuple[str, str], Miss], dict[str, list[str]]]:
+    """The worst miss on each back end and dtype, and by line, where NaN or infinity arises even in float64."""
+    misses, faults = dict[tuple[str, str], Miss](), dict[str, list[str]]()
     nudges: tuple[int, ...] = ()  # they triple the work, so they are left out until a miss may need an excuse
-    for backend, dtype, case in progress(runs):
+    for backend, dtype, case in runs:
         run = functools.partial(_run, rule, backend, dtype, case, shapes, faults, jumps if case is CASES[0] else [])
         with np.errstate(all="ignore"):
             found = list(run(nudges))
@@ -115,11 +140,7 @@ def check_showing(
                 found = list(run(nudges := (NUDGE, -NUDGE)))
         found += [misses.get((backend, dtype), Miss(0.0, _allowed(dtype, dtype), ""))]
         misses[backend, dtype] = max(reversed(found), key=lambda miss: miss.error / miss.allowed)
-    broken = [
-        section(f"{when}, the rule raises an error:", str(error).split("\n"))
-        for when, error in branches.faults.values()
-    ]
-    return _report(rule, misses, absent, list(faults.values()), broken, _warnings(rule, branches, jumps))
+    return misses, faults
 
 
 def _warnings(rule: Rule, branches: Branches, jumps: list[Counts]) -> list[str]:
@@ -159,18 +180,23 @@ def _report(
     warnings: list[str],
 ) -> Checked:
     rows = [["back end", "dtype", "worst error", "allowed", "", "where"]]
-    for key, (error, allowed, where) in misses.items():
+    for key, (error, allowed, where, _) in misses.items():
         rows.append([*key, f"{error:.1e}", f"{allowed:.1e}", "ok" if error <= allowed else "FAILED", where])
     rows += [[*key, "", "", "skipped", ""] for key in absent]
     ok = not nonfinite and not broken and all(miss.error <= miss.allowed for miss in misses.values())
     worst = max(miss.error for miss in misses.values())
     outcome = "Passed" if ok else "FAILED: the rule gives NaN or infinity" if nonfinite else "FAILED"
     outcome = "FAILED: a branch of the rule raises an error" if broken else outcome
+    failed = [miss for miss in misses.values() if miss.error > miss.allowed and miss.culprit]
+    culprits = {
+        miss.culprit[0]: section(f"The error in {miss.where}, starts here:", miss.culprit) for miss in failed[::-1]
+    }
     text = paragraphs(
         [f"{title_of(layers_of(rule))} against float64. Errors are relative to an array's largest value."],
         table(rows),
         [f"Not checked on {backend}: {why}." for backend, why in dict.fromkeys((b, w) for (b, _), w in absent.items())],
         warnings,
+        *reversed(culprits.values()),
         *nonfinite,
         *broken,
         [f"{outcome}. The worst error is {worst:.1e}."],
@@ -294,12 +320,14 @@ def _run(
             for block in fault_blocks(exact)[:1]:
                 faults.setdefault(block[1], section(f"With {case.name}, on step {step}, even in float64:", block))
         runtime.step(list(grads.values()))
+        is_finite = True
         for own in expected:
             got = own.share.state(own.slot) if own.slot else own.share.weight()
             stored, name = (own.share.tensor.compute, f"s.{own.slot}") if own.slot else (dtype, "p")
             where = f"{name} of {own.share.tensor.name}, step {step}, {case.name}"
-            yield Miss(_error(got, own, stored), _allowed(dtype, stored), where)
-        if not all(np.isfinite(share.weight()).all() for share in shares):
+            yield Miss(_error(got, own, stored), _allowed(dtype, stored), where, own.culprit)
+            is_finite &= bool(np.isfinite(got).all())
+        if not is_finite:  # later steps would blame float64 for it
             return
 
 
@@ -311,12 +339,14 @@ def _expected(exact: Reference, rounded: Reference, nudges: Sequence[int]) -> It
         roots = [trace.result, *trace.stores.values()]
         (result, *stored), *others = (reference.values(share, roots) for reference in (exact, *nudged))
         doubts = [_doubt(*values) for values in zip([result, *stored], *others, strict=True)]
-        yield Expected(share, None, share.weight(), result, ties, doubts[0])
-        for slot, values, doubt in zip(trace.stores, stored, doubts[1:], strict=True):
+        allowed = ROUNDINGS * FLOATS[share.compute]
+        lines = lost_precision(exact, rounded, share, roots, allowed) if nudges else [[] for _ in roots]
+        yield Expected(share, None, share.weight(), result, ties, doubts[0], lines[0])
+        for slot, values, doubt, line in zip(trace.stores, stored, doubts[1:], lines[1:], strict=True):
             if (key := share.runtime.state.key_of(share.tensor, slot, trace.slots[slot])) not in decided:
                 decided.add(key)
                 own = trace.slots[slot].is_like_parameter and ties
-                yield Expected(share, slot, np.array(share.state(slot)), values, own, doubt)
+                yield Expected(share, slot, np.array(share.state(slot)), values, own, doubt, line)
 
 
 def _doubt(exact: np.ndarray, *nudged: np.ndarray) -> float:
@@ -339,9 +369,9 @@ def _allowed(dtype: str, stored: str) -> float:
 
 
 def _error(got: np.ndarray, expected: Expected, stored: str) -> float:
-    """What the format cannot hold is no error: overflow to infinity, and what lies below its normal numbers."""
+    """What the format cannot hold is no error: a weight that overflows, and what lies below its normal numbers."""
     got, wanted = got.astype(np.float64), expected.after
-    overflows = np.isinf(got) & (got == wanted.astype(stored).astype(np.float64))
+    overflows = np.isinf(got) & (got == (wanted if expected.slot else wanted.astype(stored).astype(np.float64)))
     difference = np.nan_to_num(abs(got - wanted), nan=math.inf, posinf=math.inf)
     smallest = float(np.finfo("float32" if stored == "bfloat16" else stored).smallest_normal)
     excused = expected.ties | overflows | (np.isnan(got) & np.isnan(wanted))

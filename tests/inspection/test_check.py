@@ -100,3 +100,61 @@ def test_says_what_it_could_not_run(monkeypatch):
 def test_refuses(rule, options, message):
     with pytest.raises(ValueError, match=message):
         fo.check(rule, **options)
+
+
+@fo.rule
+def peaked(p, g, s, *, slip=""):
+    s.init(peak=0.0, per="tensor")
+    s.init(total=0.0, per="model")
+    s.peak = 0.9 * s.peak + 0.1 * fo.amax(abs(g))
+    s.total = fo.sum(s.peak, per="model") if slip == "spreads" else 0
+    scaled = g / abs(g) if slip == "unguarded" else g
+    return p - 0.1 * scaled / (s.peak + 1e-8) * fo.cos(1e-20 * s.total)
+
+
+@pytest.mark.parametrize("slip", ["", "spreads", "unguarded"])
+def test_what_goes_wrong_only_with_an_empty_tensor_is_a_warning(slip):
+    report = fo.check(peaked(slip=slip), **QUICK)
+    assert report.ok == (slip != "unguarded") == ("g / abs(g)" not in report)
+    assert "fo.amax(abs(g))" in report.partition("Warning: the rule gives NaN or infinity only if a tensor is empty")[2]
+
+
+def test_the_advice_for_empty_tensors_ends_the_warning():
+    @fo.rule
+    def guarded(p, g, s, inner):
+        if not p.size:
+            return p
+        return inner(p, g)
+
+    assert "empty" not in fo.check(guarded(peaked), **QUICK)
+
+
+@fo.rule
+def fragile(p, g, s, *, slip=""):
+    negligible = 1e-30 * g * 1e-30  # it underflows too, and does no harm
+    if slip == "state":
+        s.v = 0.9 * s.v + g**4
+        return p - g / (s.v**0.25 + 1) + negligible
+    if slip == "swallowed":
+        size = fo.sqrt(fo.sqrt(g**4 + 1))
+    elif slip == "small":
+        size = fo.where(g == 0, 1, fo.minimum(abs(g), 1) ** 4) ** 0.25
+    else:
+        size = 1 / (fo.exp(fo.tanh(g)) - 1 + 1e-25)
+        return p - 1 / size
+    return p - g / size + negligible
+
+
+@pytest.mark.parametrize(
+    ("slip", "line", "words"),
+    [
+        ("state", "s.v = 0.9 * s.v + g**4", "overflows in float32"),
+        ("swallowed", "size = fo.sqrt(fo.sqrt(g**4 + 1))", "overflows in float32"),
+        ("small", "size = fo.where(g == 0", "underflows in float32"),
+        ("cancels", "size = 1 / (fo.exp", "loses its digits in float32"),
+    ],
+)
+def test_gives_the_line_that_float32_cannot_follow(slip, line, words):
+    report = fo.check(fragile(slip=slip), **QUICK)
+    quoted, account = report.partition("starts here:\n")[2].splitlines()[:2]
+    assert not report.ok and line in quoted and words in account and "even in float64" not in report
