@@ -64,7 +64,8 @@ def parser() -> argparse.ArgumentParser:
     add("peer", metavar="PEER", help="a class of torch.optim, FILE.py:name or module:name")
     add("--peer-set", metavar="NAME=VALUE", type=_setting, action="append", default=[], help="for the peer alone")
     add("--shape", type=_shape, action="append", help="may be repeated (default: two matrices and a vector)")
-    add("--steps", type=_count, default=50, metavar="N", help="(default: 50)")
+    add("--steps", type=_count, metavar="N", help="(default: until each branch on the count has been taken)")
+    add("--scale", type=float, action="append", metavar="X", help="of the gradients (default: 1, 1e-8 and 1e4)")
     add("--tolerance", type=float, default=1e-9, metavar="X", help="relative to the update (default: 1e-9)")
 
     bench = command("bench", commands.bench, "time a rule's step, as a share of this machine's memory speed")

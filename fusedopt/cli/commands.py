@@ -53,15 +53,16 @@ def check(options: Namespace) -> int:
 def compare(options: Namespace) -> int:
     if importlib.util.find_spec("torch") is None:
         raise RuntimeError("compare needs PyTorch: pip install 'fusedopt[torch]'")
-    from ..torch.compare import Difference, compare
+    from ..torch.compare import SCALES, Difference, compare
 
     rule, peer = _rule(options), load_peer(options.peer)
     arguments = arguments_for(peer, rule, dict(options.peer_set))
     listed = ", ".join(["params", *(f"{name}={value!r}" for name, value in arguments.items())])
     print(f"rule: {rule!r}\npeer: {getattr(peer, '__name__', options.peer)}({listed})\n")
     make = functools.partial(peer, **arguments)
+    run = {"steps": options.steps, "shapes": options.shape, "scales": options.scale or SCALES}
     try:
-        worst = compare(rule, make, steps=options.steps, shapes=options.shape, tolerance=options.tolerance)
+        agreement = compare(rule, make, tolerance=options.tolerance, **run)
     except Difference as difference:
         print(difference)
         return 1
@@ -69,7 +70,7 @@ def compare(options: Namespace) -> int:
         raise
     except Exception as error:  # the peer's code may raise anything
         raise RuntimeError(failure(options.peer, error)) from None
-    print(f"They agree for {counted(options.steps, 'step')}. The largest relative difference is {worst:.1e}.")
+    print(agreement)
     return 0
 
 

@@ -53,7 +53,7 @@ class Branches:
         self.range_checks: set[Hashable] = set()  # conditions whose other way raises
         self._seen: set[Hashable] = set()
         self._words: dict[str, dict[str, None]] = {}  # that each string has been compared with
-        hyper = {layer.prefix + name: _plain(value) for layer in layers for name, value in layer.hyper.items()}
+        hyper = {layer.prefix + name: first_value(value) for layer in layers for name, value in layer.hyper.items()}
         self.first = Situation("p", shape, 2.0**-23, hyper, (0,) * len(layers))
         self.is_complete = self._search()
 
@@ -188,10 +188,10 @@ def _is_in_rule(frame: FrameType, codes: set[CodeType]) -> bool:
     return frame.f_code in codes or bool(frame.f_back and frame.f_back.f_trace and is_users(frame))
 
 
-def _plain(value: Any) -> Any:
+def first_value(value: Any) -> Any:
     """As the first step gives it to the tracer."""
     value = value(0) if callable(value) else value
     if isinstance(value, tuple | list):
-        return tuple(map(_plain, value))
+        return tuple(map(first_value, value))
     value = np.asarray(value).item() if hasattr(value, "dtype") else value
     return float(value) if isinstance(value, Real) and not isinstance(value, bool) else value

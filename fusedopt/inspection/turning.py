@@ -26,19 +26,19 @@ def turned(guards: Guards, situation: Situation) -> Iterator[Situation]:
     leaves |= {("count", depth): count for depth, count in enumerate(situation.counts)}
     own = live([last])
     # A threshold is among the values that the condition is made of.
-    known = _values(nodes, leaves)
+    known = values_of(nodes, leaves)
     marks = np.array([known[node] for node in own if node.dtype == "float"], float)
     marks = marks[abs(marks) < 2**50]
 
     def first(changed: list[Hashable], candidates: np.ndarray) -> list[Any]:
-        values = _values(nodes, leaves | dict.fromkeys(changed, candidates))
+        values = values_of(nodes, leaves | dict.fromkeys(changed, candidates))
         holds = np.ones(candidates.shape, bool)
         for node, outcome in wanted:
             holds &= values[node] == outcome
         return list(candidates[holds][:1].tolist())
 
     if depths := {node.attr for node in own if node.op == "count"}:
-        steps = _steps_near(np.array([known[node] for node in nodes if node.dtype == "float"], float))
+        steps = steps_near(np.array([known[node] for node in nodes if node.dtype == "float"], float))
         counts = situation.counts
         for count in first([("count", depth) for depth in range(len(counts))], steps):
             yield replace(situation, counts=(int(count),) * len(counts))
@@ -72,7 +72,7 @@ def condition_key(guard: Node) -> Hashable:
     return guard.origin, tuple(node.label if node.op in ("hyper", "count") else node.op for node in live([guard]))
 
 
-def _steps_near(marks: np.ndarray) -> np.ndarray:
+def steps_near(marks: np.ndarray) -> np.ndarray:
     """The early steps, ever fewer of the later ones, and those around each mark and its first multiples."""
     marks = np.unique(abs(marks[abs(marks) < 2**50]).round())[-16:]
     around = np.add.outer(marks, np.concatenate([np.arange(-3, 128), marks - 1, marks]))
@@ -82,7 +82,7 @@ def _steps_near(marks: np.ndarray) -> np.ndarray:
     return later
 
 
-def _values(nodes: list[Node], leaves: Mapping[Hashable, Any]) -> dict[Node, Any]:
+def values_of(nodes: list[Node], leaves: Mapping[Hashable, Any]) -> dict[Node, Any]:
     values: dict[Node, Any] = {}
     with np.errstate(all="ignore"):
         for node in nodes:
