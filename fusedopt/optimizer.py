@@ -14,7 +14,7 @@ from .runtime.evaluation import evaluating
 from .runtime.hyper import Group, UnknownName, alike, having
 from .runtime.options import Options, one_of, whole_number
 from .runtime.report import Report
-from .runtime.runtime import Runtime, runtime_for
+from .runtime.standalone import Standalone
 
 
 class Optimizer:
@@ -52,7 +52,7 @@ class Optimizer:
             one_of("backend", backend, tuple(BACKENDS))
         # Under hogwild the user's threads already fill the cores.
         threads = whole_number("threads", threads, 1) if threads is not None else 1 if hogwild else None
-        self._runtime = runtime_for(leaves, rule, options, backend, threads)
+        self._runtime = Standalone(leaves, rule, options, backend, threads)
         self._read = trees.reader(params)
         self._outline = trees.map_leaves(lambda leaf: leaf is not None, params)
 
@@ -135,7 +135,7 @@ class Optimizer:
 class Hyper(MutableMapping[str, Any]):
     """The hyperparameters of some groups. Where groups differ, a name gives a dict of their patterns to the values."""
 
-    def __init__(self, runtime: Runtime, groups: Sequence[Group]) -> None:
+    def __init__(self, runtime: Standalone, groups: Sequence[Group]) -> None:
         self._runtime, self._groups = runtime, groups
 
     def __getitem__(self, name: str) -> Any:
@@ -149,8 +149,7 @@ class Hyper(MutableMapping[str, Any]):
 
     def update(self, other: Any = (), /, **more: Any) -> None:
         """Set all of them, or none."""
-        with self._runtime.lock:
-            self._runtime.hyper.set(dict(other, **more), self._groups)
+        self._runtime.set_hyper(dict(other, **more), self._groups)
 
     def __delitem__(self, name: str) -> None:
         raise TypeError(f"the rule needs {name!r}, so it cannot be removed. Set it to another value.")

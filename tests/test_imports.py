@@ -80,8 +80,8 @@ def test_the_front_doors_and_readers_touch_nothing_private_of_the_runtime():
         return [node for node in nodes if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr)]
 
     doors = {"torch", "optimizer", "cli", "checkpoint", "inspection"}
-    private = {node.attr for node in attributes({"runtime"})}
-    assert "_forget" in private
+    private = {node.attr for node in attributes({"runtime"})} - {"_replace"}  # a named tuple's is public
+    assert "_prepare" in private
     reached = [ast.unparse(node) for node in attributes(doors) if node.attr in private]
     assert not [
         text for text in reached if re.search("runtime|program|step|tensor|entry|path", text.rpartition(".")[0])

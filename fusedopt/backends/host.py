@@ -76,6 +76,9 @@ class HostBackend(Backend):
     def view(self, array: object) -> View:
         return view_of(array)
 
+    def own(self, array: object) -> View | None:
+        return self.view(array)
+
     def allocate(self, sizes: Sequence[int]) -> list[View]:
         *offsets, total = itertools.accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
         buffer = np.zeros(total + _ALIGNMENT, np.uint8)
@@ -108,5 +111,7 @@ class HostBackend(Backend):
 
 
 def _numpy(view: View) -> np.ndarray:
+    if not isinstance(view.base, np.ndarray):
+        return dlpack.as_numpy(view, view.base, dtype_named(view.dtype))
     strides = [stride * ITEMSIZE[view.dtype] for stride in view.strides]
     return np.ndarray(view.shape, dtype_named(view.dtype), view.base, view.address - view.base.ctypes.data, strides)

@@ -44,34 +44,20 @@ def _repeats_elements(view: View) -> bool:
 
 
 def find_overlap(
-    views: Sequence[View | None],
-    positions: np.ndarray,
-    reaches: np.ndarray,
-    used: np.ndarray,
-    written: Sequence[bool],
-    state: np.ndarray,
+    views: Sequence[View | None], positions: np.ndarray, reaches: np.ndarray, written: Sequence[bool]
 ) -> tuple[int, int] | None:
-    """The indices of two `used` arrays that clash. One that is past the end of `views` stands for `state`.
-
-    `reaches` and `state` have a row of first bytes and a row of end bytes.
-    """
-    ends = np.concatenate(((reaches + positions).take(used, 1), state), axis=1)
-    ends.sort()
-    if not (ends[0, 1:] < ends[1, :-1]).any():
-        return None
-    lows, highs = np.concatenate((reaches + positions, state), axis=1).tolist()
-    filled = [j for j in [*used.tolist(), *range(len(views), len(lows))] if lows[j] < highs[j]]
+    """The indices of two arrays that clash. `reaches` has a row of first bytes and a row of end bytes."""
+    lows, highs = (reaches + positions).tolist()
     writers: list[int] = []
     readers: list[int] = []
-    for j in sorted(filled, key=lows.__getitem__):
-        writes = j >= len(views) or written[j]
+    for j in sorted((j for j, low in enumerate(lows) if low < highs[j]), key=lows.__getitem__):
         writers = [i for i in writers if highs[i] > lows[j]]
-        if writes:
+        if written[j]:
             readers = [i for i in readers if highs[i] > lows[j]]
-        for i in writers + readers if writes else writers:
-            if max(i, j) >= len(views) or _shares(*(_outline(views[k], positions[k]) for k in (i, j))):
+        for i in writers + readers if written[j] else writers:
+            if _shares(*(_outline(views[k], positions[k]) for k in (i, j))):
                 return min(i, j), max(i, j)
-        (writers if writes else readers).append(j)
+        (writers if written[j] else readers).append(j)
     return None
 
 

@@ -1,7 +1,8 @@
 """What the runtime asks of a back end. Each optimizer has its own instance."""
 
+import contextlib
+import itertools
 import math
-import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -50,30 +51,35 @@ class Unusable(Exception):
 
 
 class Matcher:
-    """Finds, on every step, where the arrays are that are laid out as expected. It keeps none of them alive.
+    """Finds the positions of arrays that are laid out as their records say. It keeps no array alive.
 
-    This one expects nothing. Where one of the first `pairs` arrays is absent, so is its partner `pairs` places on.
+    This one makes no records, so it recognises nothing. A back end's own saves the time that `view` takes.
     """
 
-    def __init__(self, count: int, pairs: int) -> None:
-        self.positions = np.full(count, ABSENT, np.int64)
-        self._pairs = pairs
+    def __init__(self, positions: np.ndarray, records: Sequence[Any] = (), period: int = 0) -> None:
+        """With a `period`, the arrays come in runs of that many, and one is absent if its partner in the first is."""
+        self.positions, self.period = positions, period or len(positions)
+        self.records = list(records) or [None] * len(positions)
 
-    def __call__(self, arrays: list[Any]) -> bool:
+    @staticmethod
+    def record(array: Any, view: View) -> Any:
+        """What later arrays are compared with, or None if those like it cannot be recognised."""
+
+    def expect(self, place: int, record: Any) -> None:
+        self.records[place] = record
+
+    def match(self, arrays: list[Any]) -> bool:
         """Store each array's position, or `ABSENT` or `UNSEEN`. Returns False only if none is new or `UNSEEN`."""
-        self.positions[:] = [UNSEEN if is_there else ABSENT for is_there in self._presence(arrays)]
-        return True
+        found = [
+            ABSENT if array is None or first is None else UNSEEN if record is None else self._position(array, record)
+            for array, first, record in zip(arrays, itertools.cycle(arrays[: self.period]), self.records)
+        ]
+        is_new = UNSEEN in found or found != self.positions.tolist()
+        self.positions[:] = found
+        return is_new
 
-    def expect(self, place: int, array: Any, view: View) -> None:
-        """From now on, recognise arrays like this one at that place."""
-
-    def forget(self, place: int) -> None:
-        """From now on, recognise none."""
-
-    def _presence(self, arrays: list[Any]) -> list[bool]:
-        present, pairs = [array is not None for array in arrays], self._pairs
-        present[pairs : 2 * pairs] = map(operator.and_, present[:pairs], present[pairs : 2 * pairs])
-        return present
+    def _position(self, array: Any, record: Any) -> int:
+        return UNSEEN
 
 
 class Mailbox:
@@ -104,6 +110,8 @@ class Backend(ABC):
     device: str  # in words, for messages
     target: Target
     routines: Any  # a `routines.Routines`, which only rules over matrices ask for
+    matcher: type[Matcher] = Matcher
+    is_async = False  # whether it is a `StreamBackend`, whose kernels can skip a step without the host
     queued = False  # whether `begin`, `end` and `Mailbox.send` must be called
     native = False  # whether what `prepare` returns runs no Python, so that Ctrl-C cannot split it
 
@@ -116,17 +124,9 @@ class Backend(ABC):
     def view(self, array: object) -> View:
         """Describe a user's array, or raise `Unusable`."""
 
-    def matcher(self, count: int, pairs: int) -> Matcher:
-        """One that recognises arrays saves the time that `view` takes."""
-        return Matcher(count, pairs)
-
     @abstractmethod
     def allocate(self, sizes: Sequence[int]) -> list[View]:
         """Zeroed bytes, aligned to 64 and packed into few buffers. Raises `MemoryError`."""
-
-    def allocate_state(self, sizes: Sequence[int]) -> list[View]:
-        """As `allocate`, for state with a value for each element, which a back end may keep further away."""
-        return self.allocate(sizes)
 
     @abstractmethod
     def mailbox(self, words: int) -> Mailbox:
@@ -170,6 +170,29 @@ class Backend(ABC):
     @abstractmethod
     def assembly(self, kernel: Kernel) -> str | bytes:
         """What the code compiles to."""
+
+    def own(self, array: object) -> View | None:
+        """Describe an array that is written and freed in the order of this back end's work. None for any other."""
+        return None
+
+    def unless(self, word: View) -> contextlib.AbstractContextManager[None]:
+        """Kernels launched in the block do nothing if that 64-bit word is not zero by the time that they run.
+
+        Unless the back end `is_async`, the caller reads the word, and launches only if it is zero.
+        """
+        return contextlib.nullcontext()
+
+    def is_capturing(self) -> bool:
+        """Whether work goes into a graph now, in place of being done."""
+        return False
+
+    def peek(self, view: View) -> np.ndarray:
+        """A flat view's values after the work so far or, during a capture, after the work before it."""
+        return self.fetch_later(view)()
+
+    def poke(self, view: View, values: np.ndarray) -> None:
+        """Write a flat view, in that same order. It never becomes part of a graph."""
+        self.write(view, values)
 
     def begin(self, arrays: list[Any]) -> None:  # noqa: B027
         """Launches until `end` use these arrays, some of them `None`, and must wait for work pending on them."""

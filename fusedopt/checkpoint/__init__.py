@@ -2,7 +2,7 @@
 
 from .files import load, save
 from .record import state_dict
-from .restore import Saved, load_state_dict, stores_from
+from .restore import load_state_dict
 from .view import StateView
 
-__all__ = ["Saved", "StateView", "load", "load_state_dict", "save", "state_dict", "stores_from"]
+__all__ = ["StateView", "load", "load_state_dict", "save", "state_dict"]

@@ -12,7 +12,7 @@ import safetensors
 from safetensors.numpy import save_file
 
 from ..backends.host import dtype_named
-from ..runtime.runtime import Runtime
+from ..runtime.standalone import Standalone
 from . import disk
 from .record import record
 from .restore import Misfit, check_format, refusing, restore
@@ -22,7 +22,7 @@ _PARTS = {part: f"fusedopt.{part}" for part in ("format", "seed", "steps", "opti
 _CHECKSUMS = "fusedopt.checksums"
 
 
-def save(runtime: Runtime, path: str | os.PathLike[str]) -> None:
+def save(runtime: Standalone, path: str | os.PathLike[str]) -> None:
     path = os.fsdecode(path)
     # Hogwild steps write without the lock, and an array must not change between its checksum and its write.
     copy = True if runtime.options.hogwild else None
@@ -35,7 +35,7 @@ def save(runtime: Runtime, path: str | os.PathLike[str]) -> None:
             raise _not_saved(path, error) from None
 
 
-def load(runtime: Runtime, path: str | os.PathLike[str]) -> None:
+def load(runtime: Standalone, path: str | os.PathLike[str]) -> None:
     path = os.fsdecode(path)
     disk.permissions(path)
     open(path, "rb").close()  # safetensors reports a file that may not be read as missing

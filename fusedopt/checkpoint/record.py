@@ -10,20 +10,20 @@ from ..backends.protocol import View
 from ..language.extents import ELEMENT, MODEL, TENSOR, varies
 from ..language.trace import Slot
 from ..runtime.hyper import plain
-from ..runtime.runtime import Runtime
+from ..runtime.standalone import Standalone
 from ..runtime.tensors import Store
-from .view import counts_of, stores_of
+from .view import counts_of
 
 FORMAT = 3
 EXTENTS = {"element": ELEMENT, "tensor": TENSOR, "model": MODEL}
 
 
-def state_dict(runtime: Runtime) -> dict[str, Any]:
+def state_dict(runtime: Standalone) -> dict[str, Any]:
     with runtime.lock:
         return record(runtime, lambda array: np.array(array, order="C"))
 
 
-def record(runtime: Runtime, keep: Callable[[np.ndarray], Any]) -> dict[str, Any]:
+def record(runtime: Standalone, keep: Callable[[np.ndarray], Any]) -> dict[str, Any]:
     """`keep` gets each array as it is stored, perhaps the live one. Hold the runtime's lock."""
 
     def kept(view: View) -> Any:
@@ -31,11 +31,12 @@ def record(runtime: Runtime, keep: Callable[[np.ndarray], Any]) -> dict[str, Any
 
     upcoming: Mapping[str, Mapping[str, Slot]] = {}
     with contextlib.suppress(Exception):  # a schedule that has run out, or a bad rate, must not cost a checkpoint
-        upcoming = {tensor.name: path.trace.slots for tensor, path in runtime.paths_of(runtime.begin()).items()}
+        paths = runtime.planner.paths_of(runtime.look_ahead(asks=True))
+        upcoming = {tensor.name: path.trace.slots for tensor, path in paths.items()}
     tensors, state = {}, {}
     for name, tensor in runtime.named.items():
         group = runtime.groups[tensor.group]
-        stores = stores_of(runtime, tensor)
+        stores = runtime.state.stores[tensor]
         tensors[name] = {
             "group": group.label,
             "shape": list(tensor.shape),
@@ -55,7 +56,12 @@ def record(runtime: Runtime, keep: Callable[[np.ndarray], Any]) -> dict[str, Any
             "hyper": hyper,
             "unsaved": sorted(group.given.keys() - hyper.keys()),
         }
-    totals = {"format": FORMAT, "seed": runtime.seed, "steps": runtime.counts.steps, "options": runtime.options.record}
+    totals = {
+        "format": FORMAT,
+        "seed": runtime.options.seed,
+        "steps": runtime.counts.words[-1],
+        "options": runtime.options.record,
+    }
     return totals | {"groups": groups, "tensors": tensors, "state": state}
 
 

@@ -4,61 +4,33 @@ import contextlib
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..formats import COMPANIONS, LINEAR, Format, coded_format, plain_dtypes
-from ..formats.scaled import Across
 from ..language.errors import RuleError
 from ..language.extents import ELEMENT, MODEL, TENSOR, Shape, along
 from ..language.trace import Slot
 from ..runtime.hyper import Group, plain
 from ..runtime.options import Options
 from ..runtime.paths import Path
-from ..runtime.runtime import Runtime
+from ..runtime.standalone import OwnState, Standalone
 from ..runtime.step import Counts, Step
-from ..runtime.storage import in_like_blocks
-from ..runtime.tensors import Request, Store, Tensor, new_stores
-from .converting import converted
+from ..runtime.tensors import Tensor
+from .converting import Saved, stores_from
 from .record import EXTENTS, FORMAT
 from .shampoo import kept_blocks
 from .unsaved import likely_unsaved, not_given_again
-from .view import count_names
 
 
 class Misfit(ValueError):
     """Why a record cannot be loaded."""
 
 
-class Saved(NamedTuple):
-    """One slot of state to load. The arrays have a `shape` and a `dtype`, and are read by `np.asarray`."""
-
-    slot: Slot
-    arrays: tuple[Any, ...]  # the values, or with `coded`, one for each of its buffers
-    coded: Format | None = None
-    is_second_moment: bool | None = None  # if that is known
-
-    @property
-    def is_array(self) -> bool:
-        """Whether it has a format to choose. One number for the tensor or the model is always as wide as can be."""
-        return self.slot.extent not in (TENSOR, MODEL)
-
-    @property
-    def format_name(self) -> str:
-        """Of the `state_dtype` that holds it whole."""
-        dtype = getattr(self.arrays[0].dtype, "name", self.arrays[0].dtype)
-        return self.coded.name if self.coded else dtype if dtype in ("float64", "bfloat16") else "float32"
-
-    def for_path(self, runtime: Runtime, tensor: Tensor, path: Path, name: str, step: Step) -> "Saved":
-        """With what the next step's path tells of how to store it."""
-        slot = runtime.state.to_make(tensor, path, name, self.slot, step)
-        return self._replace(slot=slot, is_second_moment=path.is_second_moment(name))
-
-
-def load_state_dict(runtime: Runtime, saved: Mapping[str, Any]) -> None:
+def load_state_dict(runtime: Standalone, saved: Mapping[str, Any]) -> None:
     with runtime.lock, refusing("this state_dict"):
         restore(runtime, saved)
 
@@ -71,7 +43,7 @@ def refusing(source: str) -> Iterator[None]:
         raise ValueError(f"cannot load {source}: {error} The optimizer is as it was.") from None
 
 
-def restore(runtime: Runtime, saved: Mapping[str, Any]) -> None:
+def restore(runtime: Standalone, saved: Mapping[str, Any]) -> None:
     """Hold the runtime's lock."""
     if not isinstance(saved, Mapping) or "format" not in saved:
         raise Misfit("it does not come from a fusedopt optimizer.")
@@ -86,59 +58,61 @@ def restore(runtime: Runtime, saved: Mapping[str, Any]) -> None:
         group = runtime.groups[tensor.group]
         about, own = (_field(part, name, Mapping, "it") for part in (tensors, state))
         _check_identity(tensor, group, about, groups)
-        counts.by_tensor[tensor.index, : len(group.layers)] = [_whole(own, n, f'"{name}"') for n in count_names(group)]
+        counts.by_tensor[tensor.index, : len(group.layers)] = [_whole(own, n, f'"{name}"') for n in group.count_names]
         described = _field(about, "slots", Mapping, f'"{name}"')
         slots[tensor] = {slot: _saved(tensor, slot, described, own) for slot in described}
-        listed = {*count_names(group), *(key for slot in described for key in _keys(slot, slots[tensor][slot].coded))}
+        listed = {*group.count_names, *(key for slot in described for key in _keys(slot, slots[tensor][slot].coded))}
         for extra in own.keys() - listed:
             raise Misfit(f'"{name}" has the state {extra!r}, which is not among its slots.')
     _check_shared(runtime, slots)
-    seed, options = _whole(saved, "seed", "it", math.inf), _options(runtime, saved, slots)
-    with runtime.trying(options):
-        changes = _checked_hyper(runtime, groups, tensors, slots, counts)
-        stores = stores_from(runtime, slots)
-    runtime.replace(stores, counts, seed, changes, options)
+    options = dataclasses.replace(_options(runtime, saved, slots), seed=_whole(saved, "seed", "it", math.inf))
+    dicts, step, paths = _checked_hyper(runtime, groups, tensors, slots, counts)
+    stores = stores_from(OwnState([], runtime.groups, options), step, slots, paths)
+    runtime.resume(stores, counts, dicts, options)
 
 
-def _options(runtime: Runtime, saved: Mapping[str, Any], slots: Mapping[Tensor, Mapping[str, Saved]]) -> Options:
+def _options(runtime: Standalone, saved: Mapping[str, Any], slots: Mapping[Tensor, Mapping[str, Saved]]) -> Options:
     """The runtime's, with the record's storage wherever they leave that open."""
     record = saved.get("options", {})
     is_whole = isinstance(record, Mapping) and isinstance(record.get("rounding"), str) and "state_dtype" in record
     if "options" in saved and not is_whole:
         raise Misfit("its options are damaged: they must have a 'rounding' and a 'state_dtype'.")
     try:
-        options = runtime.options.resuming(record)
+        options = runtime.options.resuming(record, (name for own in slots.values() for name in own))
     except (TypeError, ValueError) as error:
         raise Misfit(f"its options are damaged: {error}") from None
-    arrays = ((t, name, each) for t, own in slots.items() for name, each in own.items() if each.is_array)
-    options = options.keeping({(tensor.name, name): each.format_name for tensor, name, each in arrays})
-    if "float64" in options.formats and runtime.backend.target.wide != "float64":
+    arrays = [(t, each) for t, own in slots.items() for each in own.values() if each.slot.extent not in (TENSOR, MODEL)]
+    patterns = [options.patterns, *(options.patterns_for(tensor, each.format) for tensor, each in arrays)]
+    if runtime.backend.target.wide != "float64" and any("float64" in own.values() for own in patterns):
         raise Misfit(f'it has float64 state, which {runtime.backend.device} lacks. Give state_dtype="float32".')
     return options
 
 
 def _checked_hyper(
-    runtime: Runtime,
+    runtime: Standalone,
     groups: Mapping[str, Any],
     tensors: Mapping[str, Any],
     slots: dict[Tensor, dict[str, Saved]],
     counts: Counts,
-) -> dict[Group, dict[str, Any]]:
-    """The record's hyperparameters, once the next step is known to work with them."""
+) -> tuple[list[dict[str, Any]], Step, dict[Tensor, Path]]:
+    """Each group's hyperparameters with the record's, and the next step with its paths, which are known to work."""
     try:
-        changes = {group: _hyper(group, groups[group.label]) for group in runtime.groups if group.tensors}
-        for group, hyper in changes.items():
-            hyper |= kept_blocks(group.layers, hyper, ((t.shape, partial(_holds, slots[t])) for t in group.tensors))
-        settings = runtime.hyper.changed_by_group(changes)
+        dicts = []
+        for group in runtime.groups:
+            hyper = _hyper(group, groups[group.label], runtime.tensors) if group.indices else {}
+            own = map(runtime.tensors.__getitem__, group.indices)
+            hyper |= kept_blocks(group.layers, hyper, ((t.shape, partial(_holds, slots[t])) for t in own))
+            dicts.append(group.given | hyper)
+        settings = runtime.hyper.read(dicts, keep=False)
         try:
-            _check_next(runtime, tensors, slots, runtime.look_ahead(settings, counts))
+            paths = _check_next(runtime, tensors, slots, step := runtime.look_ahead(False, settings, counts))
         except Misfit:  # only then is a schedule asked, which may have run out
-            _check_next(runtime, tensors, slots, Step(settings, counts))
+            paths = _check_next(runtime, tensors, slots, step := runtime.look_ahead(True, settings, counts))
     except Misfit:
         raise
     except (TypeError, ValueError, OverflowError, RecursionError, RuleError) as error:
         raise Misfit(f"its hyperparameters do not suit the rule: {error}") from None
-    return changes
+    return dicts, step, paths
 
 
 def check_format(version: int) -> None:
@@ -146,47 +120,6 @@ def check_format(version: int) -> None:
         raise Misfit(f"it has format {version}, but this release reads up to {FORMAT}. Upgrade fusedopt.")
     if version < 1:
         raise Misfit(f"it has format {version}, which no release has written.")
-
-
-def stores_from(
-    runtime: Runtime,
-    slots: Mapping[Tensor, Mapping[str, Saved]],
-    across: Callable[[Tensor], Across] | None = None,
-    joins: bool = False,
-) -> dict[Tensor, dict[str, Store]]:
-    """New state in the runtime's own formats, converted a slot at a time. Shapes must be right.
-
-    With `joins`, it will be added to the state that the tensors have, and not replace it.
-    """
-    keys: dict[tuple[Tensor, str], object] = {}
-    wanted: dict[object, tuple[Request, Saved]] = {}
-    for tensor, own in slots.items():
-        for name, saved in own.items():
-            if name in COMPANIONS and not (tensor.is_narrow and COMPANIONS[name].name == runtime.options.rounding):
-                continue
-            key = keys[tensor, name] = runtime.state.key_of(tensor, name, saved.slot)
-            format = runtime.state.format_of(tensor, name, saved.slot, saved.coded)
-            wanted.setdefault(key, (Request(tensor, saved.slot, format, born=-1), saved))
-    requests = in_like_blocks([request for request, _ in wanted.values()], joins)
-    stores = dict(zip(wanted, new_stores(requests), strict=True))
-    for store, (request, saved) in zip(stores.values(), wanted.values(), strict=True):
-        tensor = request.tensor
-        _write(
-            tensor, store, saved, tensor.shape_of(saved.slot), across(tensor) if across and tensor.shard.axes else None
-        )
-    return {t: {name: stores[keys[t, name]] for name in own if (t, name) in keys} for t, own in slots.items()}
-
-
-def _write(tensor: Tensor, store: Store, saved: Saved, shape: Shape, across: Across | None) -> None:
-    needs_coding = saved.coded is not (store.format if store.format.blockwise else None)
-    if not needs_coding and tensor.backend.take(store.views, saved.arrays):
-        return
-    arrays = [np.asarray(array) for array in saved.arrays]
-    if saved.coded is not store.format:
-        arrays = converted(arrays, saved.coded, store.format, shape, saved.is_second_moment, across)
-    with np.errstate(all="ignore"):
-        for view, array in zip(store.views, arrays, strict=True):
-            tensor.backend.write(view, array.reshape(view.shape))
 
 
 def _holds(own: Mapping[str, Saved], slot: str, shape: Shape) -> bool:
@@ -252,7 +185,7 @@ def _check_array(array: Any, who: str, shape: tuple[int, ...], dtypes: Iterable[
         raise Misfit(f"{who} is {array.dtype}, but must be {' or '.join(dtypes)}.")
 
 
-def _check_shared(runtime: Runtime, slots: Mapping[Tensor, Mapping[str, Saved]]) -> None:
+def _check_shared(runtime: Standalone, slots: Mapping[Tensor, Mapping[str, Saved]]) -> None:
     """Each tensor lists the model's state, of which the runtime keeps one copy."""
     seen: dict[object, tuple[str, np.ndarray]] = {}
     for tensor, own in slots.items():
@@ -263,11 +196,13 @@ def _check_shared(runtime: Runtime, slots: Mapping[Tensor, Mapping[str, Saved]])
                 raise Misfit(f'"{first}" and "{tensor.name}" share the state {name!r}, but have different values.')
 
 
-def _hyper(group: Group, about: Mapping[str, Any]) -> dict[str, Any]:
+def _hyper(group: Group, about: Mapping[str, Any], tensors: list[Tensor]) -> dict[str, Any]:
     """A schedule or an array that this optimizer was given stays."""
     hyper, replaceable = _field(about, "hyper", Mapping, f"the group {group.label!r}"), plain(group.given)
     for name in hyper.keys() - group.given.keys():
-        raise Misfit(f'"{group.tensors[0].name}" was stepped with {name!r}, which {group.title} does not take here.')
+        raise Misfit(
+            f'"{tensors[group.indices[0]].name}" was stepped with {name!r}, which {group.title} does not take here.'
+        )
     for name in hyper.keys() - plain(hyper).keys():
         raise Misfit(f"its {name!r} is {type(hyper[name]).__name__}, which is not a plain value.")
     unsaved = _field(about, "unsaved", list | tuple, "it") if "unsaved" in about else likely_unsaved(group.given, hyper)
@@ -277,25 +212,18 @@ def _hyper(group: Group, about: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_next(
-    runtime: Runtime,
+    runtime: Standalone,
     tensors: Mapping[str, Any],
     slots: dict[Tensor, dict[str, Saved]],
     step: Step,
-) -> None:
-    """Rules of one name may differ. The next step must use the state that the saved optimizer's would have used.
-
-    That step also tells which of `slots` are second moments or copies of the weights, which is noted in them.
-    """
+) -> dict[Tensor, Path]:
+    """The next step's paths. Rules of one name may differ, so it must use the state that the saved one would have."""
     if any(about.get("next") is None for about in tensors.values()):
-        for own in slots.values():  # nothing tells what a narrower format would do to them
-            for name, saved in own.items():
-                harm = saved.format_name, "it was saved so, at a step that the rule could not take"
-                own[name] = saved._replace(slot=dataclasses.replace(saved.slot, harm=harm))
-        return
-    for tensor, path in runtime.paths_of(step).items():
+        return {}
+    paths = runtime.planner.paths_of(step)
+    for tensor, path in paths.items():
         name, wanted, own = tensor.name, path.trace.slots, slots[tensor]
         theirs = _field(tensors[name], "next", list | tuple, f'"{name}"')
-        own |= {slot: saved.for_path(runtime, tensor, path, slot, step) for slot, saved in own.items()}
         if list(theirs) != sorted(wanted):
             raise Misfit(f'"{name}" had the state {list(theirs)} there, but the rule keeps {sorted(wanted)} here.')
         for slot in (slot for slot in wanted if slot in own and own[slot].slot.extent != wanted[slot].extent):
@@ -303,6 +231,7 @@ def _check_next(
         for slot in (slot for slot in wanted if slot in own and own[slot].slot.shape != wanted[slot].shape):
             there, here = (each.shape_for(runtime.named[name].shape) for each in (own[slot].slot, wanted[slot]))
             raise Misfit(f'the state {slot!r} of "{name}" had the shape {there} there, but the rule gives it {here}.')
+    return paths
 
 
 def _field(part: Mapping[str, Any], key: str, kind: Any, who: str) -> Any:

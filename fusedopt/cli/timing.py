@@ -53,13 +53,13 @@ class _Runner:
         start = time.perf_counter()
         self._step()
         self._wait()
-        return time.perf_counter() - start, bytes_moved(self.runtime.preview())
+        return time.perf_counter() - start, bytes_moved(self.runtime.preview().program)
 
 
 def measure(
     rule: Rule, backend: str, dtype: str, shape: Shape, steps: int, threads: int | None, **options: Any
 ) -> Timing:
-    planned = bytes_moved(dry_runtime(rule, backend, dtype, shape, **options).preview())
+    planned = bytes_moved(dry_runtime(rule, backend, dtype, shape, **options).preview().program)
     needed = 2 * planned + 8 * math.prod(shape)
     if hasattr(os, "sysconf") and needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise MemoryError(

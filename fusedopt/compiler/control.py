@@ -12,7 +12,7 @@ from ..language.extents import STEP
 from ..language.graph import Graph, Node, live
 from ..language.values import Value, constant, leaf, select
 from .hoist import Hoisted, compile_on_host, label_of
-from .kernel import Kernel, Stream
+from .kernel import Kernel, Stream, Target
 from .lower import spell
 
 TAKEN = 0, 1, 0, 0
@@ -20,14 +20,14 @@ FAULTS = 2**24
 Leaf = tuple[str, int | None]  # the `op` and the `attr` of a step-wide leaf
 SCALE: Leaf = "grad_scale", None
 
-_TEAM = 32  # the fewest that a device runs together. All do the same
+_TEAM = 32  # the fewest that a GPU runs together. All do the same
 
 
 class _Builder:
     """A kernel without loops. Its streams and fields go by their labels."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self.graph = name, Graph()
+    def __init__(self, name: str, target: Target) -> None:
+        self.name, self.graph, self._team = name, Graph(), min(_TEAM, target.team)
         self._streams: dict[str, str] = {}
         self._fields: dict[str, int] = {}
         self._stores: list[tuple[str, Value, Value]] = []
@@ -66,22 +66,22 @@ class _Builder:
         written = {label for label, _, _ in self._stores}
         streams = tuple(Stream(label, dtype, label in written) for label, dtype in self._streams.items())
         nodes, notes = tuple(live([*stores, *columns])), ("for the whole step",)
-        return Kernel(self.name, notes, streams, tuple(self._fields), 2, _TEAM, None, columns, None, nodes, 0.0)
+        return Kernel(self.name, notes, streams, tuple(self._fields), 2, self._team, None, columns, None, nodes, 0.0)
 
 
 @functools.cache
-def veto_kernel(dtype: str, is_fault: bool) -> Kernel:
+def veto_kernel(target: Target, dtype: str, is_fault: bool) -> Kernel:
     """Skips the step if its `source` is not zero. If that is a fault, its number is the field `first_fault`."""
-    builder = _Builder("veto")
+    builder = _Builder("veto", target)
     source = builder.load("source", dtype, builder.word(0))
     builder.veto(source.ne(0), builder.field("first_fault") + source * FAULTS if is_fault else None)
     return builder.finish()
 
 
 @functools.cache
-def commit_kernel() -> Kernel:
+def commit_kernel(target: Target) -> Kernel:
     """Each tile adds a word of `moves` to one of `counts`."""
-    builder = _Builder("commit")
+    builder = _Builder("commit", target)
     at = leaf(builder.graph, "tile", "int64")
     builder.store("counts", at, builder.load("counts", "int64", at) + builder.load("moves", "int64", at))
     return builder.finish()
@@ -107,10 +107,13 @@ class DeviceMath:
             is_leaf = not node.args and ((node.op, node.attr) in leaves or (counts and node.op == "count"))
             self.nodes |= {node} if is_leaf or not self.nodes.isdisjoint(node.args) else set()
         self.guards = {node: way for node, way in guards.items() if node in self.nodes}
+        self.branches: list[Node] = []  # those guards that are no range checks, and that test a hyperparameter there
         operands = {arg for node in self.nodes for arg in node.args if arg.op != "const"} - self.nodes
         known = [node for node in nodes if node in operands]
         self._prepare, self._evaluate = compile_on_host(live(known), {}, known)
-        self.kernel = self._lower(_Builder(title), nodes, known, hoisted, leaves, counts)
+        self.kernel = functools.cache(
+            lambda target: self._lower(_Builder(title, target), nodes, known, hoisted, leaves, counts)
+        )
 
     def known(self, hyper: Sequence[float], grad_scale: float, counts: Sequence[int]) -> tuple[float, ...]:
         values: tuple[float, ...] = self._evaluate(self._prepare(hyper, grad_scale), counts, 0)

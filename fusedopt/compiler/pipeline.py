@@ -69,6 +69,7 @@ class Pipeline:
         # The model's totals that each stage adds to, and that it waits for.
         self.gives = {stage: [model_key(n) for n in stage.reductions if n.extent == MODEL] for stage in stages}
         self.needs = {stage: _needs(stage) for stage in stages}
+        self.spans_tensors = any(self.gives.values()) or any(stage.extent == MODEL for stage in stages)
         self._bodies: dict[Hashable, Body] = {}
         self._phases: dict[Hashable, Phases] = {}
         self._plans: dict[Kind, Plan] = {}

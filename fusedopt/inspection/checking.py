@@ -13,7 +13,7 @@ from ..language.extents import ELEMENT, Shape
 from ..language.graph import live
 from ..language.rule import Definition, Rule, as_rule, layers_of, title_of
 from ..runtime.options import Options, one_of
-from ..runtime.runtime import Runtime, runtime_for
+from ..runtime.standalone import Standalone
 from ..runtime.tensors import FLOATS
 from ..transfer import to_device
 from ..trees import flatten
@@ -155,18 +155,19 @@ def _warnings(rule: Rule, branches: Branches, jumps: list[Counts]) -> list[str]:
     return [f"Warning: {warning}" for warning in warnings]
 
 
-def _runtime(weights: Any, rule: Any, backend: str) -> Runtime:
-    return runtime_for(flatten(weights), rule, Options(), backend)
+def _runtime(weights: Any, rule: Any, backend: str) -> Standalone:
+    return Standalone(flatten(weights), rule, Options(), backend)
 
 
-def _jump(runtime: Runtime, counts: Counts | None) -> None:
+def _jump(runtime: Standalone, counts: Counts | None) -> None:
     """As if the steps up to `counts` had been taken. A rule that has not run yet must still start its state."""
     if counts:
         own = runtime.counts.by_tensor
         own[...] = np.where(own > 0, np.maximum(counts, 1), 0)
+        runtime.counts.version += 1
 
 
-def _step(runtime: Runtime, grads: list[np.ndarray], counts: Counts | None) -> None:
+def _step(runtime: Standalone, grads: list[np.ndarray], counts: Counts | None) -> None:
     _jump(runtime, counts)
     runtime.step(grads)
 

@@ -80,7 +80,7 @@ def _gradients(shares: Sequence[Share]) -> tuple[list[list[str]], list[list[str]
 def _held(share: Share) -> Iterator[str]:
     """State that still has its starting value is the rule's own choice, even if that is infinite."""
     arrays = [("p", ELEMENT)] + [(name, slot.extent) for name, slot in share.trace.slots.items()]
-    for i, (name, extent) in enumerate(arrays if share.runtime.counts.of(share.tensor) else arrays[:1]):
+    for i, (name, extent) in enumerate(arrays if share.step.counts.of(share.tensor) else arrays[:1]):
         values = share.state(name).astype(share.compute if extent == ELEMENT else "float64") if i else share.weight()
         if found := _count(share, values, ~np.isfinite(values), extent):
             yield f'{f"s.{name}" if i else name} of "{share.tensor.name}": {found}'

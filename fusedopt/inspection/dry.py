@@ -19,7 +19,7 @@ from ..compiler.layout import dense_strides
 from ..language.errors import RuleError
 from ..language.extents import Shape
 from ..runtime.options import Options, one_of
-from ..runtime.runtime import Runtime, runtime_for
+from ..runtime.standalone import Standalone
 from ..runtime.tensors import FLOATS
 
 TARGETS = {"llvm": "llvm", "opencl": "opencl", "nvvm": "cuda", "ptx": "cuda"}  # and the back end of each
@@ -68,7 +68,7 @@ class DryBackend(HostBackend):
         return host().assembly(llvm.render(kernel, annotated=False)) if self.name == "llvm" else _refuse()
 
 
-def dry_runtime(rule: Any, target: str, dtype: Any, shape: Any, **options: Any) -> Runtime:
+def dry_runtime(rule: Any, target: str, dtype: Any, shape: Any, **options: Any) -> Standalone:
     """For one dense parameter. With no `shape` it is a vector, or a matrix if the rule refuses that."""
     one_of("target", target, tuple(TARGETS))
     if shape is None:
@@ -78,7 +78,7 @@ def dry_runtime(rule: Any, target: str, dtype: Any, shape: Any, **options: Any) 
     dtype, shape = float_name(dtype), checked_shape(shape)
     backend = DryBackend(TARGETS[target])
     param = backend.allocate([math.prod(shape) * ITEMSIZE[dtype]])[0].part(0, dtype, shape, dense_strides(shape))
-    return runtime_for({"0": param}, rule, Options.checked(**options), backend)
+    return Standalone({"0": param}, rule, Options.checked(**options), backend)
 
 
 def float_name(dtype: Any) -> str:

@@ -14,13 +14,15 @@ from ..language.extents import ELEMENT, MODEL, STEP, TENSOR, canonical, describe
 from ..language.formula import formula, place_of
 from ..language.graph import Node, live
 from ..rules import checks
-from ..runtime.batches import LibraryCall, Transfer
+from ..runtime.batches import LibraryCall
+from ..runtime.entries import Entry
 from ..runtime.journal import branch, some_names
 from ..runtime.paths import Path
-from ..runtime.program import Commit, Copy, Exchange, Program
+from ..runtime.program import Exchange, Program
 from ..runtime.runtime import Runtime
-from ..runtime.tables import Entry, KernelCall
-from ..runtime.tensors import Tensor
+from ..runtime.selection import Selection
+from ..runtime.tables import KernelCall
+from ..runtime.tensors import Store, Tensor
 from .calls import call_lines, instruction_line, move_line
 from .listing import calls_by_kernel, is_pass
 from .words import MOST_ITEMS, Text, counted, paragraphs, section, size, some, table
@@ -29,24 +31,26 @@ from .words import MOST_ITEMS, Text, counted, paragraphs, section, size, some, t
 def explain(runtime: Runtime) -> Text:
     """Of the latest step or, before any, of the next."""
     with runtime.lock:
-        program, backends = runtime.preview(), dict.fromkeys(tensor.backend for tensor in runtime.tensors)
+        selection, tensors = runtime.preview(), [tensor for tensor in runtime.tensors if not tensor.is_idle]
+        backends = dict.fromkeys(tensor.backend for tensor in tensors)
+        state = _state(runtime, tensors)
         titles = ", ".join(dict.fromkeys(group.title for group in runtime.groups))
         opening = [
-            f"{titles}: {counted(len(runtime.tensors), 'tensor')}, {counted(_values(runtime.tensors), 'value')}.",
+            f"{titles}: {counted(len(tensors), 'tensor')}, {counted(_values(tensors), 'value')}.",
             f"The {'latest' if runtime.latest else 'next'} step, with {' and '.join(map(_backend, backends))}.",
         ]
-        plans = _plans(program)
+        plans = _plans(selection)
         return Text(
             paragraphs(
                 opening,
                 *plans[:MOST_ITEMS],
                 [f"And {counted(len(plans) - MOST_ITEMS, 'more plan')}."] * (len(plans) > MOST_ITEMS),
-                section("Kernels, in the order of kernels():", some(_kernels(program), 32)),
-                section("The program:", some(_instructions(program), 32)),
-                section("Memory:", _memory(runtime, program)),
-                section("State that is kept wider than state_dtype asks:", some(_widened(runtime), 16)),
-                section("State that may be larger than it needs to be:", some(_oversized(program))),
-                section("Slow paths:", list(some(_slow_paths(runtime, program))) or ["none"]),
+                section("Kernels, in the order of kernels():", some(_kernels(selection), 32)),
+                section("The program:", some(_instructions(selection), 32)),
+                section("Memory:", _memory(runtime, selection, state)),
+                section("State that is kept wider than state_dtype asks:", some(_widened(state), 16)),
+                section("State that may be larger than it needs to be:", some(_oversized(selection))),
+                section("Slow paths:", list(some(_slow_paths(runtime, selection))) or ["none"]),
             )
         )
 
@@ -59,7 +63,7 @@ def _backend(backend: Backend) -> str:
 def bytes_moved(program: Program) -> float:
     """By the passes of one step. For sparse rows it is the most that the step has room for."""
     return sum(
-        job.values * len(own) * call.kernel.bytes_per_element for call in program.calls for job, _, own in call.work
+        job.values * len(own) * call.kernel.bytes_per_element for call in program.calls for job, own in call.work
     )
 
 
@@ -67,32 +71,32 @@ def _values(tensors: Sequence[Tensor]) -> int:
     return sum(math.prod(tensor.shape) for tensor in tensors)
 
 
-def _plans(program: Program) -> list[list[str]]:
+def _plans(selection: Selection) -> list[list[str]]:
     """Tensors whose plans read alike are listed together, with the hoisted values of the first."""
-    alike: dict[object, list[Entry]] = {}
+    alike: dict[object, list[int]] = {}
     texts: dict[object, tuple[str, ...]] = {}
-    for entry in program.entries:
-        assert entry.path
-        if (key := (entry.path, len(entry.tensor.shape), entry.plan.kind.placement)) not in texts:
-            texts[key] = (*_stages(entry), *_branches(entry.path))
-        alike.setdefault((entry.tensor.group, texts[key]), []).append(entry)
-    plans, scalars = [], program.scalars
-    for entries in alike.values():
-        first, rows = entries[0], {scalars.row_of[entry.index] for entry in entries}
-        assert first.path
-        whose = f' (as for "{first.tensor.name}")' if len(rows) > 1 else ""
-        hoisted = _hoisted(first.path, scalars.numbers[scalars.offsets[scalars.row_of[first.index]] :])
+    entries, scalars, plans = selection.program.entries, selection.scalars, []
+    for i, (tensor, path, entry) in enumerate(zip(selection.tensors, selection.paths, entries, strict=True)):
+        assert path
+        if (key := (path, len(tensor.shape), entry.plan.kind.placement)) not in texts:
+            texts[key] = (*_stages(entry), *_branches(path))
+        alike.setdefault((tensor.group, texts[key]), []).append(i)
+    for own in alike.values():
+        path, cases = selection.paths[own[0]], {scalars.case_of[i] for i in own}
+        assert path
+        whose = f' (as for "{selection.tensors[own[0]].name}")' if len(cases) > 1 else ""
+        hoisted = _hoisted(path, scalars.numbers[scalars.offsets[scalars.case_of[own[0]]] :])
         lines = [
-            *_stages(first),
+            *_stages(entries[own[0]]),
             *section(f"Hoisted out of the loops, once a step in float64{whose}:", hoisted),
-            *section("This plan holds while:", some([[line] for line in _branches(first.path)], 16)),
+            *section("This plan holds while:", some([[line] for line in _branches(path)], 16)),
         ]
-        plans.append(section(f"{first.path.title} for {some_names(_in_order(entries))}:", lines))
+        plans.append(section(f"{path.title} for {some_names(_in_order(selection, own))}:", lines))
     return plans
 
 
 def _stages(entry: Entry) -> Iterator[str]:
-    ndim, stages = len(entry.tensor.shape), entry.pipeline.stages
+    ndim, stages = len(entry.plan.kind.shape), entry.pipeline.stages
     work = [each for stage in stages for each in _taken_apart(entry, stage)]
     loaded = {model_key(n) or n for each in work if isinstance(each, Stage) for n in each.nodes() if n.op == "reduce"}
     yield from some([_described(each, loaded, ndim) for each in work], 48)
@@ -163,36 +167,32 @@ def _branches(path: Path) -> list[str]:
     ]
 
 
-def _kernels(program: Program) -> list[list[str]]:
+def _kernels(selection: Selection) -> list[list[str]]:
     blocks = []
-    for number, calls in enumerate(calls_by_kernel(program)):
+    for number, calls in enumerate(calls_by_kernel(selection.program)):
         kernel = calls[0].kernel
         moved = f", {kernel.bytes_per_element:g} bytes an element" * bool(kernel.bytes_per_element)
-        title, tensors = f"[{number}] {kernel.name}, {kernel.notes[0]}{moved}", _tensors(calls)
+        title, tensors = f"[{number}] {kernel.name}, {kernel.notes[0]}{moved}", _tensors(selection, calls)
         users = f"{'shared by' if len(tensors) > 1 else 'used by'} {some_names(tensors, 6)}"
         blocks.append(section(title, [*kernel.notes[1:], users]) if tensors else [title])
     return blocks
 
 
-def _instructions(program: Program) -> list[list[str]]:
+def _instructions(selection: Selection) -> list[list[str]]:
+    program = selection.program
     numbers = {call: number for number, calls in enumerate(calls_by_kernel(program)) for call in calls}
-    lines = []
+    lines = [f"Scalars: the hoisted values, in {counted(len(selection.scalars.cases), 'row')}"]
     for i, each in enumerate(program.instructions):
-        lines += ["Unless a gradient is not finite:"] * (i == program.writes_from and bool(program.predicate))
+        lines += ["Unless a gradient is not finite:"] * (i == program.writes_from and program.checks_gradients)
         if isinstance(each, KernelCall):
             lines.append(f"Kernel [{numbers[each]}]")
         elif isinstance(each, Exchange):
             lines.append(f"Exchange: {counted(len(each.totals), 'total')}")
         elif isinstance(each, LibraryCall):
             lines.append(instruction_line(each))
-        elif isinstance(each, Transfer):
-            lines.append(f"Transfer: {counted(len(each.moves), 'value')} between the shards and their homes")
-        elif isinstance(each, Copy):
-            lines.append(f"Copy: the model's state, from {each.other.device} to {each.backend.device}")
-        elif isinstance(each, Commit):
-            lines.append("Commit: advances the counts")
         else:
-            lines.append(f"Scalars: the hoisted values, in {counted(len(each.ranks), 'row')}")
+            lines.append(f"Transfer: {counted(len(each.moves), 'value')} between the shards and their homes")
+    lines.append("Commit: advances the counts")
     runs = [(line, len(list(run))) for line, run in itertools.groupby(lines)]
     return [
         [
@@ -206,25 +206,38 @@ def _instructions(program: Program) -> list[list[str]]:
     ]
 
 
-def _tensors(calls: Sequence[KernelCall]) -> list[Tensor]:
-    return _in_order(entry for call in calls for job, _, own in call.work if job.stage for entry in own)
+def _tensors(selection: Selection, calls: Sequence[KernelCall]) -> list[Tensor]:
+    return _in_order(selection, (i for call in calls for job, own in call.work if job.stage for i in own))
 
 
-def _in_order(entries: Iterable[Entry]) -> list[Tensor]:
-    return sorted({entry.tensor for entry in entries}, key=lambda tensor: tensor.index)
+def _in_order(selection: Selection, numbers: Iterable[int]) -> list[Tensor]:
+    return [selection.tensors[i] for i in sorted(set(numbers))]
 
 
-def _memory(runtime: Runtime, program: Program) -> list[str]:
-    stores = {store: name for tensor in runtime.tensors for name, store in tensor.slots.items()}
-    state = Counter[str]()
-    for store, name in stores.items():
+def _state(runtime: Runtime, tensors: Sequence[Tensor]) -> list[tuple[Tensor, str, Store, str | None]]:
+    """Each slot that there is or, before any step, will be, with the reason if it is wider than was asked."""
+    step, last = runtime.look_ahead(), runtime.planner.last_paths
+    paths = {tensor: last[tensor.index] for tensor in tensors if last[tensor.index]}
+    stores = runtime.state.held(step, paths)[0] if runtime.latest else runtime.planner.outline(step, paths)
+    slots = {}
+    for tensor, name, store in ((tensor, *item) for tensor, own in stores.items() for item in own.items()):
+        stored = store.format if store.format.blockwise and runtime.options.state_dtype else None
+        _, (format, why) = runtime.state.choice_for(step, tensor, paths[tensor], name, store.slot, stored)
+        key = runtime.state.key_of(tensor, name, store.slot)
+        slots[key] = tensor, name, store, why if format.name == store.format.name else None
+    return list(slots.values())
+
+
+def _memory(runtime: Runtime, selection: Selection, slots: Sequence[tuple[Tensor, str, Store, object]]) -> list[str]:
+    program, state = selection.program, Counter[str]()
+    for _, name, store, _ in slots:
         state[f"  {name}, {store.format}"] += sum(view.nbytes for view in store.views)
     is_sparse = any(call.kernel.repeats for call in program.calls)
     moved, total, values = bytes_moved(program), state.total(), max(_values(runtime.tensors), 1)
     each = (
         "at most, for the listed rows"
         if is_sparse
-        else f"{moved / max(_values(_tensors(program.calls)), 1):.4g} bytes an element"
+        else f"{moved / max(_values(_tensors(selection, program.calls)), 1):.4g} bytes an element"
     )
     return table(
         [
@@ -236,20 +249,19 @@ def _memory(runtime: Runtime, program: Program) -> list[str]:
     )
 
 
-def _widened(runtime: Runtime) -> list[list[str]]:
+def _widened(slots: Sequence[tuple[Tensor, str, Store, str | None]]) -> list[list[str]]:
     found: dict[tuple[str, str, str], list[Tensor]] = {}
-    for tensor in runtime.tensors:
-        for name, store in tensor.slots.items():
-            format, why = runtime.state.choice_for(tensor, name, store.slot, store.format)
-            if why and format.name == store.format.name:
-                found.setdefault((name, store.format.name, why), []).append(tensor)
+    for tensor, name, store, why in slots:
+        if why:
+            found.setdefault((name, store.format.name, why), []).append(tensor)
     return [[f"{name} is {format} for {some_names(own, 3)}: {why}."] for (name, format, why), own in found.items()]
 
 
-def _oversized(program: Program) -> list[list[str]]:
+def _oversized(selection: Selection) -> list[list[str]]:
     """State that has a value for each element, though this step's math does not tell the elements apart."""
     found: dict[tuple[str, str], None] = {}
-    for trace, ndim in dict.fromkeys((e.path.trace, len(e.tensor.shape)) for e in program.entries if e.path):
+    pairs = zip(selection.paths, selection.tensors, strict=True)
+    for trace, ndim in dict.fromkeys((path.trace, len(tensor.shape)) for path, tensor in pairs if path):
         for name, node in trace.stores.items():
             if not trace.slots[name].is_like_parameter or name in trace.starts or name in trace.started:
                 continue
@@ -265,16 +277,16 @@ def _oversized(program: Program) -> list[list[str]]:
     return [[f"s.{n} has a value for each element, but is given only one for each {per}. {advice}"] for n, per in found]
 
 
-def _slow_paths(runtime: Runtime, program: Program) -> list[list[str]]:
-    reasons: dict[str, list[Entry]] = {}
-    for job, _, entries in (item for call in program.calls for item in call.work):
+def _slow_paths(runtime: Runtime, selection: Selection) -> list[list[str]]:
+    reasons: dict[str, list[int]] = {}
+    for job, own in (item for call in selection.program.calls for item in call.work):
         if is_pass(job) and job.layout.slow:
-            reasons.setdefault(job.layout.slow, []).extend(entries)
-    lines = [f"{some_names(_in_order(entries), 6)}: {reason}" for reason, entries in reasons.items()]
+            reasons.setdefault(job.layout.slow, []).extend(own)
+    lines = [f"{some_names(_in_order(selection, own), 6)}: {reason}" for reason, own in reasons.items()]
     if runtime.backend.name == "numpy":
         lines.append('all tensors: backend="numpy" interprets the kernels, and is meant for debugging')
     if runtime.backend.name == "opencl":
-        buffers = {param.base_data.int_ptr for param in runtime.params if param.size}
+        buffers = {param.base_data.int_ptr for param in runtime.parameters() if param.size}
         if len(buffers) > len({tensor.dtype for tensor in runtime.tensors}):
             lines.append(
                 f"the parameters lie in {len(buffers):,} buffers, and each costs a launch a pass. "

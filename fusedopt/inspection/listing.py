@@ -48,7 +48,7 @@ class Listing:
 
 def kernels(runtime: Runtime) -> list[Listing]:
     """Of the latest step or, before any, of the next: the passes in order, then the small stages."""
-    return [Listing(calls[0].table.backend, calls[0].kernel) for calls in calls_by_kernel(runtime.preview())]
+    return [Listing(calls[0].table.backend, calls[0].kernel) for calls in calls_by_kernel(runtime.preview().program)]
 
 
 def calls_by_kernel(program: Program) -> list[list[KernelCall]]:

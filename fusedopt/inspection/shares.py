@@ -15,12 +15,12 @@ from ..language.extents import ELEMENT, domain, varies
 from ..language.graph import Graph, Node, live
 from ..language.primitives import interpret
 from ..language.values import Value, leaf
-from ..runtime.options import refuse_unsound
+from ..runtime.arrays import GRAD, PARAM
 from ..runtime.paths import Path
 from ..runtime.runtime import Runtime
-from ..runtime.sparse import Rows
+from ..runtime.sparse import Rows, refuse_unsound_rows
 from ..runtime.step import Step
-from ..runtime.tensors import Tensor
+from ..runtime.tensors import Store, Tensor, noise_key
 from ..transfer import to_host
 
 
@@ -43,9 +43,14 @@ class Share:
             listed = np.asarray(to_host(self.given.indices), np.int64).reshape(-1)
             self.rows, self._places = np.unique(listed, return_inverse=True)
             self.shape = (len(self.rows), *self.shape[1:])
-        slots = {name: slot for name, slot in self.trace.slots.items() if slot.extent == ELEMENT}
-        is_double = any(self.runtime.state.format_of(self.tensor, *item).name == "float64" for item in slots.items())
-        self.compute = "float64" if is_double else self.tensor.compute
+        stores = self.runtime.planner.outline(self.step, {self.tensor: self.path})[self.tensor]
+        formats = [stores[name].format.name for name, slot in self.trace.slots.items() if slot.extent == ELEMENT]
+        self.compute = "float64" if "float64" in formats else self.tensor.compute
+
+    def stores(self) -> dict[str, Store]:
+        """The tensor's state that is in use now."""
+        stores = self.runtime.state.held(self.step, {self.tensor: self.path})[0][self.tensor]
+        return {name: store for name, store in stores.items() if store.filled is None}
 
     def gradient(self, dtype: str) -> np.ndarray:
         values = self.given if self.rows is None else self.given.values
@@ -60,9 +65,9 @@ class Share:
     def weight(self) -> np.ndarray:
         """The parameter, with the digits that a master copy or a Kahan sum keeps beside it."""
         runtime, tensor = self.runtime, self.tensor
-        stored = self.listed(tensor.backend.fetch(runtime.params[tensor.index]))
+        stored = self.listed(tensor.backend.fetch(runtime.convert(tensor, PARAM, self.step.params[tensor.index])))
         rounding, format = ROUNDINGS[runtime.options.rounding], FLOATS[tensor.dtype]
-        store = rounding.companion and tensor.slots.get(rounding.companion.slot)
+        store = rounding.companion and self.stores().get(rounding.companion.slot)
         if not store or not isinstance(format, Narrow):
             return stored.astype(tensor.compute)
         kept = self.listed(tensor.backend.fetch(tensor.backend.array(store.views[0])))
@@ -73,10 +78,10 @@ class Share:
         )
 
     def state(self, name: str) -> np.ndarray:
-        runtime, extent = self.runtime, self.trace.slots[name].extent
-        store = runtime.state.held(self.tensor, name, self.trace.slots[name])
-        if store and runtime.state.is_used(self.tensor, store):
-            return self.listed(np.asarray(to_host(shown(self.tensor, store))), extent)
+        if store := self.stores().get(name):
+            values = shown(self.tensor.backend, store, self.tensor.shape)
+            values = values if isinstance(values, np.ndarray) else self.tensor.backend.fetch(values)
+            return self.listed(values, self.trace.slots[name].extent)
         fill = self.trace.fills.get(name)
         return np.array(self.path.scalars(self.tensor, self.step)[self.path.hoisted.scalars[fill]] if fill else 0.0)
 
@@ -94,7 +99,9 @@ class Share:
         if op in ("param", "grad", "state"):
             return self.weight() if op == "param" else self.gradient(dtype) if op == "grad" else self.state(node.attr)
         if op == "input":
-            return self.listed(tensor.backend.fetch(self.inputs[node.attr]))
+            return self.listed(
+                tensor.backend.fetch(runtime.convert(tensor, ("input", node.attr), self.inputs[node.attr]))
+            )
         if op == "size":
             return math.prod(domain(node.attr, self.shape))
         if op in ("uniform", "normal"):
@@ -116,23 +123,24 @@ class Share:
             noise = Noise(key.view("uint64"), count.view("uint64"), low, high if math.prod(whole) > 2**32 else None)
             return (noise.uniform if node.op == "uniform" else noise.normal)(repr(node.attr), self.compute)
 
-        words = (np.int64(self.tensor.noise_key(self.runtime.seed)), np.int64(self.runtime.counts.of(self.tensor)))
+        words = (
+            np.int64(noise_key(self.runtime.options.seed, self.tensor.name)),
+            np.int64(self.runtime.counts.of(self.tensor)),
+        )
         return _in_primitives(draw, *words, index.astype(np.uint32), (index >> 32).astype(np.uint32))
 
 
 def shares_of(runtime: Runtime, grads: Sequence[Any]) -> list[Share]:
     """Checks the step as the runtime would. The oldest tensor comes first, as it decides the model's state."""
-    step = runtime.begin()
-    runtime.checked_arrays(step, [*grads, *runtime.params, *step.settings.arrays])
-    inputs: list[dict[str, Any]] = [{} for _ in grads]
-    for (index, name), array in zip(step.settings.inputs, step.settings.arrays, strict=True):
-        inputs[index][name] = array
-    present = sorted((t for t in runtime.tensors if grads[t.index] is not None), key=lambda t: -runtime.counts.of(t))
-    shares = []
-    for tensor, path in runtime.paths_of(step, present).items():
-        grad, group = grads[tensor.index], runtime.groups[tensor.group]
-        refuse_unsound(tensor, group, path, isinstance(grad, Rows), runtime.options, runtime.counts)
-        shares.append(Share(runtime, step, path, tensor, grad, inputs[tensor.index]))
+    step, count, shares = runtime.look_ahead(asks=True), len(grads), []
+    runtime.planner.check_arrays(step, runtime, grads)
+    present = sorted((t for t in runtime.tensors if grads[t.index] is not None), key=step.counts.of, reverse=True)
+    for tensor, path in runtime.planner.paths_of(step, present).items():
+        if isinstance(grad := runtime.convert(tensor, GRAD, grads[tensor.index]), Rows):
+            counts = step.counts.by_tensor[tensor.index].tolist()
+            refuse_unsound_rows(tensor, runtime.groups[tensor.group], path.trace, counts)
+        inputs = dict(zip(step.settings.inputs, step.settings.arrays[tensor.index :: count], strict=True))
+        shares.append(Share(runtime, step, path, tensor, grad, inputs))
     return shares
 
 

@@ -1,154 +1,175 @@
-"""Checks the arrays of a step. One that is laid out as it was last time is only matched, which is far quicker."""
+"""Checks the gradients, parameters and other arrays that a step is given, and finds their positions."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from ..backends.overlap import find_overlap, reach, unwritable
-from ..backends.protocol import ABSENT, UNSEEN, Backend, Unusable, View
-from .hyper import Inputs
+from ..backends.protocol import ABSENT, UNSEEN, Matcher, Unusable, View
+from .options import Options
 from .sparse import DeviceIndex, Index, Rows, capacity_for, list_rows
 from .tensors import FLOATS, Tensor
 
-MAX_LAYOUTS = 32  # of one tensor's gradient, whose plans are kept
+Role = tuple[str, str | None]  # what an array is to its tensor, and for an input, the hyperparameter's name
+GRAD: Role = "grad", None
+PARAM: Role = "param", None
+OUTPUT: Role = "output", None
+
+
+class Owner(Protocol):
+    """Whose arrays they are. Both methods are asked only about an array that the matcher does not recognise."""
+
+    tensors: list[Tensor]
+    options: Options
+    layouts: dict[Hashable, Any]  # a number for each layout so far
+
+    def describe(self, index: int, param: Any) -> Tensor:
+        """The tensor for that parameter as it is now: the same object, unless it has changed."""
+
+    def convert(self, tensor: Tensor, role: Role, array: Any) -> Any:
+        """The array itself, or another in a form that kernels take."""
 
 
 class Arrays:
-    """Of one thread's steps. They come as one list: the gradients, the parameters, `inputs`, and any outputs."""
+    """The arrays of one thread's steps. They come as one list: for each of `roles`, an array or None for each tensor.
 
-    def __init__(
-        self,
-        backend: Backend,
-        tensors: Sequence[Tensor],
-        inputs: Inputs,
-        outputs: bool,
-        zero_grads: bool,
-        lenient: bool = False,
-    ) -> None:
-        """With `lenient`, a parameter is looked at only when it has a gradient."""
-        count = len(tensors)
-        self._tensors, self._inputs, self._zero_grads = tensors, inputs, zero_grads
-        self._written = [zero_grads] * count + [True] * count + [False] * len(inputs) + [True] * (count * outputs)
-        self._matcher = backend.matcher(len(self._written), count * lenient)
-        self._layouts: list[Hashable] = [None] * len(self._written)
-        self._reaches = np.zeros((2, len(self._written)), np.int64)
-        self._presence, self._is_checked, self._used = b"", False, np.zeros(0, np.intp)
-        self._indexes: dict[tuple[int, int, bool], Any] = {}
-        self.leaves_indices = False  # whether a device checks those that it holds
-        self.views: list[View | None] = [None] * len(self._written)  # only their layouts are kept up to date
-        self.positions = self._matcher.positions
-        self.moves = 0  # grows whenever a position changes
-        self.present: list[int] = []  # the tensors with gradients; a new list whenever they or their layouts change
+    A tensor takes part if it has an array of the first role. One that is laid out as it was last time is only matched.
+    """
+
+    def __init__(self, roles: list[Role], count: int, matcher: type[Matcher], leaves_indices: bool = False) -> None:
+        """With `leaves_indices`, a device checks the sparse indices that it holds."""
+        self.roles, self.count, self._leaves_indices = roles, count, leaves_indices
+        self.positions = np.full(len(roles) * count, ABSENT, np.int64)
+        self.reaches = np.zeros((2, len(self.positions)), np.int64)
+        self.views: list[View | None] = [None] * len(self.positions)  # only their layouts are kept up to date
+        self.layouts: list[Any] = [None] * count  # for each tensor, a number for the layouts of all its arrays
+        self.present: list[int] = []  # those that take part; a new list whenever they or their layouts change
         self.sparse: dict[int, Index | DeviceIndex] = {}
         self.spent: list[Any] = []  # users' gradients that kernels read a copy of, and that must be zeroed too
-        self.planned: list[dict[Any, Any]] = [{} for _ in tensors]  # for each tensor, as its arrays are laid out now
-        self._by_layouts: dict[int, dict[Hashable, dict[Any, Any]]] = {}  # the same, for layouts that it had before
-        self._places: dict[int, dict[tuple[str, Hashable], int]] = {}
-        for place, (index, name) in enumerate(inputs, 2 * count):
-            self._places.setdefault(index, {})["input", name] = place
+        self.version = 0  # grows whenever a position changes
+        self._matcher = matcher(self.positions, period=count)
+        self._each_layout: list[Hashable] = [None] * len(self.positions)
+        self._described: list[Tensor | None] = [None] * count
+        self._indexes: dict[tuple[int, int, bool], Any] = {}
+        self._gaps, self._is_checked = b"", False
 
-    def places(self, index: int) -> dict[tuple[str, Hashable], int]:
-        """Where in the list a tensor's arrays are, by their role and name."""
-        count = len(self._tensors)
-        places: dict[tuple[str, Hashable], int] = {("grad", None): index, ("param", None): count + index}
-        if len(self._written) > 2 * count + len(self._inputs):
-            places["output", None] = 2 * count + len(self._inputs) + index
-        return places | self._places[index] if index in self._places else places
-
-    def receive(self, arrays: list[Any], state: np.ndarray, framework: Any = None) -> None:
-        """Puts what kernels will read in place of each unusual gradient in `arrays`. `state` is its spans."""
+    def receive(self, arrays: list[Any], owner: Owner, params: list[Any]) -> None:
+        """Check a step's list, and put what kernels will read in place of each unusual array."""
         was_checked, self._is_checked = self._is_checked, False
-        if self._matcher(arrays) or not was_checked:
-            self.moves += 1
-            self.spent = []
-            if unseen := (self.positions == UNSEEN).nonzero()[0].tolist():
-                if framework:
-                    framework.convert(arrays, unseen)
-                for i in unseen:
-                    self._look_at(arrays, i)
-            is_there = self.positions != ABSENT
-            if (presence := is_there.tobytes()) != self._presence:
-                self._used = is_there.nonzero()[0]
-                self.present = self._used[: presence.count(1, 0, len(self._tensors))].tolist()
-                self._presence = presence
-            if clash := find_overlap(self.views, self.positions, self._reaches, self._used, self._written, state):
-                raise ValueError(
-                    f"{' and '.join(map(self._describe, clash))} share memory, so the result would depend on the order "
-                    "of the writes. List a tied parameter once, and give each gradient its own array. "
-                    "Nothing was updated."
-                )
+        if self._matcher.match(arrays) or not was_checked:
+            self.version, self.spent = self.version + 1, []
+            if np.minimum(self.positions, 0).tobytes() != self._gaps:
+                unseen = (self.positions == UNSEEN).nonzero()[0] % (self.count or 1)
+                for index in dict.fromkeys(unseen.tolist()):
+                    self._examine(index, arrays, owner, params[index])
+                if (gaps := np.minimum(self.positions, 0).tobytes()) != self._gaps:
+                    self.present, self._gaps = (self.positions[: self.count] != ABSENT).nonzero()[0].tolist(), gaps
         self._is_checked = True
 
-    def _look_at(self, arrays: list[Any], i: int) -> None:
-        tensor = self._owner(i)
-        index: Any = None
-        is_gradient = i < len(self._tensors)
-        if is_gradient and isinstance(arrays[i], np.generic | float):  # arithmetic on a 0-d array gives a scalar
-            arrays[i] = np.array(arrays[i], tensor.compute if type(arrays[i]) is float else None)
-        if is_gradient and isinstance(arrays[i], Rows):
-            arrays[i], listed = list_rows(arrays[i], tensor, self._zero_grads, arrays, self.leaves_indices)
-            indices, view, spent = listed
-            key = i, capacity_for(indices.shape[0]), isinstance(indices, View)
-            if not (index := self._indexes.get(key)):
-                index = self._indexes[key] = DeviceIndex(tensor, key[1]) if key[2] else Index(tensor.backend, key[1])
-            layout: Hashable = index, view.dtype, view.shape[1:], view.strides
-            index.fill(indices)
-            self.spent += [spent] * (spent is not None)
-        else:
-            try:
-                view = tensor.backend.view(arrays[i])
-            except Unusable as error:
-                raise error.kind(f"{self._describe(i)} {error} Nothing was updated.") from None
-            layout = view.layout
-        if layout != self._layouts[i]:
-            self._check(view, i, tensor, sparse=bool(index))
-            self._matcher.forget(i)
-            self._presence = b""
-            self._replan(tensor.index, i, layout)
-            self.sparse.pop(i, None)
-            self.sparse |= {i: index} if index else {}
-        self.views[i], self.positions[i] = view, view.position
-        self._reaches[0, i], self._reaches[1, i] = reach(view)
-        self._layouts[i] = layout
-        if not index:
-            self._matcher.expect(i, arrays[i], view)
+    def _examine(self, index: int, arrays: list[Any], owner: Owner, param: Any) -> None:
+        places = range(index, len(arrays), self.count)
+        positions = self.positions[index :: self.count].tolist()
+        tensor = owner.describe(index, param) if positions[self.roles.index(PARAM)] == UNSEEN else owner.tensors[index]
+        if self._described[index] is not tensor:
+            self._described[index] = tensor
+            for place in places:
+                self._forget(place)
+        records = {
+            place: self._look_at(tensor, role, place, arrays, owner)
+            for role, place, position in zip(self.roles, places, positions, strict=True)
+            if position == UNSEEN or (position != ABSENT and self._each_layout[place] is None)
+        }
+        if self.layouts[index] is None:
+            each = zip(self.roles, map(self._each_layout.__getitem__, places), strict=True)
+            key = owner.options.rounding, tensor.backend, tensor.shard, *each
+            self.layouts[index] = owner.layouts.setdefault(key, len(owner.layouts))
+        for place, record in records.items():  # last, so that all is done again if this is cut short
+            self._matcher.expect(place, record)
 
-    def _replan(self, index: int, i: int, layout: Hashable) -> None:
-        """A sparse gradient goes back and forth between a few capacities, so what was planned for each is kept."""
-        if self.planned[index] or index in self._by_layouts:
-            known = self._by_layouts.setdefault(index, {})
-            if i != index or len(known) >= MAX_LAYOUTS:
-                known.clear()
+    def _forget(self, place: int) -> None:
+        self._matcher.expect(place, None)
+        self.views[place] = self._each_layout[place] = self.layouts[place % self.count] = None
+        self._gaps = b""
+
+    def _look_at(self, tensor: Tensor, role: Role, place: int, arrays: list[Any], owner: Owner) -> Any:
+        """Check one array in full. Returns its record, unless kernels get another in its place."""
+        given, index, zero_grads = arrays[place], None, owner.options.zero_grads
+        try:
+            arrays[place] = converted = owner.convert(tensor, role, given)  # which keeps its indices alive
+            if role is GRAD and isinstance(converted, Rows):
+                arrays[place], listed = list_rows(converted, tensor, zero_grads, arrays, self._leaves_indices)
+                view, index = listed.view, self._index_for(tensor, listed.indices)
+                self.spent += [listed.spent] * (listed.spent is not None)
             else:
-                known[self._layouts[i]] = self.planned[index]
-            self.planned[index] = known.get(layout, {})
+                view = tensor.backend.view(arrays[place])
+        except Unusable as error:
+            raise error.kind(f"{_name(role, tensor)} {error} Nothing was updated.") from None
+        layout: Any = (type(index), index.capacity, view.dtype, view.shape[1:], view.strides) if index else view.layout
+        if layout != self._each_layout[place]:
+            _check(view, tensor, role, zero_grads, sparse=bool(index))
+            self._forget(place)
+        if role is GRAD:
+            self.sparse.pop(place, None)
+            self.sparse |= {place: index} if index else {}
+        self.views[place], self.positions[place], self.reaches[:, place] = view, view.position, reach(view)
+        self._each_layout[place] = layout
+        return self._matcher.record(given, view) if arrays[place] is given and not index else None
 
-    def _check(self, view: View, i: int, tensor: Tensor, sparse: bool) -> None:
-        role, fault = i // len(self._tensors), None
-        if role == 1 and (view.dtype, view.shape) != (tensor.dtype, tensor.shape):
-            was = f"{tensor.dtype} of shape {tensor.shape}"
-            fault = f"was {was}, and is now {view.dtype} of shape {view.shape}. Make a new optimizer."
-        elif view.shape != tensor.shape and not sparse and i < 2 * len(self._tensors) + len(self._inputs):
-            fault = f"has shape {view.shape} but the parameter has {tensor.shape}."
-        elif role == 0 and (view.dtype not in FLOATS or (view.dtype == "float64") != (tensor.dtype == "float64")):
-            fault = f'is {view.dtype} but the parameter is {tensor.dtype}. Use .astype("{tensor.dtype}").'
-            raise TypeError(f"{self._describe(i)} {fault} Nothing was updated.")
-        elif self._written[i]:
-            fault = unwritable(view, role == 0)
-        if fault:
-            raise ValueError(f"{self._describe(i)} {fault} Nothing was updated.")
+    def _index_for(self, tensor: Tensor, indices: Any) -> Any:
+        key = tensor.index, capacity_for(indices.shape[0]), isinstance(indices, View)
+        if (index := self._indexes.get(key)) is None or index.tensor is not tensor:
+            index = self._indexes[key] = (DeviceIndex if key[2] else Index)(tensor, key[1])
+            self._gaps = b""
+        index.fill(indices)
+        return index
 
-    def _owner(self, i: int) -> Tensor:
-        count = len(self._tensors)
-        if i >= 2 * count:
-            i -= 2 * count
-            i = self._inputs[i][0] if i < len(self._inputs) else i - len(self._inputs)
-        return self._tensors[i % count]
+    def assume_gradients(self) -> None:
+        """For planning only: add gradients that are laid out as the parameters, which must be the first role, are."""
+        self.roles, self.views = [GRAD, *self.roles], self.views[: self.count] + self.views
+        self.layouts = [(GRAD, layout) for layout in self.layouts]
 
-    def _describe(self, i: int) -> str:
-        count = len(self._tensors)
-        if i >= 2 * count + len(self._inputs):
-            return "the optimizer's state" if i >= len(self._written) else "an update"
-        role = ("the gradient of", "the parameter")[i // count] if i < 2 * count else None
-        return f'{role or f"{self._inputs[i - 2 * count][1]} for"} "{self._owner(i).name}"'
+    def views_of(self, index: int) -> dict[Role, View]:
+        """The layouts of a tensor's arrays."""
+        return {role: view for role, view in zip(self.roles, self.views[index :: self.count], strict=True) if view}
+
+
+def refuse_overlap(
+    pairs: Sequence[tuple[Role, Tensor]],
+    views: Sequence[View | None],
+    positions: np.ndarray,
+    reaches: np.ndarray,
+    zero_grads: bool,
+) -> None:
+    """Raise if one of these arrays, each of which has a role for a tensor, is written and overlaps another."""
+    if clash := find_overlap(views, positions, reaches, [_is_written(role, zero_grads) for role, _ in pairs]):
+        raise ValueError(
+            f"{' and '.join(_name(*pairs[i]) for i in clash)} share memory, so the result would depend on the order of "
+            "the writes. List a tied parameter once, and give each gradient its own array. Nothing was updated."
+        )
+
+
+def _is_written(role: Role, zero_grads: bool) -> bool:
+    return role[0] != "input" and (role is not GRAD or zero_grads)
+
+
+def _name(role: Role, tensor: Tensor) -> str:
+    words = {"grad": "the gradient of", "param": "the parameter", "output": "the update of", "input": f"{role[1]} for"}
+    return words.get(role[0], f"the optimizer's state {role[1]!r} of") + f' "{tensor.name}"'
+
+
+def _check(view: View, tensor: Tensor, role: Role, zero_grads: bool, sparse: bool) -> None:
+    fault = None
+    if role is PARAM and (view.dtype, view.shape) != (tensor.dtype, tensor.shape):
+        was = f"{tensor.dtype} of shape {tensor.shape}"
+        fault = f"was {was}, and is now {view.dtype} of shape {view.shape}. Make a new optimizer."
+    elif view.shape != tensor.shape and not sparse and role is not OUTPUT:
+        fault = f"has shape {view.shape} but the parameter has {tensor.shape}."
+        fault += " Give an array of the parameter's shape, or a tree of them." * (role is not GRAD)
+    elif role is GRAD and (view.dtype not in FLOATS or (view.dtype == "float64") != (tensor.dtype == "float64")):
+        fault = f'is {view.dtype} but the parameter is {tensor.dtype}. Use .astype("{tensor.dtype}").'
+        raise TypeError(f"{_name(role, tensor)} {fault} Nothing was updated.")
+    elif _is_written(role, zero_grads):
+        fault = unwritable(view, role is GRAD)
+    if fault:
+        raise ValueError(f"{_name(role, tensor)} {fault} Nothing was updated.")

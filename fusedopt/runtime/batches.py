@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,14 +15,15 @@ from ..backends.protocol import View
 from ..compiler.buffers import Call, Factor, Move, Pass, Ref
 from ..compiler.pipeline import Plan
 from ..compiler.plan import Stage
+from .entries import Entry
 from .scalars import Scalars
-from .tables import Entry, Table
+from .tables import Table
 from .tensors import Tensor
 
 # Of one round, unless one tensor needs more. It leaves the libraries room for their own work within 256 MiB.
 SCRATCH_LIMIT = 192 << 20
 
-Jobs = list[tuple[Stage, Plan, Table, list[Entry]]]  # stages that do not depend on each other
+Jobs = list[tuple[Stage, Entry, Table, list[int]]]  # stages that do not depend on each other, each for some tensors
 
 
 @dataclass(eq=False)
@@ -30,19 +31,21 @@ class LibraryCall:
     """The instruction that runs one of the back end's matrix routines on a batch of tensors."""
 
     scratch: Table
-    calls: dict[Entry, Call]  # in the order of the batch
+    calls: dict[int, Call]  # for each tensor, in the order of the batch
 
-    def prepare(self, scalars: Scalars) -> Callable[[], object]:
-        everyone = self._bound(0, len(self.calls))
+    def prepare(self) -> Callable[[], object]:
+        table, everyone = self.scratch, self._bound(0, len(self.calls))
         if next(iter(self.calls.values())).op != "matmul":
             return everyone
-        # Hyperparameters may differ within a batch, so each step finds the runs of tensors whose factors are equal.
-        keys = [(scalars.row_of[entry.index], call) for entry, call in self.calls.items()]
-        distinct = {key: _factors(entry, key[1], scalars) for key, entry in zip(keys, self.calls, strict=True)}
-        bound = functools.lru_cache(len(keys))(self._bound)
+        bound = functools.lru_cache(len(self.calls))(self._bound)
 
         def run() -> None:
-            factors = {key: find() for key, find in distinct.items()}
+            """Hyperparameters may differ within a batch, so it finds the runs of tensors whose factors are equal."""
+            keys = list(
+                zip(map(table.scalars.case_of.__getitem__, self.calls), map(id, self.calls.values()), strict=True)
+            )
+            distinct = dict(zip(keys, self.calls.values(), strict=True))
+            factors = {key: _factors(call, table.scalars, key[0]) for key, call in distinct.items()}
             if len(alike := set(factors.values())) == 1:
                 everyone(*alike.pop())
                 return
@@ -53,10 +56,10 @@ class LibraryCall:
         return run
 
     def _bound(self, first: int, end: int) -> Callable[..., object]:
-        entry, call = next(itertools.islice(self.calls.items(), first, None))
+        i, call = next(itertools.islice(self.calls.items(), first, None))
         routines = self.scratch.backend.routines
         inputs, outputs = (
-            [_stacked(view_of(self.scratch, entry, ref), ref, end - first) for ref in refs]
+            [_stacked(view_of(self.scratch, i, ref), ref, end - first) for ref in refs]
             for refs in (call.inputs, call.outputs)
         )
         if call.op == "matmul":
@@ -79,20 +82,21 @@ class Part(NamedTuple):
 class Transfer:
     """The instruction that gathers and scatters. All processes have the same ones, in the same order."""
 
-    moves: list[tuple[Table, Entry, Move]]
+    moves: list[tuple[Table, int, Tensor, Move]]
 
     @functools.cached_property
     def outline(self) -> str:
         """What all processes must agree on."""
-        moves = [(entry.tensor, move) for _, entry, move in self.moves]
-        return repr([(t.index, t.shard.shape, t.home, m.gathers, m.extent, m.source.buffer.dtype) for t, m in moves])
+        return repr(
+            [(t.index, t.shard.shape, t.home, m.gathers, m.extent, m.source.buffer.dtype) for *_, t, m in self.moves]
+        )
 
     def parts(self) -> list[Part]:
         parts = []
-        for table, entry, move in self.moves:
+        for table, i, tensor, move in self.moves:
             local, whole = (move.source, move.target) if move.gathers else (move.target, move.source)
-            at_home = view_of(table, entry, whole) if entry.tensor.shard.is_home else None
-            parts.append(Part(entry.tensor, move.gathers, move.extent, view_of(table, entry, local), at_home))
+            at_home = view_of(table, i, whole) if tensor.shard.is_home else None
+            parts.append(Part(tensor, move.gathers, move.extent, view_of(table, i, local), at_home))
         return parts
 
 
@@ -100,35 +104,48 @@ class Transfer:
 class _Round:
     """Tensors that use the scratch area at the same time."""
 
-    batches: dict[tuple[Table, Hashable], list[Entry]] = field(default_factory=dict)
+    batches: dict[tuple[Table, Hashable], list[int]] = field(default_factory=dict)
     loads: Counter[Hashable] = field(default_factory=Counter)  # bytes, for each device or home
 
 
 class Batches:
-    def __init__(self, entries: Sequence[tuple[Table, Entry]]) -> None:
-        """Reserves the area, and gives each entry its place in it."""
-        alike: dict[tuple[Table, Hashable], list[Entry]] = {}
-        for table, entry in sorted(entries, key=lambda pair: pair[1].index):
-            alike.setdefault((table, entry.plan.signature), []).append(entry)
+    """Orders the passes and calls of a program's rules over matrices. Tensors go by their numbers in the program."""
+
+    def __init__(self, tables: Mapping[int, Table], entries: Sequence[Entry], tensors: Sequence[Tensor]) -> None:
+        """Reserves the area, and gives each of the tensors that `tables` has its place in it."""
+        self._entries, self._tensors = entries, tensors
+        alike: dict[tuple[Table, Hashable], list[int]] = {}
+        for i in sorted(tables):
+            alike.setdefault((tables[i], entries[i].plan.signature), []).append(i)
         self._rounds = [_Round()]
-        for key, entry in ((key, entry) for key, own in alike.items() for entry in own):
-            where, size = (key[0], entry.tensor.home), _cost(entry)
+        for key, i in ((key, i) for key, own in alike.items() for i in own):
+            where, size = (key[0], tensors[i].home), _cost(entries[i].plan)
             if self._rounds[-1].loads[where] and self._rounds[-1].loads[where] + size > SCRATCH_LIMIT:
                 self._rounds.append(_Round())
             self._rounds[-1].loads[where] += size
-            self._rounds[-1].batches.setdefault(key, []).append(entry)
+            self._rounds[-1].batches.setdefault(key, []).append(i)
         for table in dict.fromkeys(table for table, _ in alike):
             start = table.scratch_bytes
-            table.reserve(max(_place(each, table, start) for each in self._rounds) - start)
+            table.reserve(max(self._place(each, table, start) for each in self._rounds) - start)
+
+    def _place(self, each: _Round, table: Table, at: int) -> int:
+        """Lay a round out from that offset. Returns where it ends."""
+        for batch in (batch for (own, _), batch in each.batches.items() if own is table):
+            at_home = [i for i in batch if self._tensors[i].shard.is_home]
+            table.batched.update((i, (at, len(at_home), place)) for place, i in enumerate(at_home))
+            at += len(at_home) * self._entries[batch[0]].plan.batched
+            for i in batch:
+                table.own[i], at = at, at + self._entries[i].plan.scratch
+        return at
 
     def turns(self, ready: Container[Stage]) -> Iterator[tuple[Jobs, list[LibraryCall | Transfer]]]:
         """The passes of the sections that are ready, in turns, each with the instructions that follow it."""
         for each in self._rounds:
             members = [
-                (table, batch, entry, entry.plan.phases[stage])
-                for batch, ((table, _), entries) in enumerate(each.batches.items())
-                for entry in entries
-                for stage in entry.plan.phases
+                (table, batch, i, phases)
+                for batch, ((table, _), own) in enumerate(each.batches.items())
+                for i in own
+                for stage, phases in self._entries[i].plan.phases.items()
                 if stage in ready
             ]
             last = max((len(phases) for *_, phases in members), default=0) - 1
@@ -136,51 +153,40 @@ class Batches:
                 # All write together, once the round's calls are over.
                 due = members if number == last else [member for member in members if number < len(member[3]) - 1]
                 now = [(*member[:3], member[3][-1 if number == last else number]) for member in due]
-                yield from _before_calls([(table, entry, deque(phase.before)) for table, _, entry, phase in now])
+                yield from self._before_calls([(table, i, deque(phase.before)) for table, _, i, phase in now])
                 calls: dict[int, LibraryCall] = {}
-                for table, batch, entry, phase in now:
-                    if phase.call and entry.tensor.shard.is_home:
-                        calls.setdefault(batch, LibraryCall(table, {})).calls[entry] = phase.call
+                for table, batch, i, phase in now:
+                    if phase.call and self._tensors[i].shard.is_home:
+                        calls.setdefault(batch, LibraryCall(table, {})).calls[i] = phase.call
                 yield [], [*calls.values()]
 
-
-def _before_calls(
-    queues: Sequence[tuple[Table, Entry, deque[Pass | Move]]],
-) -> Iterator[tuple[Jobs, list[LibraryCall | Transfer]]]:
-    """A move waits until no tensor has a pass left to run, so that as many as can be are one transfer."""
-    while queues := [each for each in queues if each[2]]:
-        jobs: dict[tuple[Stage, Plan, Table], list[Entry]] = {}
-        for table, entry, queue in queues:
-            if isinstance(stage := queue[0], Pass):
-                jobs.setdefault((stage, entry.plan, table), []).append(entry)
-                queue.popleft()
-        moves = []
-        for table, entry, queue in queues if not jobs else ():
-            while queue and isinstance(move := queue[0], Move):
-                moves += [(table, entry, move)] if entry.tensor.shard.axes else []  # a stand-in has nothing to move
-                queue.popleft()
-        yield [(*key, entries) for key, entries in jobs.items()], [Transfer(moves)] if moves else []
-
-
-def _cost(entry: Entry) -> int:
-    """For a sharded tensor it is an estimate, as all processes must arrive at the same rounds."""
-    shard = entry.tensor.shard
-    return entry.plan.batched + (8 * math.prod(shard.shape) if shard.axes else entry.plan.scratch)
+    def _before_calls(
+        self, queues: Sequence[tuple[Table, int, deque[Pass | Move]]]
+    ) -> Iterator[tuple[Jobs, list[LibraryCall | Transfer]]]:
+        """A move waits until no tensor has a pass left to run, so that as many as can be are one transfer."""
+        while queues := [each for each in queues if each[2]]:
+            jobs: dict[tuple[Stage, Entry, Table], list[int]] = {}
+            for table, i, queue in queues:
+                if isinstance(stage := queue[0], Pass):
+                    jobs.setdefault((stage, self._entries[i], table), []).append(i)
+                    queue.popleft()
+            moves = []
+            for table, i, queue in queues if not jobs else ():
+                while queue and isinstance(move := queue[0], Move):
+                    tensor = self._tensors[i]
+                    moves += [(table, i, tensor, move)] if tensor.shard.axes else []  # a stand-in has nothing to move
+                    queue.popleft()
+            yield [(*key, own) for key, own in jobs.items()], [Transfer(moves)] if moves else []
 
 
-def _place(each: _Round, table: Table, at: int) -> int:
-    """Lay a round out from that offset. Returns where it ends."""
-    for entries in (entries for (own, _), entries in each.batches.items() if own is table):
-        at_home = [entry for entry in entries if entry.tensor.shard.is_home]
-        table.batched.update((entry, (at, len(at_home), place)) for place, entry in enumerate(at_home))
-        at += len(at_home) * entries[0].plan.batched
-        for entry in entries:
-            table.own[entry], at = at, at + entry.plan.scratch
-    return at
+def _cost(plan: Plan) -> int:
+    """The bytes that a tensor needs. For a sharded one it is an estimate, as all ranks must find the same rounds."""
+    shard = plan.kind.shard
+    return plan.batched + (8 * math.prod(shard.shape) if shard.axes else plan.scratch)
 
 
-def view_of(table: Table, entry: Entry, ref: Ref) -> View:
-    offset = table.base_of(entry, ref.buffer) + entry.plan.offset_of(ref.buffer, ref.offset)
+def view_of(table: Table, i: int, ref: Ref) -> View:
+    offset = table.base_of(i, ref.buffer) + table.entries[i].plan.offset_of(ref.buffer, ref.offset)
     return table.memory.scratch.part(offset, ref.buffer.dtype, ref.shape, ref.strides)
 
 
@@ -188,13 +194,14 @@ def _stacked(first: View, ref: Ref, count: int) -> View:
     return first._replace(shape=(count, *first.shape), strides=(math.prod(ref.buffer.shape), *first.strides))
 
 
-def _factors(entry: Entry, call: Call, scalars: Scalars) -> Callable[[], tuple[float, float]]:
-    """What gives a product's alpha and beta, from the step-wide values of the step that is being taken."""
-    assert entry.path
-    first, places = scalars.offsets[scalars.row_of[entry.index]], entry.path.hoisted.scalars
+def _factors(call: Call, scalars: Scalars, case: int) -> tuple[float, float]:
+    """A product's alpha and beta, from the step-wide values of the step that is being taken."""
+    first, path = scalars.offsets[case], scalars.cases[case].path
+    assert path
 
     def value(factor: Factor) -> float:
+        places = path.hoisted.scalars
         numbers = [node.attr if node.op == "const" else scalars.numbers[first + places[node]] for node in factor.times]
         return float(factor.sign * math.prod(numbers))
 
-    return lambda: (value(call.alpha), value(call.beta))
+    return value(call.alpha), value(call.beta)

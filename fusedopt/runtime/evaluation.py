@@ -1,30 +1,34 @@
 """Lends the parameters a rule's evaluation weights, and takes them back exactly."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator
 from typing import Any
 
+from ..compiler.layout import dense_strides
 from ..compiler.pipeline import Pipeline
 from ..compiler.plan import Stage, plan
 from ..language.extents import ELEMENT
 from .interrupts import uninterrupted
 from .paths import Path
 from .runtime import Runtime
+from .standalone import Standalone
 from .step import Step
 from .tensors import Tensor, new_arrays
 
 _BACKUP, _RESTORE = (Pipeline(mode, mode, [Stage(ELEMENT)]) for mode in ("backup", "restore"))
+_REFUSAL = "cannot step inside `with opt.evaluating()`. Leave the block first. Nothing was updated."
 
 
 @contextlib.contextmanager
-def evaluating(runtime: Runtime, tensors: Sequence[Tensor] | None = None) -> Iterator[None]:
+def evaluating(runtime: Standalone) -> Iterator[None]:
     """Of all threads' blocks, the first to open lends the weights, and the last to close takes them back."""
     block = object()
     try:
         with runtime.lock, uninterrupted():
             runtime.evaluators.add(block)
             if runtime.backups is None:
-                _lend(runtime, tensors)
+                _lend(runtime)
         yield
     finally:
         try:
@@ -34,46 +38,46 @@ def evaluating(runtime: Runtime, tensors: Sequence[Tensor] | None = None) -> Ite
             raise
 
 
-def evaluation_paths(runtime: Runtime, tensors: Sequence[Tensor] | None) -> tuple[Step, dict[Tensor, Path]]:
-    """Of the tensors whose rule has evaluation weights."""
-    for step in (runtime.look_ahead(), runtime.begin()):  # a schedule is called only if the weights depend on it
+def evaluation_paths(runtime: Runtime, tensors: list[Tensor] | None = None) -> tuple[Step, dict[Tensor, Path]]:
+    """The paths of those tensors whose rule has evaluation weights."""
+    for asks in (False, True):  # a schedule is called only if the weights depend on it
+        step = runtime.look_ahead(asks)
         step.evaluating = True
         paths = {
-            t: path for t, path in runtime.paths_of(step, tensors).items() if path.trace.result is not path.trace.param
+            t: own
+            for t, own in runtime.planner.paths_of(step, tensors).items()
+            if own.trace.result is not own.trace.param
         }
-        if not any(
-            step.has_scheduled(tensor, path.trace.result, *path.trace.fills.values()) for tensor, path in paths.items()
-        ):
+        if not any(step.has_scheduled(t, own.trace.result, *own.trace.fills.values()) for t, own in paths.items()):
             break
     return step, paths
 
 
-def _lend(runtime: Runtime, tensors: Sequence[Tensor] | None) -> None:
-    step, paths = evaluation_paths(runtime, tensors)
+def write_evaluation_weights(runtime: Runtime, step: Step, paths: dict[Tensor, Path]) -> None:
+    stores = runtime.planner.started(step, paths, runtime)
+    pipelines = {
+        tensor: path.pipeline("evaluate", "evaluate", functools.partial(plan, path.trace, {}, path.trace.result))
+        for tensor, path in paths.items()
+    }
+    runtime.planner.run_once(step, pipelines, paths, stores, runtime)
+
+
+def _lend(runtime: Standalone) -> None:
+    step, paths = evaluation_paths(runtime)
+    views = new_arrays(runtime.backend, [(t.dtype, t.shape, dense_strides(t.shape, t.strides)) for t in paths])
     backups: list[Any] = [None] * len(runtime.tensors)
-    for backend in dict.fromkeys(tensor.backend for tensor in paths):
-        own = [tensor for tensor in paths if tensor.backend is backend]
-        for tensor, view in zip(own, new_arrays(backend, [(t.dtype, t.shape, t.strides) for t in own]), strict=True):
-            backups[tensor.index] = backend.array(view)
-    runtime.run_once(step, [(tensor, None, _BACKUP) for tensor in paths], backups)
-    runtime.backups = backups
+    for tensor, view in zip(paths, views, strict=True):
+        backups[tensor.index] = runtime.backend.array(view)
+    runtime.planner.run_once(step, dict.fromkeys(paths, _BACKUP), {}, {}, runtime, backups)
+    runtime.backups, runtime.refusal = backups, _REFUSAL
     write_evaluation_weights(runtime, step, paths)
 
 
-def write_evaluation_weights(runtime: Runtime, step: Step, paths: dict[Tensor, Path]) -> None:
-    runtime.start_state(step, paths)
-    work = [
-        (tensor, path, path.pipeline("evaluate", "evaluate", lambda path=path: plan(path.trace, {}, path.trace.result)))  # type: ignore[misc]
-        for tensor, path in paths.items()
-    ]
-    runtime.run_once(step, work)
-
-
-def _close(runtime: Runtime, block: object) -> None:
+def _close(runtime: Standalone, block: object) -> None:
     with runtime.lock, uninterrupted():
         runtime.evaluators.discard(block)
         if (backups := runtime.backups) is not None and not runtime.evaluators:
             # Should this fail, steps stay refused, and the next block to close tries again.
-            work = [(tensor, None, _RESTORE) for tensor in runtime.tensors if backups[tensor.index] is not None]
-            runtime.run_once(Step(runtime.hyper.settings, runtime.counts), work, backups)
-            runtime.backups = None
+            pipelines = {tensor: _RESTORE for tensor in runtime.tensors if backups[tensor.index] is not None}
+            runtime.planner.run_once(runtime.look_ahead(), pipelines, {}, {}, runtime, backups)
+            runtime.backups = runtime.refusal = None

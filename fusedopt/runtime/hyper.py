@@ -1,16 +1,18 @@
-"""Hyperparameters: what users may give, and the plain values that a step gets from them."""
+"""Reads the hyperparameters that users give, and flattens them into the plain values that a step takes."""
 
 import contextlib
 import fnmatch
 import functools
+import itertools
+import math
 import numbers
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.protocol import Unusable
 from ..language.containers import builtin
 from ..language.rule import Rule, as_rule, layers_of, suggest, title_of
 from ..language.trace import PerElement
@@ -22,6 +24,10 @@ _HOW_TO_NAME = (
     'Trainer, add "params": model.named_parameters() to the dict in optimizer_cls_and_kwargs.'
 )
 
+Read = Callable[
+    [str, Any, int], Any
+]  # gives the value now of a named schedule or array, which is at a place in `floats`
+
 
 class UnknownName(KeyError, ValueError):
     """A `ValueError` for a bad argument, and a `KeyError` for a mapping."""
@@ -30,68 +36,161 @@ class UnknownName(KeyError, ValueError):
 
 
 def hyperparameters_of(rule: Any) -> dict[str, Any]:
-    """Of a rule and its wrappers, from the inside out, by their full names."""
+    """The values of a rule and its wrappers, from the inside out, by their full names."""
     return {
         layer.prefix + name: value for layer in layers_of(as_rule(rule))[::-1] for name, value in layer.hyper.items()
     }
 
 
+class Values:
+    """One set of hyperparameters, flattened: the numbers that kernels get at run time, and the rest."""
+
+    __slots__ = ("_form", "floats", "form", "named", "prepared", "varying")
+
+    def __init__(self, given: Mapping[str, Any], read: Read | None = None) -> None:
+        """Without `read`, schedules and arrays of one number stay in `named`, and their names go in `varying`."""
+        self.floats: list[float] = []  # in the tracer's order
+        self.varying: list[str] = []
+        self.prepared: dict[Any, tuple[float, Any]] = {}  # by path: a gradient scale, and the math that needs no count
+        self._form: list[Any] = []
+        self.named = {name: self._flatten(name, value, read) for name, value in given.items()}
+        self.form = tuple(self._form)  # what a trace depends on
+
+    def _flatten(self, name: str, value: Any, read: Read | None) -> Any:
+        if type(value) is float and value == value:
+            self.floats.append(value)
+            self._form.append(float)
+            return value
+        if value is None or isinstance(value, (bool, str, PerElement)):
+            self._form.append(value)
+            return value
+        if isinstance(value, (tuple, list)):
+            self._form.append((len(value),))
+            return tuple([self._flatten(name, item, read) for item in value])
+        if callable(value) or (_is_array(value) and not is_per_tensor(value)):
+            self.varying.append(name)
+            return self._flatten(name, read(name, value, len(self.floats)), read) if read else value
+        if not (isinstance(value, numbers.Real) or (isinstance(value, np.generic) and value.dtype.kind in "bV")):
+            raise TypeError(
+                f"{name} cannot be of type {type(value).__name__}. Give a number, a tuple, a bool, a string, None, "
+                "a schedule, an array, or a dict of those by parameter name."
+            )
+        if value != value:
+            raise ValueError(f"{name} is NaN. Give it a number.")
+        return self._flatten(name, bool(value) if isinstance(value, np.bool_) else float(value), read)
+
+
 class Group:
     """Tensors that share a rule and its hyperparameters."""
 
-    def __init__(self, label: str, rule: Rule, tensors: list[Tensor], given: Mapping[str, Any] | None = None) -> None:
-        """`given` has values in place of the rule's own."""
-        self.label, self.tensors, self.layers = label, tensors, layers_of(rule)
+    def __init__(self, label: str, rule: Rule, indices: Sequence[int]) -> None:
+        self.label, self.indices, self.layers = label, indices, layers_of(rule)
         self.rule = tuple([layer.definition for layer in self.layers])  # equal for groups that differ only in values
-        self.title = title_of(self.layers)
-        self.absent: list[str] = []  # parameters that are not tensors yet, but that a pattern may name
-        self.given = {name: _frozen(name, v) for name, v in (hyperparameters_of(rule) | dict(given or {})).items()}
+        self.title, self.defaults = title_of(self.layers), hyperparameters_of(rule)
+        self.count_names = [layer.prefix + "step" for layer in self.layers]  # the outermost wrapper's first
+        self.given: dict[str, Any] = dict.fromkeys(self.defaults, ...)  # a frozen copy of those that were last read
 
 
-def grouped(rule: Any, tensors: list[Tensor]) -> list[Group]:
-    """`rule` is one for all tensors, or a dict of patterns to rules."""
-    rules = rule if isinstance(rule, Mapping) else {"*": rule}
-    if not all(isinstance(pattern, str) for pattern in rules):
-        raise TypeError(f'the keys of a dict of rules are patterns such as "*.bias", but these are {list(rules)}.')
-    members: list[list[Tensor]] = [[] for _ in rules]
-    for tensor, i in zip(tensors, first_matches(list(rules), [t.name for t in tensors], "the rules"), strict=True):
-        if i is None:
-            raise ValueError(f'no pattern in the rules matches "{tensor.name}". Add one, or end with "*".')
-        members[i].append(tensor)
-        tensor.group = i
-    return [Group(pattern, as_rule(rules[pattern]), own) for pattern, own in zip(rules, members, strict=True)]
+class _Choices(NamedTuple):
+    """A group's hyperparameters that differ by tensor."""
 
-
-Changes = Mapping[Group, Mapping[str, Any]]
-Inputs = tuple[tuple[int, str], ...]  # the tensor and the name of each hyperparameter that is an array
-
-
-class Values(NamedTuple):
-    """The hyperparameters that some tensors of a group share."""
-
-    named: dict[str, Any]  # floats, static values, schedules, tuples of those, or `PerElement`
-    floats: list[float]  # those that a kernel gets at run time, in the tracer's order
-    form: tuple[Any, ...]  # the rest, which a trace depends on
-    schedules: list[str]  # the names of those that have one, and so are not in `floats` until a step resolves them
-    prepared: dict[Any, tuple[float, Any]]  # by path: a gradient scale, and what `Path.prepare` made with it
-
-
-def values_of(named: dict[str, Any]) -> Values:
-    floats: list[float] = []
-    form = _take_apart(named.values(), floats)
-    return Values(named, floats, form, [n for n, v in named.items() if type(v) is not float and _is_scheduled(v)], {})
+    distinct: list[dict[str, Any]]
+    which: list[int]  # of those, for each of its tensors
+    inputs: dict[tuple[str, int], Any]  # the arrays with a value for each element, by name and tensor
 
 
 class Settings(NamedTuple):
     """All groups' hyperparameters at one moment."""
 
     values: list[Values]
-    has_schedules: bool
-    rows: list[int]  # which of `values` each tensor has. It is the same list for as long as it is equal.
-    spans: dict[Group, range]  # which are each group's
-    varying: set[str]  # the names that differ by tensor in some group
-    arrays: list[Any]  # the values for each element
-    inputs: Inputs  # whose each of those is
+    which: list[int]  # of `values`, for each tensor. It is the same list for as long as it is equal.
+    inputs: tuple[str, ...]  # the names of those that have a value for each element
+    arrays: list[Any]  # for each of those names, each tensor's array or None
+    varies: bool  # whether any is a schedule or an array of one number
+
+
+class Hyperparameters:
+    """Turns the dicts in which users keep each group's hyperparameters into `Settings`, redoing only what changed."""
+
+    def __init__(self, groups: Sequence[Group], tensors: list[Tensor]) -> None:
+        self._groups, self._tensors = groups, tensors
+        self._choices = [_Choices([{}], [0] * len(group.indices), {}) for group in groups]
+        self._values = [[Values({})] for _ in groups]
+        self._matches = functools.lru_cache(64)(functools.partial(first_matches, names=[t.name for t in tensors]))
+        self.settings = self._settings(self._choices, self._values, None)
+
+    def read(self, dicts: Sequence[Mapping[str, Any]], keep: bool = True) -> Settings:
+        """The settings for those dicts. With `keep`, and if all are good, they become `settings`."""
+        changes = {}
+        for i, group in enumerate(self._groups):
+            now = list(map(dicts[i].get, group.defaults, group.defaults.values()))
+            if any(map(operator.is_not, now, group.given.values())) and (changed := _changed(group, now)):
+                changes[i] = changed
+        if not changes:
+            return self.settings
+        choices, values = self._choices.copy(), self._values.copy()
+        for i, changed in changes.items():
+            group = self._groups[i]
+            given = group.given | changed
+            if any(name in choices[i].distinct[0] or is_per_tensor(value) for name, value in changed.items()):
+                choices[i] = self._choose(group, given)
+            values[i] = [Values(given | own) for own in choices[i].distinct]
+        settings = self._settings(choices, values, self.settings)
+        if keep:
+            for i, changed in changes.items():
+                self._groups[i].given = self._groups[i].given | changed
+            self._choices, self._values, self.settings = choices, values, settings
+        return settings
+
+    def changed(self, changes: Mapping[str, Any], groups: Sequence[Group] | None = None) -> list[dict[str, Any]]:
+        """Each group's dict, with `changes` in those of `groups` that have the name."""
+        dicts = {group: dict(group.given) for group in self._groups}
+        for name, value in changes.items():
+            for group in having(name, groups or self._groups):
+                dicts[group][name] = value
+        return list(dicts.values())
+
+    def _choose(self, group: Group, given: Mapping[str, Any]) -> _Choices:
+        trees = {name: _tree(value) for name, value in given.items() if is_per_tensor(value)}
+        matches = {name: (list(tree.values()), self._matches(tuple(tree), what=name)) for name, tree in trees.items()}
+        choices, found = _Choices([], [], {}), dict[object, int]()
+        for tensor in map(self._tensors.__getitem__, group.indices):
+            own = {}
+            for name, (leaves, chosen) in matches.items():
+                if (i := chosen[tensor.index]) is None and not tensor.is_idle:
+                    raise ValueError(f'{name} has no value for "{tensor.name}". Add one, or "*" for all the others.')
+                leaf: Any = None if i is None else leaves[i]
+                own[name] = leaf
+                if _is_array(leaf) and (is_per_tensor(leaf) or tuple(leaf.shape) == tensor.shard.shape):
+                    choices.inputs[name, tensor.index], own[name] = leaf, PerElement(dtype_name(leaf.dtype))
+            choices.which.append(found.setdefault(_identity(tuple(own.values())), len(found)))
+            choices.distinct.extend([own] * (len(found) > len(choices.distinct)))
+        return choices._replace(distinct=choices.distinct or [dict.fromkeys(trees)])
+
+    def _settings(self, choices: list[_Choices], values: list[list[Values]], before: Settings | None) -> Settings:
+        flat = list(itertools.chain.from_iterable(values))
+        varies = any(map(operator.attrgetter("varying"), flat))
+        if before and all(map(operator.is_, choices, self._choices)):
+            return Settings(flat, before.which, before.inputs, before.arrays, varies)
+        which, first, inputs = [0] * len(self._tensors), 0, dict[str, list[Any]]()
+        for group, own in zip(self._groups, choices, strict=True):
+            for index, i in zip(group.indices, own.which, strict=True):
+                which[index] = first + i
+            first += len(own.distinct)
+            for (name, index), array in own.inputs.items():
+                (inputs.get(name) or inputs.setdefault(name, [None] * len(which)))[index] = array
+        which = before.which if before and before.which == which else which
+        return Settings(flat, which, tuple(inputs), list(itertools.chain(*inputs.values())), varies)
+
+
+def _changed(group: Group, now: list[Any]) -> dict[str, Any]:
+    """Frozen copies of those values that differ from the ones last read. A list or a dict may change in place."""
+    changed: dict[str, Any] = {}
+    for (name, before), value in zip(group.given.items(), now, strict=True):
+        if value is not before:
+            value = value if type(value) is float else _frozen(name, builtin(value, group.defaults[name]))
+            changed |= {} if type(value) is not float and alike(value, before) else {name: value}
+    return changed
 
 
 def first_matches(patterns: Sequence[str], names: Sequence[str], what: str) -> list[int | None]:
@@ -107,79 +206,20 @@ def first_matches(patterns: Sequence[str], names: Sequence[str], what: str) -> l
     return list(found.values())
 
 
-class Hyperparameters:
-    def __init__(self, groups: list[Group], tensors: list[Tensor]) -> None:
-        self._groups, self._count = groups, len(tensors)
-        self._names = [tensor.name for tensor in tensors] + [name for group in groups for name in group.absent]
-        self.settings = self._settings({})
-
-    def changed(self, changes: Mapping[str, Any]) -> Settings:
-        """The settings with `changes` in each group that has the name. Nothing is kept."""
-        return self.changed_by_group(_by_group(changes, self._groups))
-
-    def changed_by_group(self, changes: Changes) -> Settings:
-        before, values = self.settings, self.settings.values.copy()
-        has_schedules = before.has_schedules
-        for group, own in changes.items():
-            if not before.varying.isdisjoint(own) or any(map(is_per_tensor, own.values())):
-                after = self._settings(changes)
-                return after._replace(rows=before.rows) if after.rows == before.rows else after
-            cleaned = {name: clean(name, value) for name, value in own.items()}
-            for row in before.spans[group]:
-                values[row] = values_of(values[row].named | cleaned)
-                has_schedules |= bool(values[row].schedules)
-        return Settings(values, has_schedules, *before[2:])
-
-    def set(self, changes: Mapping[str, Any], groups: Sequence[Group]) -> None:
-        self.set_by_group(_by_group(changes, groups))
-
-    def set_by_group(self, changes: Changes) -> None:
-        changes = {group: {name: _frozen(name, v) for name, v in own.items()} for group, own in changes.items()}
-        self.settings = self.changed_by_group(changes)
-        for group, own in changes.items():
-            group.given.update(own)
-
-    def _settings(self, changes: Changes) -> Settings:
-        values, rows, spans, varying = list[Values](), [0] * self._count, {}, set[str]()
-        arrays: dict[tuple[int, str], Any] = {}
-        matches = functools.cache(lambda patterns, name: first_matches(patterns, self._names, name))
-        for group in self._groups:
-            given, first = group.given | dict(changes.get(group, {})), len(values)
-            trees = {name: _by_pattern(value) for name, value in given.items() if is_per_tensor(value)}
-            shared = {name: None if name in trees else clean(name, value) for name, value in given.items()}
-            chosen = {name: (list(tree.values()), matches(tuple(tree), name)) for name, tree in trees.items()}
-            varying.update(trees)
-            distinct: dict[object, int] = {}
-            for tensor in group.tensors:
-                own = {name: _pick(name, tensor, *pair, arrays) for name, pair in chosen.items()}
-                rows[tensor.index] = distinct.setdefault(_identity(tuple(own.values())), len(values))
-                if rows[tensor.index] == len(values):
-                    values.append(values_of(shared | own))
-            spans[group] = range(first, len(values))
-        has_schedules = any(own.schedules for own in values)
-        return Settings(values, has_schedules, rows, spans, varying, list(arrays.values()), tuple(arrays))
-
-
-def _pick(name: str, tensor: Tensor, given: list[Any], chosen: list[int | None], arrays: dict[Any, Any]) -> Any:
-    """The tensor's value. One for each element is put in `arrays`."""
-    if (i := chosen[tensor.index]) is None:
-        raise ValueError(f'{name} has no value for "{tensor.name}". Add one, or "*" for all the others.')
-    if not (_is_array(given[i]) and (given[i].shape or not tensor.shape)):
-        return clean(name, given[i])
-    try:
-        view = tensor.backend.view(given[i])
-    except Unusable as error:
-        raise error.kind(f'{name} for "{tensor.name}" {error}') from None
-    if view.shape != tensor.shape:
-        raise ValueError(
-            f'{name} for "{tensor.name}" has shape {view.shape} but the parameter has {tensor.shape}. '
-            "Give an array of the parameter's shape, or a tree of them."
-        )
-    arrays[tensor.index, name] = given[i]
-    return PerElement(view.dtype)
+def by_pattern(patterns: Sequence[str], names: Sequence[str]) -> list[list[int]]:
+    """For each key of a dict of rules, the indices of the names that it is the first to match."""
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f'the keys of a dict of rules are patterns such as "*.bias", but these are {list(patterns)}.')
+    members: list[list[int]] = [[] for _ in patterns]
+    for index, i in enumerate(first_matches(patterns, names, "the rules")):
+        if i is None:
+            raise ValueError(f'no pattern in the rules matches "{names[index]}". Add one, or end with "*".')
+        members[i].append(index)
+    return members
 
 
 def having(name: str, groups: Sequence[Group]) -> list[Group]:
+    """The groups that have a hyperparameter. There must be one."""
     found = [group for group in groups if name in group.given]
     if not found:
         known = dict.fromkeys(known for group in groups for known in group.given)
@@ -187,23 +227,16 @@ def having(name: str, groups: Sequence[Group]) -> list[Group]:
     return found
 
 
-def _by_group(changes: Mapping[str, Any], groups: Sequence[Group]) -> Changes:
-    split: dict[Group, dict[str, Any]] = {}
-    for name, value in changes.items():
-        for group in having(name, groups):
-            split.setdefault(group, {})[name] = builtin(value, group.given[name])
-    return split
-
-
 def _frozen(name: str, value: Any, depth: int = 0) -> Any:
-    """Steps would miss an edit of the user's dict or list, so neither `opt.hyper` nor a checkpoint may see one."""
-    if type(value) is float or not isinstance(value, Mapping | tuple | list):
+    """A copy in containers that cannot change, or the value itself if it is so already."""
+    if not isinstance(value, Mapping | tuple | list):
         return value
     if depth == MAX_DEPTH:
         raise ValueError(f"{name} is more than {MAX_DEPTH} levels deep. Does it contain itself?")
     if isinstance(value, Mapping):
         return MappingProxyType({key: _frozen(name, item, depth + 1) for key, item in value.items()})
-    return tuple([_frozen(name, item, depth + 1) for item in value])
+    items = tuple([_frozen(name, item, depth + 1) for item in value])
+    return value if type(value) is tuple and all(map(operator.is_, items, value)) else items
 
 
 def alike(a: Any, b: Any) -> bool:
@@ -212,22 +245,8 @@ def alike(a: Any, b: Any) -> bool:
         return alike(tuple(a.items()), tuple(b.items()))
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and all(map(alike, a, b))
-    return a is b or (isinstance(a, numbers.Real | str) and isinstance(b, numbers.Real | str) and a == b)
-
-
-def number_in(array: Any) -> Any:
-    """Of a 0-d array. pyopencl's have no `item`."""
-    return (array if hasattr(array, "item") else array.get()).item()
-
-
-class Held:
-    """A number in a 0-d array, which is held by reference, as any array is. To the host it is a schedule."""
-
-    def __init__(self, array: Any) -> None:
-        self.array = array
-
-    def __call__(self, steps: int) -> Any:
-        return number_in(self.array)
+    is_plain = isinstance(a, numbers.Real | str) and isinstance(b, numbers.Real | str)
+    return a is b or (is_plain and a == b and isinstance(a, bool) == isinstance(b, bool))
 
 
 def plain(hyper: Mapping[str, Any]) -> dict[str, Any]:
@@ -251,78 +270,37 @@ def plain(hyper: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def clean(name: str, value: Any) -> Any:
-    if type(value) is float and value == value:
-        return value
-    if value is None or isinstance(value, bool | str) or callable(value):
-        return value
-    if isinstance(value, tuple | list):
-        return tuple(clean(name, item) for item in value)
-    if isinstance(value, np.generic) and value.dtype.kind != "c":
-        return clean(name, bool(value) if isinstance(value, np.bool_) else float(value))
-    if _is_array(value) and not value.shape:
-        return Held(value)
-    if not isinstance(value, numbers.Real):
-        raise TypeError(
-            f"{name} cannot be of type {type(value).__name__}. Give a number, a tuple, a bool, a string, None, "
-            "a schedule, an array, or a dict of those by parameter name."
-        )
-    if value != value:
-        raise ValueError(f"{name} is NaN. Give it a number.")
-    return float(value)
-
-
-def _is_scheduled(value: Any) -> bool:
-    return any(map(_is_scheduled, value)) if isinstance(value, tuple) else callable(value)
-
-
-def resolve(name: str, value: Any, steps: int, called: dict[int, Any]) -> Any:
-    """`value` with each schedule's value in its place. Through `called`, a schedule is asked once a step."""
-    if isinstance(value, tuple):
-        return tuple([resolve(name, item, steps, called) for item in value])
-    if not callable(value):
-        return value
-    if id(value) not in called:
-        result = value(steps)
-        result = number_in(result) if _is_array(result) and not result.shape else result
-        if callable(result) or is_per_tensor(result) or (result is None):
-            raise TypeError(f"the schedule of {name} returned {type(result).__name__}. It must return a number.")
-        called[id(value)] = resolve(name, clean(name, result), steps, called)
-    return called[id(value)]
-
-
-def _take_apart(values: Iterable[Any], floats: list[float]) -> tuple[Any, ...]:
-    form: list[Any] = []
-    for value in values:
-        if type(value) is float:
-            floats.append(value)
-            form.append(float)
-        else:
-            form.append(_take_apart(value, floats) if type(value) is tuple else value)
-    return tuple(form)
+def dtype_name(dtype: Any) -> str:
+    """The name of one of NumPy's or torch's dtypes."""
+    return str(dtype).removeprefix("torch.")
 
 
 def _identity(value: Any) -> object:
-    """Numbers by their text, as 0.0 equals -0.0 and True equals 1.0."""
-    return tuple(map(_identity, value)) if type(value) is tuple else id(value) if callable(value) else repr(value)
+    """A key for a value. Numbers go by their text, as 0.0 equals -0.0 and True equals 1.0."""
+    if type(value) is tuple:
+        return tuple(map(_identity, value))
+    return id(value) if callable(value) or _is_array(value) else repr(value)
 
 
-def _is_array(value: object) -> bool:
+def _is_array(value: Any) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, np.generic | type)
 
 
 def is_per_tensor(value: Any) -> bool:
-    if isinstance(value, tuple | list):
+    """Whether it is a dict or a tree, or an array of other than one number."""
+    if isinstance(value, (tuple, list)):
         return any(map(is_per_tensor, value))
-    return type(value) is not float and (isinstance(value, Mapping) or (_is_array(value) and bool(value.shape)))
+    if type(value) is float:
+        return False
+    return isinstance(value, Mapping) or (_is_array(value) and math.prod(value.shape) != 1)
 
 
-def _by_pattern(value: Any) -> dict[str, Any]:
+def _tree(value: Any) -> dict[str, Any]:
     return {"*": value} if _is_array(value) else dict(_leaves(value, ()))
 
 
 def _leaves(tree: Any, path: tuple[object, ...]) -> Iterator[tuple[str, Any]]:
-    """As a parameter tree's, except that a tuple of numbers is one value."""
+    """The leaves of a tree by name, as for parameters, except that a tuple of numbers is one value."""
     if _is_array(tree) or not is_per_tensor(tree) or len(path) > MAX_DEPTH:
         yield name_of(path), tree
     else:

@@ -35,9 +35,10 @@ _Use = tuple[Path | None, tuple[str, ...], Mapping[str, object]]
 class Journal:
     def __init__(self) -> None:
         self._told: weakref.WeakSet[Kernel] = weakref.WeakSet()
-        self._uses: dict[tuple[str, Tensor], _Use] = {}  # the latest, by mode
+        self._uses: dict[tuple[str, str], _Use] = {}  # the latest, by mode and tensor
 
-    def record(self, build: Callable[[], Program], step: Step) -> Program:
+    def record(self, build: Callable[[], Program], step: Step, paths: Mapping[Tensor, Path | None]) -> Program:
+        """Build a program for tensors on those paths, and tell of its kernels that are new."""
         folder, logs = os.environ.get("FUSEDOPT_DUMP"), logger.isEnabledFor(logging.INFO)
         if not (folder or logs):
             return build()
@@ -46,13 +47,13 @@ class Journal:
         new = {call.kernel: call.table.backend for call in program.calls if call.kernel not in self._told}
         self._told.update(new)
         reasons: dict[str, list[Tensor]] = {}
-        for entry in program.entries:
-            named, mode = step.settings.values[step.settings.rows[entry.index]].named, entry.pipeline.mode
+        for entry, (tensor, path) in zip(program.entries, paths.items(), strict=True):
+            named, mode = step.settings.values[step.settings.which[tensor.index]].named, entry.pipeline.mode
             notes = next((job.looped.kernel.notes[1:] for job in entry.plan.jobs if job.stage), ())
-            now = entry.path, notes, {name: v for name, v in named.items() if isinstance(v, bool | str | None)}
-            before, self._uses[mode, entry.tensor] = self._uses.get((mode, entry.tensor)), now
+            now = path, notes, {name: v for name, v in named.items() if isinstance(v, bool | str | None)}
+            before, self._uses[mode, tensor.name] = self._uses.get((mode, tensor.name)), now
             for reason in () if before == now else _changes(before, now) if before else [_PURPOSES[mode]]:
-                reasons.setdefault(reason, []).append(entry.tensor)
+                reasons.setdefault(reason, []).append(tensor)
         if new and folder:
             _dump(new, pathlib.Path(os.path.expanduser(folder)))
         if new and logs:

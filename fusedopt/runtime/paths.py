@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from ..compiler.control import DeviceMath
 from ..compiler.hoist import Hoisted
 from ..compiler.moments import second_moments
 from ..compiler.pipeline import Pipeline
@@ -33,6 +34,8 @@ class Path:
         self._is_check = functools.cache(functools.partial(is_range_check, *given))
         self.hoisted = Hoisted(self.trace)
         self._pipelines: dict[Hashable, Pipeline] = {}
+        self.entries: dict[Hashable, Any] = {}  # what has been planned for it, by the layouts of arrays and state
+        self.maths: dict[Hashable, DeviceMath] = {}  # its step-wide math on a device, by the values that are there
 
     @functools.cached_property
     def second_moments(self) -> frozenset[str]:
@@ -84,17 +87,21 @@ class Paths:
         self._functions = [snapshot(layer.definition.function) for layer in layers]
         self._known: dict[Hashable, list[Path]] = {}
 
-    def find(self, tensor: Tensor, step: Step) -> Path:
-        """Range checks raise here."""
-        values, shape = step.values_for(tensor), tensor.shard.shape
-        kind = values.form, tensor.dtype, step.evaluating
+    def find(self, tensor: Tensor, step: Step) -> Path | None:
+        """The path that the tensor takes, if it has been traced."""
+        kind = step.values_for(tensor).form, tensor.dtype, step.evaluating
         for reads in Reads:
-            for path in self._known.get((kind, reads.of(shape)), ()):
+            for path in self._known.get((kind, reads.of(tensor.shard.shape)), ()):
                 if path.scalars(tensor, step) is not None:
                     return path
+        return None
+
+    def trace(self, tensor: Tensor, step: Step) -> Path:
+        """Trace the path that the tensor takes. Range checks raise here."""
+        values, shape = step.values_for(tensor), tensor.shard.shape
         counts, eps = step.counts.by_tensor[tensor.index].tolist(), FLOATS[tensor.dtype]
         situation = Situation(tensor.name, shape, eps, values.named, counts, step.grad_scale, step.evaluating)
         path = Path(self._layers, self._functions, situation, values.form)
-        known = self._known.setdefault((kind, path.trace.reads.of(shape)), [])
+        known = self._known.setdefault(((values.form, tensor.dtype, step.evaluating), path.trace.reads.of(shape)), [])
         known[:] = [path, *known[: MAX_PATHS - 1]]
         return path

@@ -1,48 +1,52 @@
-"""What may not go into a CUDA graph. The host does not run when one is replayed, so each is refused at the capture."""
+"""Lets a CUDA graph replay a step. The host does not run then, so the device keeps a copy of the counts."""
 
+import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 
+import numpy as np
+
+from ..backends.protocol import Backend
+from ..compiler.control import TAKEN, DeviceMath
 from ..compiler.hoist import compile_on_host
 from ..language.errors import rule_error
-from ..language.graph import Node, live
+from ..language.graph import live
 from ..language.shapes import DECOMPOSITIONS
-from .hyper import Values
 from .paths import Path
 from .program import Program
-from .state import State
-from .tensors import UNBORN, Store, Tensor
+from .step import Number
+from .tensors import new_arrays
 
 _PERIODIC = {"mod", "floordiv", "floor", "sin", "cos"}
 _AHEAD = (*range(1, 1024), *(round(1.1**power) for power in range(73, 290)))  # up to 10**12 steps
 
 
-def refusal(reason: str) -> RuntimeError:
-    return RuntimeError(f"this step cannot be captured in a CUDA graph: {reason} Nothing was updated.")
+class Replays:
+    """The device's copy of the counts, which all graphs of one optimizer share."""
 
+    def __init__(self, backend: Backend, counts: int) -> None:
+        self.backend, self.seen = backend, np.zeros(counts, np.int64)  # what the copy was when the host last knew
+        self.has_graphs = False  # if so, a replay may move it at any time
+        (self._words,) = new_arrays(backend, [("int64", (len(TAKEN) + counts,), (1,))])
+        self.fault = self._words.part(0, "int64", (1,), (1,))  # the verdict of a replay that was skipped for one
+        self.retired = Number(backend, self._words.part(8, "int64", (1,), (1,)))  # unless zero, replays do nothing
+        self.counts = self._words.part(8 * len(TAKEN), "int64", (counts,), (1,))
 
-def refuse_missing_state(paths: Mapping[Tensor, Path], state: State) -> None:
-    for tensor, path in paths.items():
-        for name in state.slots_of(tensor, path):
-            if name not in tensor.slots or not state.is_used(tensor, tensor.slots[name]):
-                raise refusal(
-                    f'"{tensor.name}" has no state {name!r} yet, and each replay would start it again. '
-                    "Take a step before the capture."
-                )
+    def send(self, counts: np.ndarray) -> None:
+        if not np.array_equal(self.seen, counts):
+            self.backend.poke(self.counts, counts)
+            self.seen = counts.copy()
 
+    def fetch(self) -> tuple[int, np.ndarray]:
+        """The verdict of any replay that had a fault since the last call, and the counts."""
+        words = self.backend.peek(self._words)
+        if words[0]:
+            self.backend.poke(self.fault, np.zeros(1, np.int64))
+        return int(words[0]), words[len(TAKEN) :]
 
-def stores_alike(tensors: Sequence[Tensor], earlier: Sequence[Tensor]) -> dict[Store, Store] | None:
-    """For each store, the earlier one of its name. None unless a graph that steps those would be right for these."""
-    pairs: dict[Store, Store] = {}
-    for tensor, other in zip(tensors, earlier, strict=True):
-        if tensor.slots.keys() != other.slots.keys():
-            return None
-        pairs |= {store: other.slots[name] for name, store in tensor.slots.items()}
-    return pairs if all(_layout(new) == _layout(old) for new, old in pairs.items()) else None
-
-
-def _layout(store: Store) -> object:
-    return store.backend, store.format, store.born == UNBORN, [view.layout for view in store.views]
+    def retire(self) -> None:
+        """Make the graphs step nothing. Their memory stays, as they may yet be replayed."""
+        self.backend.poke(self.retired.view, np.ones(1, np.int64))
 
 
 def refuse_decompositions(program: Program) -> None:
@@ -54,17 +58,18 @@ def refuse_decompositions(program: Program) -> None:
             )
 
 
+@functools.lru_cache(1)  # each tensor is checked in turn, and most are alike
 def refuse_changing_branches(
-    path: Path, guards: Iterable[Node], values: Values, grad_scale: float, counts: Sequence[int]
+    path: Path, device_math: DeviceMath, floats: Sequence[float], grad_scale: float, counts: Sequence[int]
 ) -> None:
-    """Looks at many later counts. The device checks each replay too, and skips one that would take another branch."""
-    for guard in guards:
+    """Raise if a later count would take another branch. The device checks each replay too, and skips such a one."""
+    for guard in device_math.guards:
         nodes = live([guard])
         if not any(node.op == "count" for node in nodes):
             continue
         prepare, evaluate = compile_on_host(nodes, {guard: path.trace.guards[guard]}, [])
-        prepared = prepare(values.floats, grad_scale)
-        numbers = [*values.floats, *(node.attr for node in nodes if node.op == "const")]
+        prepared = prepare(floats, grad_scale)
+        numbers = [*floats, *(node.attr for node in nodes if node.op == "const")]
         near = [int(n) - count + i for n in numbers if math.isfinite(n) for count in counts for i in (-1, 0, 1)]
         moves = [*path.trace.ran, *[False] * len(counts)]
         later = (

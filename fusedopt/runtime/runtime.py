@@ -1,488 +1,336 @@
-"""Takes steps. One goes: check the arrays, find each tensor's path and plan, put a program together, run it."""
+"""Takes a step: checks the arrays, finds each tensor's path and state, and runs a program on their addresses."""
 
 import contextlib
+import functools
+import itertools
 import operator
 import threading
+import warnings
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
-from ..backends import backend_for
-from ..backends.protocol import Backend, Unusable
-from ..compiler.pipeline import Pipeline
-from ..compiler.plan import Stage, plan_step
-from ..language.extents import ELEMENT
-from . import journal
-from .arrays import Arrays
-from .batches import Part
-from .device import Device, device_for
-from .held import DeviceStep
-from .hyper import Changes, Group, Hyperparameters, Settings, grouped
+import numpy as np
+
+from ..backends.protocol import Backend
+from ..backends.streams import StreamBackend
+from .arrays import GRAD, OUTPUT, PARAM, Arrays, Role
+from .decisions import Decider, Decision, needs_true_values
+from .hyper import Hyperparameters, Settings
 from .interrupts import new_lock, uninterrupted
-from .options import Options, refuse_unsound
-from .paths import MAX_PATHS, Path, Paths
-from .program import Action, Combine, Program
-from .replays import refuse_missing_state
+from .options import Options
+from .paths import Path
+from .planner import Planner, running
+from .program import Links, Program
+from .replays import Replays, refuse_decompositions
 from .report import NOTHING_TO_REPORT, Report
-from .scalars import Scalars
-from .sparse import Index, Rows, room_for_update
-from .state import State, Work
-from .step import Counts, Step
-from .storage import warn_of_unmatched
-from .tables import Entry, Memory
-from .tensors import Store, Tensor, describe, new_arrays
-
-MAX_PROGRAMS = 16  # kept while the same tensors take part, for rules that go from path to path
-
-_CLEAR = Pipeline("clear", "clear", [Stage(ELEMENT, clears=True)])
+from .selection import Selection, Workspace
+from .state import State
+from .step import Action, Counts, Step, Varying, refusal
+from .tensors import Tensor
 
 
-class Framework(Protocol):
-    """What a training framework's adapter adds to a step. Any of these may raise, as nothing has been written yet."""
+class _Open(NamedTuple):
+    """A step that the host has counted, though only a device knows yet whether it was skipped."""
 
-    def convert(self, arrays: list[Any], places: list[int]) -> None:
-        """The gradients and parameters at `places` are not as they were last time. It may put others there."""
+    verdict: Callable[[], np.ndarray]
+    moves: np.ndarray
+    params: list[Any]
+    added: list[tuple[dict[str, Any], str]]  # the state that it brought
 
-    def load_state(self, paths: Mapping[Tensor, Path]) -> None:
-        """These tensors are about to be given the state that their paths need, unless they have it."""
 
-    def agree(self, program: Program) -> bool:
+class Runtime(ABC):
+    """Steps a fixed list of tensors. A subclass supplies the parameters, and `state` the state, anew for each step."""
+
+    inner: str | None = None  # the attribute in which some of the arrays hold the plain arrays that are stepped
+    links: Links | None = None  # unless all tensors are on one device of one process
+    asks_others = False  # whether each step must `agree`
+    refusal: str | None = None  # why no step may be taken now
+
+    def __init__(self, tensors: list[Tensor], state: State, backend: Backend, earlier: "Runtime | None" = None) -> None:
+        """`backend` matches the arrays. What an `earlier` runtime has traced, planned and put together is kept."""
+        self.tensors, self.state, self.backend = tensors, state, backend
+        self.groups, self.options = state.groups, state.options
+        self.hyper = Hyperparameters(self.groups, tensors)
+        self.counts = Counts(len(tensors), max((len(group.layers) for group in self.groups), default=1))
+        self.planner: Planner = Planner(tensors, state, self.counts, earlier.planner if earlier else None)
+        self.layouts = self.planner.layouts
+        self.lock: Any = earlier.lock if earlier else new_lock()
+        self.latest: Selection | None = None  # of the last step that was taken
+        self.replays: Replays | None = None
+        self._workspace: Workspace = earlier._workspace if earlier else Workspace()
+        self._decider: Decider = earlier._decider if earlier else Decider()
+        self._scheduled: dict[int, Any] = earlier._scheduled if earlier else {}  # what the schedules last gave
+        self._fault: str | None = None  # for which a device has skipped a step
+        self._guesses: dict[Hashable, float] = {}
+        self._open = deque[_Open]()
+        self._advance = functools.partial(np.add, self.counts.all, self.counts.moves, self.counts.all)
+        self._forget_arrays()
+
+    @abstractmethod
+    def parameters(self) -> list[Any]:
+        """The parameter of each tensor."""
+
+    @abstractmethod
+    def convert(self, tensor: Tensor, role: Role, array: Any) -> Any:
+        """The array itself, or another in a form that kernels take."""
+
+    def describe(self, index: int, param: Any) -> Tensor:
+        """The tensor for a parameter as it is now. A subclass that lets parameters change calls `replace`."""
+        return self.tensors[index]
+
+    def agree(self, step: Step, program: Program) -> bool:
         """Whether all processes go on to run their programs."""
+        return True
 
-    @property
-    def combine(self) -> Combine | None:
-        """None unless the tensors are on several devices or processes."""
+    def check_paths(self, step: Step, paths: Mapping[Tensor, Path]) -> None:  # noqa: B027
+        """These tensors are about to take these paths for the first time. A subclass may refuse."""
 
-    def transfer(self, parts: list[Part]) -> Action:
-        """What carries out a `Transfer`."""
+    def replace(self, tensors: Iterable[Tensor]) -> None:
+        """Go on with new descriptions of some tensors."""
+        for tensor in tensors:
+            self.tensors[tensor.index] = tensor
+            self.planner.forget(tensor.index)
+        self._forget_arrays()
 
+    def use(self, options: Options) -> None:
+        """Go on with other options, and perhaps other state."""
+        self.options = self.state.options = options
+        self.planner.forget()
+        self._forget_arrays()
 
-class _Workspace:
-    """What one thread keeps from step to step, for one mode and one set of per-element inputs."""
-
-    def __init__(self, mode: str, arrays: Arrays) -> None:
-        self.mode, self.arrays = mode, arrays
-        self.memories: dict[Backend, Memory] = {}
-        self.programs: list[Program] = []  # the latest first. All are for the same `present`, `rows` and sharing.
-        self.present: list[int] = []
-        self.rows: list[int] = []
-
-
-class Runtime:
-    def __init__(
-        self,
-        backend: Backend,
-        params: list[Any],
-        tensors: list[Tensor],
-        groups: list[Group],
-        options: Options,
-        framework: Framework | None = None,
-        earlier: "Runtime | None" = None,
-    ) -> None:
-        """`backend` is the first tensor's. What was traced and planned by an `earlier` runtime is not done again."""
-        if options.hogwild and backend.queued:
-            raise ValueError("hogwild works only on the CPU: steps on a device's queue take turns. Leave it out.")
-        if "float64" in options.patterns.values() and backend.target.wide != "float64":
-            raise ValueError(f'state_dtype="float64" needs float64, which {backend.device} lacks. Use "float32".')
-        self.backend, self.params, self.tensors, self.groups, self.options = backend, params, tensors, groups, options
-        self.named = {tensor.name: tensor for tensor in tensors}
-        self.seed = options.seed
-        self.lock = new_lock()
-        self.hyper = Hyperparameters(groups, tensors)
-        self._counts = Counts(len(tensors), max((len(group.layers) for group in groups), default=1))
-        self.state = State(tensors, groups, options, self._counts)
-        self._device = device_for(tensors, self._counts, self.state, options.capturable)
-        self.evaluators: set[object] = set()  # see evaluation.py
-        self.backups: list[Any] | None = None  # the training weights, while the parameters hold others
-        self._turns = contextlib.nullcontext() if options.hogwild else self.lock
-        self._framework, self._journal = framework, journal.Journal()
-        self._rules: dict[object, Paths] = earlier._rules if earlier else {}
-        self._paths = [self._rules.get(g.rule) or self._rules.setdefault(g.rule, Paths(g.layers)) for g in groups]
-        self._last_paths: list[Any] = [None] * len(tensors)
-        self._last_step: Step | None = None
-        if earlier and (last := earlier._last_step):  # without its groups, which would keep the earlier state alive
-            self._last_step = Step(last.settings._replace(spans={}), self._counts, scheduled=last.scheduled)
-        self._patterns_checked: bool = earlier._patterns_checked if earlier else list(options.patterns) == ["*"]
-        self._forget()
-
-    def _forget(self) -> None:
-        self.latest: Program | None = None
-        self._sharing: object = None  # how the latest program shared its step-wide values out
+    def _forget_arrays(self) -> None:
+        """Check all arrays afresh on the next step, as the tensors or the options have changed."""
         self._local: Any = threading.local() if self.options.hogwild else SimpleNamespace()
+        backends = list(dict.fromkeys(tensor.backend for tensor in self.tensors if not tensor.is_idle))
+        self._streams = [backend for backend in backends if backend.is_async]
+        self._may_replay = self.options.capturable and len(backends) == 1
+        # Numbers stay on the devices only if the host need not wait for any of them anyway.
+        self._holders = backends if self._streams == backends or self._may_replay else []
+        if self.replays and [self.replays.backend] != backends:
+            self.replays.retire()
+            self.replays = None
+        if self._may_replay and not (self.replays or backends[0].is_capturing()):
+            self.replays = Replays(backends[0], len(self.counts.all))
 
-    @property
-    def counts(self) -> Counts:
-        """Unless `is_settled`, this waits for a device to say which steps it has taken."""
-        if self._device and not self._device.is_settled:
-            with self.lock:
-                self._device.settle()
-        return self._counts
+    def begin(
+        self, params: list[Any], settings: Settings, grad_scale: Any = 1.0, skip: Any = None, steps: int | None = None
+    ) -> Step:
+        """Start a step. Any `skip` but zero skips it. Given `steps`, it continues the step with that count."""
+        if self._open or self.replays:
+            self.settle()
+        varying = None
+        if settings.varies:
+            varying = Varying(settings.values, self.counts.words[-1] if steps is None else steps, {}, self._guesses)
+        step = Step(settings, self.counts, params, varying)
+        step.advances = steps is None
+        step.is_captured = bool(self._streams) and any(backend.is_capturing() for backend in self._streams)
+        if varying is not None:
+            varying.backends, varying.is_captured = self._holders, step.is_captured
+        if skip is not None or type(grad_scale) is not float or grad_scale != 1.0:
+            step.take_from_scaler(grad_scale, skip, self._holders)
+        return step
 
-    @property
-    def is_settled(self) -> bool:
-        return not self._device or self._device.is_settled
+    def look_ahead(self, asks: bool = False, settings: Settings | None = None, counts: Counts | None = None) -> Step:
+        """The next step, to plan or inspect. Unless it `asks`, schedules are as last time: they may have run out."""
+        self.settle()
+        settings, counts, scheduled = (
+            settings or self.hyper.settings,
+            counts or self.counts,
+            {} if asks else self._scheduled,
+        )
+        varying = Varying(settings.values, counts.words[-1], scheduled, {}) if settings.varies else None
+        return Step(settings, counts, self.parameters(), varying)
 
-    def is_capturing(self) -> bool:
-        return bool(self._device and self._device.is_capturing())
-
-    @property
-    def has_graphs(self) -> bool:
-        """Whether a step has been captured."""
-        return bool(self._device and self._device.has_graphs)
-
-    def hand_graphs_to(self, heir: "Runtime | None") -> bool:
-        """Let them step its state from now on, which has the same parameters and rules, or else nothing. Says which."""
-        assert self._device
-        if heir and heir._device and heir._device.take_graphs(self._device):
-            heir._forget()
-            return True
-        self._device.retire_graphs()
-        return False
-
-    def step(
-        self, grads: list[Any], grad_scale: Any = 1.0, overrides: Mapping[str, Any] | None = None, skip: Any = None
-    ) -> Report:
-        with self._turns:
-            step = self.begin(grad_scale, overrides, skip)
-            self.apply(step, grads, ends=True)
-            return self.end(step)
-
-    def begin(self, grad_scale: Any = 1.0, overrides: Mapping[str, Any] | None = None, skip: Any = None) -> Step:
-        """Fix the hyperparameters of a step, with `overrides` in force for it alone. Any `skip` but zero skips it."""
-        settings = self.hyper.changed(overrides) if overrides else self.hyper.settings
-        if self._device:
-            return self._device.begin(settings, self.counts, grad_scale, skip)
-        return Step(settings, self._counts, grad_scale, None, skip)
-
-    def apply(self, step: Step, grads: list[Any], ends: bool = False, outputs: Sequence[Any] = ()) -> None:
-        """Step the tensors that have gradients, all or none. With `ends`, the model's count moves along with theirs."""
-        if self._device and isinstance(step, DeviceStep) and not outputs:
-            return self._apply_on_device(self._device, step, grads, ends)
-        space, arrays = self._receive(step, grads, outputs)
+    def preview(self) -> Selection:
+        """The latest step or, before any, the next."""
         with self.lock:
-            program = self._ready(step, space)
-            if self._framework and not self._framework.agree(program):
-                step.skipped = True
-                return
-            if step.skipped:
-                return self._skip(step, space, program, arrays)
-            if program.predicate:
-                _run(program, program.reading, arrays)
-                backend, flag = program.predicate
-                if backend.fetch(backend.array(flag))[0] != 0:
-                    return self._skip(step, space, program, arrays)
-            self.latest, self._last_step = program, step
-            program.commit.moves.words[-1] = step.has_ended = ends  # type: ignore[union-attr]
-            if program.unstarted or not self.options.hogwild:
-                return self._write(step, space, program, arrays)
-            program.writing[-1]()
-        deque(map(operator.call, program.writing[:-1]), 0)
-        _finish(step, space, program)
+            return self.latest or self.planner.preview(self.look_ahead(asks=True), self)
 
-    def _apply_on_device(self, device: Device, step: DeviceStep, grads: list[Any], ends: bool) -> None:
-        """Whatever only the device knows, it decides on."""
+    def apply(self, step: Step, grads: list[Any], ends: bool = True, outputs: Sequence[Any] = ()) -> None:
+        """Step the tensors that have gradients, all or none. With `outputs`, the changes go there."""
+        given = [*grads, *step.params, *step.settings.arrays, *outputs]
+        if self.inner:
+            given = list(map(getattr, given, itertools.repeat(self.inner), given))
+        arrays = vars(self._local).get((step.settings.inputs, bool(outputs))) or self._new_arrays(step, bool(outputs))
+        arrays.receive(given, self, step.params)
         with self.lock:
-            device.enter(step, ends)
-            if step.is_captured:
-                present = [tensor for tensor, grad in zip(self.tensors, grads, strict=True) if grad is not None]
-                refuse_missing_state(self.paths_of(step, present), self.state)
-            space, arrays = self._receive(step, grads)
-            program, rows = device.ready(step, lambda: self._ready(step, space))
-            decision, clear = device.prepare(step, program, rows, space.arrays, ends), None
-            if decision and decision.may_skip and self.options.zero_grads:
-                work = [(entry.tensor, None, _CLEAR) for entry in program.entries]
-                clear = device.clearing(program, lambda: self._program_for(step, work, space.arrays))
-                clear.load(space.arrays, self._counts)
-            if self._framework and not self._framework.agree(program):
-                step.skipped = True
+            selection, decision = self._prepare(step, arrays, ends)
+            program = selection.program
+            if step.is_trial:
                 return
-            if step.skipped:
-                return self._skip(step, space, program, arrays)
-            self.latest, self._last_step = program, step
-            program.commit.moves.words[-1] = step.has_ended = ends  # type: ignore[union-attr]
-            if not decision:
-                return self._write(step, space, program, arrays)
-            with uninterrupted():
-                _run(program, [lambda: device.run(step, program, decision, clear, ends)], arrays)
-                _finish(step, space, program, starts=False)
+            if self.asks_others and not self.agree(step, program):
+                step.skipped, decision = True, None
+            is_plain = not (selection.new or arrays.spent)
+            defers = is_plain and self.options.hogwild  # its threads take turns only to decide and to count
+            if decision or step.skipped or not (defers or (is_plain and program.is_native and step.is_native)):
+                with uninterrupted():
+                    self._run(step, selection, decision, given, arrays, [] if defers else program.writing)
+            elif defers:
+                self._advance()
+            else:  # no Python runs between these calls, so nor can Ctrl-C
+                actions: list[Action] = [*program.writing, self._advance, *step.commit]
+                deque(map(operator.call, actions), 0)
+            if not step.skipped:
+                self.latest, step.has_ended = selection, ends
+                self._scheduled = self._scheduled if step.varying is None else step.varying.scheduled
+        if defers and not step.skipped:
+            _each(program.writing)
+        for name, (backend, view) in program.reports.items():
+            step.totals.setdefault(name, []).extend([] if step.skipped else [backend.fetch_later(view)])
+
+    def _prepare(self, step: Step, arrays: Arrays, ends: bool) -> tuple[Selection, Decision | None]:
+        """Do everything short of a write that users could see. Whatever is wrong with the step is raised here."""
+        if self._fault or self.refusal or step.is_captured:
+            self._refuse(step, ends)
+        # A replay writes over its tables at any time, so a graph has its own. So does each of Hogwild's threads.
+        space = Workspace() if step.is_captured else vars(self._local).get("workspace", self._workspace)
+        selection, state = space.selection, self.state
+        if state.is_watched:
+            state.read(step, arrays.present)
+        if not (
+            selection
+            and selection.indices is arrays.present
+            and selection.which is step.settings.which
+            and selection.counts_version == self.counts.version
+            and selection.scalars.evaluate(step)
+            and not (state.is_watched and state.match(step, selection.program))
+        ):
+            selection = self.planner.select(step, arrays, space, self)
+        if self._holders and needs_true_values(step, selection, self._may_replay) and step.stop_guessing():
+            selection = self.planner.select(step, arrays, space, self)
+        selection.load(step, arrays)
+        self.counts.moves[-1] = ends and step.advances
+        may_decide = self._holders or selection.program.checks_gradients or selection.sparse or step.skipped
+        return selection, self._decide(step, selection, arrays, ends) if may_decide else None
 
     def end(self, step: Step) -> Report:
         if not (step.has_ended or step.skipped):
-            self._counts.all[-1] += 1
+            self.counts.all[-1] += step.advances
         has_news = step.totals or step.skipped or step.verdicts
         return Report(step.totals, step.skipped, step.verdicts) if has_news else NOTHING_TO_REPORT
 
-    def check(self, grads: list[Any]) -> None:
-        """Raise what a step from `grads` would."""
-        with self.lock:
-            step = self.begin()
-            self._ready(step, self._receive(step, grads)[0])
-
-    def updates(self, grads: list[Any]) -> list[Any]:
-        """Step the state alone, and give what would have been added to each parameter."""
-        if self.options.is_rounding_given and self.options.rounding != "nearest":
-            raise ValueError(
-                f'updates writes no weights, so it cannot use rounding="{self.options.rounding}". Leave the option out '
-                'for the unrounded change, or give rounding="nearest".'
-            )
-        with self.lock:
-            wanted = {t: room_for_update(t, grads[t.index]) for t in self.tensors if grads[t.index] is not None}
-            views = dict(zip(wanted, new_arrays(self.backend, list(wanted.values())), strict=True))
-            outputs = [self.backend.array(views[tensor]) if tensor in views else None for tensor in self.tensors]
-            step = self.begin()
-            self.apply(step, grads, True, outputs)
-            for tensor, view in views.items():
-                if isinstance(index := self._workspace("updates", step).arrays.sparse.get(tensor.index), Index):
-                    rows = index.distinct()
-                    outputs[tensor.index] = Rows(
-                        rows, self.backend.array(view._replace(shape=(len(rows), *view.shape[1:])))
-                    )
-            return outputs
-
-    def look_ahead(self, settings: Settings | None = None, counts: Counts | None = None) -> Step:
-        """The next step, with the values that schedules last gave: they may have run out since."""
-        scheduled = dict(self._last_step.scheduled) if self._last_step else None
-        step = Step(settings or self.hyper.settings, counts or self.counts, scheduled=scheduled)
-        self._last_step = self._last_step or step
-        return step
-
-    def paths_of(self, step: Step, tensors: Sequence[Tensor] | None = None) -> dict[Tensor, Path]:
-        """The path that each tensor would take. A bad rule or hyperparameter is refused here."""
-        tensors = self.tensors if tensors is None else tensors
-        found: dict[object, Path] = {}
-        paths = {}
-        for tensor, counts in zip(tensors, step.counts.rows([tensor.index for tensor in tensors]), strict=True):
-            key = step.settings.rows[tensor.index], counts, tensor.dtype, tensor.shard.shape
-            path = paths[tensor] = found.get(key) or found.setdefault(key, self._paths[tensor.group].find(tensor, step))
-            refuse_unsound(tensor, self.groups[tensor.group], path, False, self.options, step.counts)
-            if not step.evaluating:
-                self._last_paths[tensor.index] = path
-        return paths
-
-    def checked_arrays(self, step: Step, arrays: list[Any]) -> Arrays:
-        """Check a list as `Arrays` takes it, for work that is done once."""
-        has_outputs = len(arrays) > 2 * len(self.tensors) + len(step.settings.inputs)
-        checked = Arrays(self.backend, self.tensors, step.settings.inputs, has_outputs, False)
-        checked.receive(arrays, self.state.spans)
-        return checked
-
-    def replace(
-        self,
-        stores: Mapping[Tensor, dict[str, Store]],
-        counts: Counts,
-        seed: int,
-        changes: Changes | None = None,
-        options: Options | None = None,
-    ) -> None:
-        """Go on from other state, counts, hyperparameters and options, all of which have been checked."""
-        with self.lock, uninterrupted():
-            self._use(options or self.options)
-            self.hyper.set_by_group(changes or {})
-            self.state.replace(stores)
-            self.counts.all[:] = counts.all
-            self.seed = seed
-            self._forget()
-
-    @contextlib.contextmanager
-    def trying(self, options: Options) -> Iterator[None]:
-        """Within the block state is made by other options, as a load needs. Hold the lock."""
-        before = self.options
-        try:
-            self._use(options)
-            yield
-        finally:
-            self._use(before)
-
-    def _use(self, options: Options) -> None:
-        self.options = options
-        self.state.use(options)
-
-    def preview(self) -> Program:
-        """The latest program or, before any, the next, for gradients that are laid out as their parameters are."""
-        with self.lock:
-            if self.latest:
-                return self.latest
-            step, count = self.begin(), len(self.tensors)
-            paths = self.paths_of(step)
-            arrays = self.checked_arrays(step, self._without_gradients(step, paths))
-            arrays.views[:count], arrays.present = arrays.views[count : 2 * count], [t.index for t in paths]
-            return self._assemble(step, _Workspace("step", arrays))
-
-    def start_state(self, step: Step, paths: Mapping[Tensor, Path]) -> None:
-        """Give the tensors the state of those paths now."""
-        with self.lock:
-            self._provide(step, paths)
-            self.state.start(step, paths, {}, self.run_once)
-
-    def run_once(self, step: Step, work: Work, outputs: Sequence[Any] = ()) -> None:
-        """Run pipelines that need no gradients."""
-        arrays = [*self._without_gradients(step, {tensor for tensor, _, _ in work}), *outputs]
-        self._run_once(step, work, self.checked_arrays(step, arrays), arrays)
-
-    def _without_gradients(self, step: Step, tensors: Any) -> list[Any]:
-        params = [param if tensor in tensors else None for tensor, param in zip(self.tensors, self.params, strict=True)]
-        return [None] * len(params) + params + step.settings.arrays
-
-    def _run_once(self, step: Step, work: Work, checked: Arrays, arrays: list[Any]) -> None:
-        program = self._program_for(step, work, checked)
-        program.load(checked, self._counts)
-        _run(program, program.writing, arrays)
-
-    def _program_for(self, step: Step, work: Work, checked: Arrays) -> Program:
-        scalars = Scalars([tensor.index for tensor, _, _ in work], [path for _, path, _ in work], step)
-        scalars.evaluate(step)
-        entries = [Entry(*each, checked, self.options, self.seed) for each in work]
-        return self._journal.record(lambda: Program(entries, scalars, {}, None, *self._hooks), step)
-
-    @property
-    def _hooks(self) -> tuple[Any, ...]:
-        return (self._framework.combine, self._framework.transfer) if self._framework else ()
-
-    def _workspace(self, mode: str, step: Step) -> _Workspace:
-        # A replay writes over its tables at any time, so a graph has its own.
-        spaces, key = {} if step.is_captured else self._local.__dict__, (mode, step.settings.inputs)
-        if (space := spaces.get(key)) is None:
-            options = mode == "updates", self.options.zero_grads, self._framework is not None
-            space = spaces[key] = _Workspace(mode, Arrays(self.backend, self.tensors, key[1], *options))
-            space.arrays.leaves_indices = mode == "step" and self._device is not None
-            if len(spaces) > MAX_PROGRAMS:
-                del spaces[next(iter(spaces))]
-        return space
-
-    def _receive(self, step: Step, grads: list[Any], outputs: Sequence[Any] = ()) -> tuple[_Workspace, list[Any]]:
-        space = self._workspace("updates" if outputs else "step", step)
-        arrays = [*grads, *self.params, *step.settings.arrays, *outputs]
-        space.arrays.receive(arrays, self.state.spans, self._framework)
-        return space, arrays
-
-    def _ready(self, step: Step, space: _Workspace) -> Program:
-        """Everything short of a write that users could see. Whatever is wrong with the step is raised here."""
-        if self.backups is not None:
-            raise RuntimeError(
-                "cannot step inside `with opt.evaluating()`. Leave the block first. Nothing was updated."
-            )
-        arrays, programs = space.arrays, space.programs
-        if programs and not (
-            space.present is arrays.present
-            and space.rows is step.settings.rows
-            and (programs[0].scalars.sharing is self._sharing or programs[0].scalars.sharing == self._sharing)
-        ):
-            programs.clear()
-        for program in programs:
-            if program.scalars.evaluate(step):
-                if program is not programs[0]:
-                    programs.sort(key=lambda other: other is not program)
-                break
-        else:
-            program = self._assemble(step, space)
-            alike = [
-                other for other in programs[: MAX_PROGRAMS - 1] if other.scalars.sharing == program.scalars.sharing
-            ]
-            programs[:] = [program, *alike]
-            space.present, space.rows = arrays.present, step.settings.rows
-        self._sharing = program.scalars.sharing
-        if program.unstarted:
-            paths: dict[Tensor, Any] = {entry.tensor: entry.path for entry in program.unstarted}
-            self.state.refuse_second_start(paths)
-            self.state.start(step, paths, arrays.sparse, self.run_once)
-        program.load(arrays, self._counts)
-        return program
-
-    def _assemble(self, step: Step, space: _Workspace) -> Program:
-        arrays, present = space.arrays, space.arrays.present
-        paths = list(map(self._last_paths.__getitem__, present))
-        if None in paths or not (scalars := Scalars(present, paths, step)).evaluate(step):
-            paths = list(self.paths_of(step, [self.tensors[i] for i in present]).values())
-            (scalars := Scalars(present, paths, step)).evaluate(step)
-        entries: list[Any] = list(map(dict.get, map(arrays.planned.__getitem__, present), paths))
-        if None in entries:
-            new = {self.tensors[i]: path for i, path, entry in zip(present, paths, entries, strict=True) if not entry}
-            for tensor, path in (pair for pair in new.items() if pair[0].index in arrays.sparse):
-                refuse_unsound(tensor, self.groups[tensor.group], path, True, self.options, self._counts)
-                self.state.expect_rows(tensor, path, step)
-            self._provide(step, new)
-            for tensor, path in new.items():
-                planned = arrays.planned[tensor.index]
-                if len(planned) >= MAX_PATHS:
-                    planned.clear()
-                pipeline = self._pipeline(path, space.mode, () if tensor.index in arrays.sparse else tensor.scaled)
-                planned[path] = Entry(tensor, path, pipeline, arrays, self.options, self.seed)
-            entries = [arrays.planned[i][path] for i, path in zip(present, paths, strict=True)]
-        return self._journal.record(lambda: Program(entries, scalars, space.memories, self._counts, *self._hooks), step)
-
-    def check_patterns(self) -> None:
-        """Once, before any state is made."""
-        if not self._patterns_checked:
-            warn_of_unmatched(self.options.patterns, self.paths_of(self.look_ahead()))
-            self._patterns_checked = True
-
-    def _provide(self, step: Step, paths: Mapping[Tensor, Path]) -> None:
-        self.check_patterns()
-        if self._framework:
-            self._framework.load_state(paths)
-        self.state.provide(step, paths)
-
-    def _pipeline(self, path: Path, mode: str, scaled: tuple[tuple[str, int], ...]) -> Pipeline:
-        options = self.options
-        flags = options.skip_nonfinite, options.zero_grads, options.blockwise  # a load may change the last
-        return path.pipeline((mode, flags, scaled), mode, lambda: plan_step(path.trace, *flags, dict(scaled)))
-
-    def _write(self, step: Step, space: _Workspace, program: Program, arrays: list[Any]) -> None:
-        for entry in program.unstarted:
-            self.state.enlist(entry.tensor, entry.path)
-        if program.is_native and not space.arrays.spent:
-            deque(map(operator.call, program.writing), 0)  # no Python runs between the calls, so nor can Ctrl-C
-            if program.reports or program.unstarted:
-                _finish(step, space, program)
+    def settle(self) -> None:
+        """Bring the counts up to date with what the devices have decided. It may wait for them."""
+        if not (self._open or (self.replays and self.replays.has_graphs)):
             return
-        with uninterrupted():
-            _run(program, program.writing, arrays)
-            _finish(step, space, program)
+        with self.lock:
+            while self._open:
+                verdict = int(self._open[0].verdict()[0])
+                with uninterrupted():
+                    step = self._open.popleft()
+                    if verdict:
+                        self._take_back(step)
+                        self._fault = self._fault or (self._decider.fault(verdict) if verdict > 1 else None)
+            if self.replays and self.replays.has_graphs:
+                verdict, counts = self.replays.fetch()
+                with uninterrupted():
+                    self._recount(counts - self.replays.seen, self.parameters())
+                if verdict:
+                    message = f"a replay of a CUDA graph skipped its step, as {self._decider.fault(verdict)}."
+                    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
-    def _skip(self, step: Step, space: _Workspace, program: Program, arrays: list[Any]) -> None:
-        if self.options.zero_grads:
-            self._run_once(step, [(entry.tensor, None, _CLEAR) for entry in program.entries], space.arrays, arrays)
-        step.skipped = True
-        _finish(step, space, program)
+    def _take_back(self, step: _Open) -> None:
+        for own, key in step.added:
+            own.pop(key, None)
+        if step.added:
+            self.planner.forget()
+        self._recount(-step.moves, step.params)
+
+    def _recount(self, change: np.ndarray, params: list[Any]) -> None:
+        if change.any():
+            before = self.counts.by_tensor.copy()
+            self.counts.all += change
+            self.counts.version += 1
+            self.state.recount(params, before, self.counts.by_tensor)
+            if self.replays:
+                self.replays.seen += change
+
+    def _new_arrays(self, step: Step, has_outputs: bool) -> Arrays:
+        roles = [GRAD, PARAM, *(("input", name) for name in step.settings.inputs), *[OUTPUT] * has_outputs]
+        arrays = Arrays(roles, len(self.tensors), self.backend.matcher, leaves_indices=not has_outputs)
+        if self.options.hogwild:
+            vars(self._local).setdefault("workspace", Workspace())
+        vars(self._local)[step.settings.inputs, has_outputs] = arrays
+        return arrays
+
+    def _refuse(self, step: Step, ends: bool) -> None:
+        if fault := self._fault:
+            self._fault = None
+            raise ValueError(f"the device skipped an earlier step, as {fault}. Nothing was updated, then or now.")
+        if self.refusal:
+            raise RuntimeError(self.refusal)
+        for is_wrong, reason in (
+            (not self.options.capturable, "the optimizer's counts are on the host. Make it with capturable=True."),
+            (not self._may_replay, "its parameters are not all on one CUDA device."),
+            (not self.replays, "the optimizer was made or changed in the capture. Take a step before it."),
+            (not ends, "it is taken in parts, as with in_backward."),
+        ):
+            if is_wrong:
+                raise refusal(reason)
+
+    def _decide(self, step: Step, selection: Selection, arrays: Arrays, ends: bool) -> Decision | None:
+        if self._may_replay and not self.replays:
+            self.replays = Replays(self._holders[0], len(self.counts.all))
+        if self.options.capturable and self._streams:
+            refuse_decompositions(selection.program)
+        if self.replays:
+            self.replays.send(self.counts.all)
+        decision = None if step.skipped else self._decider.decide(step, selection, self.replays, ends)
+        if self.options.zero_grads and (step.skipped or (decision and decision.may_skip)):
+            selection.clearing = selection.clearing or self.planner.clearing(step, arrays, self)
+            selection.clearing.load(step, arrays)
+        return decision
+
+    def _run(
+        self,
+        step: Step,
+        selection: Selection,
+        decision: Decision | None,
+        given: list[Any],
+        arrays: Arrays,
+        writes: list[Action],
+    ) -> None:
+        """Run a step that needs Python between its instructions. It is counted, unless it is known to be skipped."""
+        program, verdict, known = selection.program, None, 0
+        with running(program, given):
+            if decision:
+                _each(decision.before)
+                first = decision.controls[0]
+                verdict = first.backend.fetch_later(first.word(0)) if decision.may_skip else None
+                if verdict and decision.waits:
+                    known, verdict = int(verdict()[0]), None
+                if known > 1:
+                    raise ValueError(f"{self._decider.fault(known)}. Nothing was updated.")
+                step.skipped |= bool(known)
+            controls = decision.controls if decision and verdict else []
+            if not step.skipped:
+                _unless(controls, 0, [*writes, *(decision.after if decision else ())])
+            if selection.clearing and (step.skipped or verdict):
+                _unless(controls, 1, selection.clearing.program.writing)
+        while arrays.spent:
+            arrays.spent.pop()[...] = 0
+        step.verdicts = [*step.verdicts, verdict] if verdict else step.verdicts
+        if step.is_captured and self.replays and isinstance(self.replays.backend, StreamBackend):
+            self.replays.backend.captured += [selection, decision, self.replays]
+            self.replays.has_graphs = True
+        elif not step.skipped:
+            _each([self._advance, *step.commit])
+            added = self.planner.keep(step, selection)
+            self._open += [_Open(verdict, self.counts.moves.copy(), step.params, added)] if verdict else []
+            if self.replays:
+                self.replays.seen += self.counts.moves
 
 
-def runtime_for(
-    arrays: Mapping[str, Any],
-    rule: Any,
-    options: Options,
-    backend: Backend | str | None = None,
-    threads: int | None = None,
-) -> Runtime:
-    """For parameters by name, all in one place, and a rule or a dict of patterns to rules. Checks all of them."""
-    first = next(iter(arrays))
-    try:
-        backend = backend if isinstance(backend, Backend) else backend_for(arrays[first], backend, threads)
-    except Unusable as error:
-        raise error.kind(f'the parameter "{first}" {error}') from None
-    tensors = [describe(backend, i, name, array) for i, (name, array) in enumerate(arrays.items())]
-    runtime = Runtime(backend, list(arrays.values()), tensors, grouped(rule, tensors), options)
-    step = runtime.look_ahead()
-    runtime.checked_arrays(step, [*[None] * len(tensors), *runtime.params, *step.settings.arrays])
-    runtime.paths_of(step)
-    runtime.check_patterns()
-    return runtime
+def _each(actions: Iterable[Action]) -> None:
+    deque(map(operator.call, actions), 0)
 
 
-def _run(program: Program, actions: Sequence[Action], arrays: list[Any]) -> None:
+def _unless(controls: Sequence[Any], word: int, actions: Iterable[Action]) -> None:
+    """Launch kernels that do nothing if that word of their device's verdict is not zero."""
     with contextlib.ExitStack() as stack:
-        for table in program.tables:
-            table.backend.begin(arrays)
-            stack.callback(table.backend.end)
-        for action in actions:
-            action()
-
-
-def _finish(step: Step, space: _Workspace, program: Program, starts: bool = True) -> None:
-    while space.arrays.spent:
-        space.arrays.spent.pop()[...] = 0
-    for name, (backend, view) in program.reports.items():
-        step.totals.setdefault(name, []).extend([] if step.skipped else [backend.fetch_later(view)])
-    if starts and not step.skipped:
-        while program.unstarted:
-            program.unstarted.pop().is_started = True
+        for control in controls:
+            stack.enter_context(control.backend.unless(control.word(word)))
+        _each(actions)

@@ -11,13 +11,14 @@ import numpy as np
 from ..backends.dlpack import is_on_cuda
 from ..backends.host import is_masked, view_of
 from ..backends.overlap import unwritable
-from ..backends.protocol import Backend, Unusable, View
+from ..backends.protocol import Unusable, View
 from ..backends.streams import StreamBackend
 from ..compiler.layout import AHEAD, dense_strides
-from ..language.extents import Shape, varies
+from ..language.extents import ELEMENT, varies
 from ..language.graph import live
 from ..language.trace import Trace
-from .tensors import Tensor, new_arrays
+from .hyper import Group
+from .tensors import Outline, Tensor, new_arrays
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,10 +46,10 @@ class Index:
 
     bad: View | None = None  # a word that is not zero if only the device knows that an index is out of range
 
-    def __init__(self, backend: Backend, capacity: int) -> None:
+    def __init__(self, tensor: Tensor, capacity: int) -> None:
         sizes = _sizes(capacity)
         *firsts, end = itertools.accumulate(sizes.values(), initial=0)
-        self.capacity, self._mailbox = capacity, backend.mailbox(end)
+        self.tensor, self.capacity, self._mailbox = tensor, capacity, tensor.backend.mailbox(end)
         self.positions = {name: self._mailbox.view.position + 8 * at for name, at in zip(sizes, firsts, strict=True)}
         self._count, self._rows, self._starts, self._order = np.split(self._mailbox.words, firsts[1:])
         self._places = np.arange(capacity)
@@ -80,15 +81,15 @@ class DeviceIndex:
 
     def __init__(self, tensor: Tensor, capacity: int) -> None:
         sizes = _sizes(capacity) | {"bad": 1}
-        self._tensor, self.capacity = tensor, capacity
+        self.tensor, self.capacity = tensor, capacity
         views = tensor.backend.allocate([8 * size for size in sizes.values()])
         self.positions = {name: view.position for name, view in zip(sizes, views, strict=True)}
         self.bad = views[-1].part(0, "int64", (1,), (1,))
 
     def fill(self, indices: View) -> None:
-        backend = self._tensor.backend
+        backend = self.tensor.backend
         assert isinstance(backend, StreamBackend)
-        backend.sort_rows(indices, self._tensor.shape[0], self.capacity, self.positions)
+        backend.sort_rows(indices, self.tensor.shape[0], self.capacity, self.positions)
 
 
 class Listed(NamedTuple):
@@ -149,13 +150,17 @@ def list_rows(rows: Rows, tensor: Tensor, zero_grads: bool, arrays: list[Any], s
             f'zero_grads cannot clear the values for "{tensor.name}". Pass a dense array with its own memory. '
             "Nothing was updated."
         )
-    copy = new_arrays(backend, [(view.dtype, flat, None)])[0]
+    copy = new_arrays(backend, [(view.dtype, flat, dense_strides(flat))])[0]
     backend.write(copy, (values if must_upload else backend.fetch(values)).reshape(flat))
     return backend.array(copy), Listed(indices, copy._replace(base=None), values if zero_grads else None)
 
 
-def refuse_partial_starts(tensor: Tensor, trace: Trace) -> None:
-    """State takes its start on one step only, on which `Rows` has no gradient for the rows that it does not list."""
+def refuse_unsound_rows(tensor: Tensor, group: Group, trace: Trace, counts: Sequence[int]) -> None:
+    """Raise if a step on that path would be wrong with a gradient for only some rows. `counts` are the tensor's."""
+    if tensor.shard.axes:
+        raise ValueError(f'"{tensor.name}" is sharded, so its gradient must be dense. Nothing was updated.')
+    if trace.shaped:
+        raise needs_matrices(group, trace, f'Rows, which "{tensor.name}" got')
     for name, start in trace.starts.items():
         if varies(trace.slots[name].extent, 0) and trace.grad in live([start]):
             raise ValueError(
@@ -163,19 +168,34 @@ def refuse_partial_starts(tensor: Tensor, trace: Trace) -> None:
                 "rows that it does not list would get no start. Start it from a number or from p, or make the first "
                 "gradient dense. Nothing was updated."
             )
+    for depth, layer in enumerate(group.layers[:-1]):
+        waits = trace.ran[depth] and (not trace.ran[depth + 1] or counts[depth] != counts[depth + 1])
+        if waits and any(n.startswith(layer.prefix) and s.extent == ELEMENT for n, s in trace.slots.items()):
+            raise ValueError(
+                f'{layer.definition.name} cannot be used with Rows, which "{tensor.name}" got: it gathers state over '
+                "several steps, and only the rows of the last would be applied. Join the batches' indices and values "
+                "into one Rows instead. Nothing was updated."
+            )
 
 
-def room_for_update(tensor: Tensor, grad: object) -> tuple[str, Shape, Shape | None]:
-    """The dtype, the shape and the order of the array that takes the update from this gradient."""
+def needs_matrices(group: Group, trace: Trace, what: str) -> ValueError:
+    return ValueError(
+        f"{group.title} works on whole matrices ({trace.shaped}), so it cannot be used with {what}. "
+        "Give such tensors an element-wise rule. Nothing was updated."
+    )
+
+
+def room_for_update(tensor: Tensor, grad: object) -> Outline:
+    """The array that takes the update from this gradient."""
     if not isinstance(grad, Rows):
-        return tensor.compute, tensor.shape, tensor.strides
+        return tensor.compute, tensor.shape, dense_strides(tensor.shape, tensor.strides)
     indices = grad.indices if hasattr(grad.indices, "shape") else _as_array(grad.indices, "indices", tensor)
-    return tensor.compute, (capacity_for(math.prod(indices.shape)), *tensor.shape[1:]), None
+    shape = capacity_for(math.prod(indices.shape)), *tensor.shape[1:]
+    return tensor.compute, shape, dense_strides(shape)
 
 
 def _left_on_device(indices: Any, tensor: Tensor) -> View | None:
     """As a flat view, if they are integers that the device's kernels can walk."""
-    assert isinstance(tensor.backend, StreamBackend)
     view = tensor.backend.own(indices)
     return _as_one_axis(view, len(view.shape)) if view and "int" in view.dtype and view.nbytes else None
 

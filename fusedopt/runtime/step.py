@@ -1,85 +1,161 @@
-"""What is fixed when a step begins: its counts, its hyperparameters and its gradient scale."""
+"""What is fixed when a step begins: its parameters, counts, hyperparameters and gradient scale."""
 
 import math
 import numbers
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..backends.protocol import Backend, Unusable, View
+from ..compiler.control import Leaf
 from ..language.graph import Node, live
-from .hyper import Settings, Values, clean, number_in, resolve, values_of
+from .hyper import Settings, Values, is_per_tensor
 from .tensors import Tensor
 
 ANY_SCALE = 2.0  # in place of one that the host does not read. All that it asks of a scale is whether it is 1
 
+Action = Callable[[], object]
+
 
 class Counts:
-    """How often each layer has run for each tensor, and the unskipped steps, in one buffer: one add moves all."""
+    """How often each layer of a rule has run for each tensor, and last how many steps were taken, in one buffer."""
 
     def __init__(self, tensors: int, depth: int) -> None:
         self.depth = depth
-        self.all = np.zeros(tensors * depth + 1, np.int64)
+        self.all, self.moves = np.zeros((2, tensors * depth + 1), np.int64)  # a step adds `moves`
         self.by_tensor = self.all[:-1].reshape(tensors, depth)  # the outermost layer first
         self.words = self.all.data  # gives Python ints, and quickly
-
-    @property
-    def steps(self) -> int:
-        return self.words[-1]
+        self.version = 0  # grows when they change in a way that may part tensors whose counts were equal
 
     def of(self, tensor: Tensor) -> int:
         return self.words[tensor.index * self.depth]
 
-    def rows(self, indices: Sequence[int]) -> Iterator[tuple[int, ...]]:
-        return zip(*self.by_tensor.take(indices, 0).T.tolist(), strict=True)
+
+class Number(NamedTuple):
+    """A user's array of one value, which kernels read where it is."""
+
+    backend: Backend
+    view: View
+    array: Any = None  # that keeps it alive
+
+
+def number_on(backends: Sequence[Backend], array: Any) -> Number | None:
+    """Where kernels can read an array of one value. None if the host must."""
+    for backend in backends if hasattr(array, "shape") else ():
+        try:
+            view = backend.own(array)
+        except Unusable:
+            continue
+        if view and view.dtype in ("float32", "float64") and math.prod(view.shape) == 1:
+            return Number(backend, view._replace(shape=(1,), strides=(1,), base=array), array)
+    return None
 
 
 class Step:
+    """One step, from its beginning to its report. It may be applied in several parts."""
+
+    grad_scale = 1.0
+    scale: Number | None = None  # the true one, if only a device knows it
+    skip: Number | None = None  # a flag on a device that skips the step
     evaluating = skipped = has_ended = is_captured = False
+    advances = True  # whether the count that schedules get moves when it ends
     verdicts: Sequence[Callable[[], np.ndarray]] = ()  # of devices: not zero if they skipped it
+    stepped: list[Any]  # the parameters that take part, and
+    states: list[Any]  # their dicts of state, if the state is watched
+    commit: Sequence[Action] = ()  # what advances the counts that users see, if those are elsewhere
+    is_native = True  # whether that runs no Python
+    is_trial = False  # whether it is only checked, and not taken
 
-    def __init__(
-        self,
-        settings: Settings,
-        counts: Counts,
-        grad_scale: Any = 1.0,
-        scheduled: dict[int, Any] | None = None,
-        skip: Any = None,
-    ) -> None:
-        """`scheduled` has the values, by `id`, of the schedules that need not be called."""
-        self.settings, self.counts = settings, counts
-        if skip is not None and (number_in(skip) if hasattr(skip, "shape") else skip):
-            self.skipped, grad_scale = True, ANY_SCALE
-        self.grad_scale = grad_scale if type(grad_scale) is float and grad_scale == 1.0 else _checked(grad_scale)
-        self.totals: dict[str, list[Callable[[], np.ndarray]]] = {}  # of the reports, from each `apply`
-        self.scheduled = scheduled = scheduled or {}
-        self.values = _Resolved(settings.values, counts, scheduled) if settings.has_schedules else settings.values
+    def __init__(self, settings: Settings, counts: Counts, params: list[Any], varying: "Varying | None") -> None:
+        self.settings, self.counts, self.params, self.varying = settings, counts, params, varying
+        self.values: Any = settings.values if varying is None else varying
+        self.totals: dict[str, list[Callable[[], np.ndarray]]] = {}  # of the reports, from each part
 
-    def assume(self, schedule: int, name: str, value: float) -> None:
-        """Go by this value in place of that of the schedule with that `id`."""
-        self.scheduled[schedule] = clean(name, value)
-        self.values.clear()
+    def take_from_scaler(self, grad_scale: Any, skip: Any, backends: Sequence[Backend]) -> None:
+        """Set the scale, and a flag that skips the step unless it is zero. Those on `backends` are left there."""
+        self.scale, self.skip = number_on(backends, grad_scale), number_on(backends, skip)
+        if skip is not None and not self.skip:
+            if self.is_captured:
+                raise refusal("whether to skip it is known on the host. Give a float32 tensor on the device.")
+            self.skipped = bool(number_in(skip) if hasattr(skip, "shape") else skip)
+        self.grad_scale = ANY_SCALE if self.scale or self.skipped else _checked(grad_scale)
+
+    def stop_guessing(self) -> bool:
+        """Read the true values of hyperparameters on a device from now on. Returns whether any was guessed."""
+        return self.varying is not None and self.varying.stop_guessing()
 
     def values_for(self, tensor: Tensor) -> Values:
-        return self.values[self.settings.rows[tensor.index]]
+        values: Values = self.values[self.settings.which[tensor.index]]
+        return values
 
     def has_scheduled(self, tensor: Tensor, *roots: Node) -> bool:
         """Whether a schedule's value goes into any of these nodes of the tensor's path."""
-        names = self.settings.values[self.settings.rows[tensor.index]].schedules
+        names = self.settings.values[self.settings.which[tensor.index]].varying
         used = [node.label or "" for node in live(roots) if node.op == "hyper"] if names else []
         return any(label.startswith(name) for label in used for name in names)
 
 
-class _Resolved(dict[int, Values]):
-    """A schedule is called once a step, and only if a tensor that takes part has it."""
+class Varying(dict[int, Values]):
+    """A step's hyperparameters, where some are schedules or arrays of one number. Each is read when first needed.
 
-    def __init__(self, values: list[Values], counts: Counts, scheduled: dict[int, Any]) -> None:
-        self._values, self._counts, self._scheduled = values, counts, scheduled
+    To read an array on a device would make the host wait. So the host picks the path by a guess, which is the value
+    that it read last, and the device redoes the math that depends on it, range checks included.
+    """
 
-    def __missing__(self, row: int) -> Values:
-        own = self._values[row]
-        now = {name: resolve(name, own.named[name], self._counts.steps, self._scheduled) for name in own.schedules}
-        return self.setdefault(row, values_of(own.named | now) if now else own)
+    backends: Sequence[Backend] = ()  # whose arrays are guessed
+    is_captured = False
+
+    def __init__(self, given: list[Values], steps: int, scheduled: dict[int, Any], guesses: dict[Any, float]) -> None:
+        """`scheduled` has the values, by `id`, of the schedules that need not be called."""
+        self._given, self._steps, self.scheduled, self._guesses = given, steps, scheduled, guesses
+        self.held: dict[int, dict[Leaf, Number]] = {}  # what stands behind the guesses in each set of values
+        self._has_guessed = False
+
+    def __missing__(self, i: int) -> Values:
+        own = self._given[i]
+        if own.varying:
+            own = Values(own.named, lambda name, value, place: self._read(i, name, value, place))
+        return self.setdefault(i, own)
+
+    def _read(self, i: int, name: str, value: Any, place: int) -> Any:
+        if number := number_on(self.backends, value):
+            self.held.setdefault(i, {})["hyper", place] = number
+            return self._guess((i, name, place), number)
+        if self.is_captured and callable(value):
+            raise refusal(f"{name} is computed on the host, which a replay skips. Hold it in a tensor on the device.")
+        if not callable(value):
+            return number_in(value)
+        if id(value) not in self.scheduled:
+            result = value(self._steps)
+            if callable(result) or is_per_tensor(result) or result is None:
+                raise TypeError(f"the schedule of {name} returned {type(result).__name__}. It must return a number.")
+            self.scheduled[id(value)] = number_in(result) if hasattr(result, "shape") else result
+        return self.scheduled[id(value)]
+
+    def _guess(self, key: Hashable, number: Number) -> float:
+        if math.isfinite(self._guesses.get(key, math.nan)):
+            self._has_guessed = True
+        else:
+            self._guesses[key] = float(number.backend.peek(number.view)[0])
+        return self._guesses[key]
+
+    def stop_guessing(self) -> bool:
+        if not self._has_guessed:
+            return False
+        self._has_guessed = False
+        self._guesses.clear()
+        self.clear()
+        return True
+
+
+def refusal(reason: str) -> RuntimeError:
+    return RuntimeError(f"this step cannot be captured in a CUDA graph: {reason} Nothing was updated.")
+
+
+def number_in(array: Any) -> Any:
+    """The value of an array that has one. pyopencl's have no `item`."""
+    return (array if hasattr(array, "item") else array.get()).item()
 
 
 def _checked(grad_scale: Any) -> float:

@@ -4,11 +4,12 @@ import fnmatch
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ..compiler.harms import NARROWEST_FIRST
+from ..compiler.harms import NARROWEST_FIRST, Harm, worst
 from ..formats import BLOCK, COMPANIONS, FORMATS, LINEAR, Format, ScaledInt4
 from ..formats.floats import BFLOAT16
 from ..formats.int4 import Int4
@@ -17,7 +18,7 @@ from ..language.rule import suggest
 from ..language.trace import Slot
 from .needs import COPY
 from .paths import Path
-from .tensors import Request, Tensor
+from .tensors import Request, Store, Tensor
 
 Patterns = Mapping[str, str | None]  # over PARAMETER/SLOT, each with the name of a format
 
@@ -68,6 +69,21 @@ def choose(tensor: Tensor, name: str, slot: Slot, patterns: Patterns, stored: Fo
         return _in_blocks(tensor, slot, asked)
     scaled = _scaled(tensor, slot, stored)
     return scaled if scaled.format.split else _in_blocks(tensor, slot, *scaled)
+
+
+def with_needs(tensor: Tensor, name: str, slot: Slot, patterns: Patterns, path: Path, hyper: Sequence[float]) -> Slot:
+    """The slot with what `choose` must know of the rule's math, on this path and on those that may follow."""
+    if slot.extent != ELEMENT or asked_for(tensor, name, patterns)[0].name in ("float32", "float64"):
+        return slot
+    needs = path.needs
+    harm = needs.harm_to(name, hyper)
+    for other in sorted(needs.divisors.get(name, ())):
+        asked, is_named = asked_for(tensor, other, patterns)
+        if not isinstance(asked, Int4) or (not is_named and needs.harm_to(other, hyper)):
+            # Its error, a share of its block's largest value, would be divided by a far smaller one.
+            harm = worst([harm, Harm("int8", f"the step divides it by {other}, which is kept wider")])
+    is_narrowable, is_linear = slot.narrowable and name not in needs.copies, slot.linear or name in needs.linear
+    return replace(slot, narrowable=is_narrowable, linear=is_linear, harm=harm, among_matrices=needs.has_matrices)
 
 
 def asked_for(tensor: Tensor, name: str, patterns: Patterns) -> tuple[Format, bool]:
@@ -121,19 +137,19 @@ def _in_blocks(tensor: Tensor, slot: Slot, format: Format, why: str | None = Non
     return Choice(BFLOAT16, "it is sharded, and has no rows of a whole block")
 
 
-def in_like_blocks(requests: Sequence[Request], joins: bool) -> list[Request]:
+def in_like_blocks(requests: Sequence[Request], held: Mapping[Tensor, Mapping[str, Store]]) -> list[Request]:
     """The requests, changed so that all of a tensor's state is in the same blocks, as one loop must write it all.
 
-    State that a tensor has already decides the blocks, if the new state `joins` it. Otherwise padded rows do.
+    State that a tensor has already, which is `held`, decides the blocks. Otherwise padded rows do.
     """
     leaders: dict[Tensor, Format] = {}
     coded = [each for each in requests if each.format.blockwise and each.slot.is_like_parameter]
-    for tensor, _, format, _ in sorted(coded, key=lambda each: -each.format.split):
-        held = (store.format for store in tensor.slots.values() if joins and store.slot.is_like_parameter)
-        leaders.setdefault(tensor, next((own for own in held if own.blockwise), format))
+    for tensor, _, _, format in sorted(coded, key=lambda each: -each.format.split):
+        formats = (store.format for store in held.get(tensor, {}).values() if store.slot.is_like_parameter)
+        leaders.setdefault(tensor, next((own for own in formats if own.blockwise), format))
 
     def alike(request: Request) -> Request:
-        tensor, slot, format, _ = request
+        tensor, _, slot, format = request
         if not (format.blockwise and slot.is_like_parameter):
             return request
         if has_same_blocks(format, leaders[tensor], tensor.shard.shape):
@@ -141,7 +157,7 @@ def in_like_blocks(requests: Sequence[Request], joins: bool) -> list[Request]:
         format = FORMATS["int8"] if isinstance(format, ScaledInt4) else format
         return request._replace(format=format.in_rows(leaders[tensor].split))
 
-    return list(map(alike, requests))
+    return list(map(alike, requests)) if coded else list(requests)
 
 
 def _first_match(name: str, patterns: Patterns) -> str | None:

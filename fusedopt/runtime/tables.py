@@ -1,97 +1,48 @@
-"""Fills the table that kernels read: a row of words for each job of each tensor that takes part."""
+"""Lays out the table that kernels read: a row of words for each job, with its addresses left open.
+
+A program's tensors go by their numbers: 0 for the first that takes part, and so on.
+"""
 
 import itertools
-import math
-from array import array
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..backends.protocol import ITEMSIZE, Backend, Launch, View
+from ..backends.protocol import Backend, Launch, Mailbox, View
 from ..compiler.body import Operand
-from ..compiler.buffers import Access, Buffer, Placement
+from ..compiler.buffers import Access, Buffer
 from ..compiler.kernel import Kernel
-from ..compiler.lower import Storage
-from ..compiler.pipeline import NOISE_KEY, Job, Kind, Pipeline, aligned, is_models
+from ..compiler.pipeline import NOISE_KEY, Job, aligned, is_models
 from ..compiler.plan import model_key
-from ..compiler.strides import is_dense
-from ..language.extents import ELEMENT
 from ..language.graph import Node
-from .arrays import Arrays
-from .options import Options
-from .paths import Path
+from .arrays import Role
+from .entries import Entry
 from .scalars import Scalars
-from .step import Counts
-from .tensors import Tensor
 
-_ARRAYS = ("grad", "param", "input", "output")
-_SCRATCH = ("temporary", "partial", "total", "source", "result")
+INDEX = "row_count", "rows", "starts", "order"  # the parts of a sparse gradient's index
+_SCRATCH = "temporary", "partial", "total", "source", "result"
 
 
-class Entry:
-    """A tensor on a pipeline: its plan's jobs, with the addresses and keys that stay the same from step to step."""
+class Addresses:
+    """The words of a program's tables that depend on which tensors take part and where their arrays are."""
 
-    # A step evicts them from the cache, and the next program reads each several times.
-    __slots__ = ("backend", "index", "is_started", "path", "pipeline", "plan", "tensor", "words")
+    def __init__(self, roles: Sequence[Role], entries: Sequence[Entry]) -> None:
+        count, size = len(entries), len(roles) * len(entries)
+        *starts, end = itertools.accumulate([len(entry.state.buffers) for entry in entries], initial=size)
+        others = [(name, None) for name in ("count", "scalars", NOISE_KEY[0], *INDEX)]
+        self.words = np.zeros(end + len(others) * count + 1, np.int64)  # the last stays zero
+        self.arrays, self.state, self.positions = self.words[:size], self.words[size:end], self.words[:end]
+        self.firsts = {role: i * count for i, role in enumerate(roles)}  # of the run of one word for each tensor
+        self.firsts |= {role: end + i * count for i, role in enumerate(others)}
+        self.starts = np.array(starts, np.int64)  # of each tensor's state
+        self.used: set[str] = set()  # the names of the runs that some row reads
+        reaches = np.frombuffer(b"".join([entry.state.reaches for entry in entries]), np.int64)
+        self.reaches = np.concatenate((np.zeros((2, size), np.int64), reaches.reshape(-1, 2).T), axis=1)
 
-    def __init__(
-        self, tensor: Tensor, path: Path | None, pipeline: Pipeline, arrays: Arrays, options: Options, seed: int
-    ) -> None:
-        self.tensor, self.index, self.path, self.pipeline = tensor, tensor.index, path, pipeline
-        self.backend = tensor.backend
-        self.is_started = False  # whether its step has been taken, so that its state has had its starting values
-        places, index = arrays.places(tensor.index), arrays.sparse.get(tensor.index)
-        views = {key: view for key, place in places.items() if (view := arrays.views[place])}
-        grad, stores = views.get(("grad", None)), tensor.slots.items()
-        storage = Storage(
-            param=tensor.dtype,
-            grad=grad.dtype if grad else None,
-            slots=tuple([(name, store.format) for name, store in stores]),
-            inputs=tuple([(str(name), view.dtype) for (role, name), view in views.items() if role == "input"]),
-            rounding=options.rounding if tensor.is_narrow else "nearest",
-            sparse=index is not None,
-            huge=math.prod(tensor.shard.shape) > 2**32,
-            second_moments=path.second_moments if path and options.blockwise else frozenset(),
-            scaled=tensor.scaled if options.blockwise else (),
-        )
-        held = {(*key, 0): view for key, view in views.items()}
-        held |= {("state", n, i): view for n, store in stores for i, view in enumerate(store.walked(tensor.shape))}
-        shape = (index.capacity, *tensor.shape[1:]) if index else tensor.shape
-        strides = tuple([(key, view.strides) for key, view in held.items()])
-        kind = Kind(tensor.backend.target, storage, shape, tensor.shard, strides)
-        if path and path.trace.shaped:
-            shapes = tuple([view.shape for view in held.values()])
-            kind = kind._replace(placement=_placement(tensor, held.values()), shapes=shapes)
-        self.plan = pipeline.plan(kind)
-        self.words: list[bytes] = []
-        for job in self.plan.jobs:
-            words, (streams, fields) = job.words.copy(), (job.looped.streams, job.looped.fields)
-            for column, operand in enumerate(streams, 1):
-                if operand.role == "state":
-                    store = tensor.slots[operand.name]  # type: ignore[index]
-                    words[column] = store.views_on(tensor.backend)[operand.buffer].position
-                elif operand.role in _ARRAYS:
-                    words[column] = places[operand.role, operand.name]  # until `Table.load` knows its address
-                elif index and operand.role in index.positions:
-                    words[column] = index.positions[operand.role]
-            if NOISE_KEY in fields:
-                words[1 + len(streams) + fields.index(NOISE_KEY)] = tensor.noise_key(seed)
-            self.words.append(array("q", words).tobytes())
-
-
-def _placement(tensor: Tensor, views: Iterable[View]) -> Placement:
-    formats = [store.format.name for store in tensor.slots.values() if store.slot.extent == ELEMENT]
-    is_whole = tensor.shard.owner and not tensor.shard.axes
-    return Placement(
-        compute="float64" if "float64" in formats else tensor.compute,
-        wide=tensor.backend.target.wide,
-        bfloat16=tensor.backend.routines.bfloat16,
-        # A shard's own arrays are read only along its own axes. So all ranks plan alike, whatever their strides.
-        strided=is_whole and not all(is_dense(view.shape, view.strides) for view in views),
-        local=None if is_whole else tensor.shape,
-        is_home=tensor.shard.is_home,
-    )
+    def run(self, name: str) -> np.ndarray:
+        """One word for each tensor."""
+        return self.words[self.firsts[name, None] :][: len(self.starts)]
 
 
 @dataclass(eq=False)
@@ -99,8 +50,8 @@ class KernelCall:
     """The instruction that runs one kernel over jobs of one back end."""
 
     table: "Table"
-    # Each job, with its number in the plan and the entries that it is run for. One for the model has no entries.
-    work: list[tuple[Job, int, Sequence[Entry]]] = field(default_factory=list)
+    work: list[tuple[Job, Sequence[int]]] = field(default_factory=list)  # each job's tensors; none if it is the model's
+    copies_to: list[int] = field(default_factory=list)  # for copies to the model's state, its places in `Addresses`
 
     @property
     def kernel(self) -> Kernel:
@@ -110,118 +61,104 @@ class KernelCall:
 class Memory:
     """What one thread's programs take turns to use on one back end."""
 
-    def __init__(self, backend: Backend, sizes: tuple[int, int, int]) -> None:
-        self.sizes = sizes
-        self.table, self.scalars = backend.mailbox(sizes[0]), backend.mailbox(sizes[1])
-        self.scratch = backend.allocate([sizes[2]])[0]
-        self.words: np.ndarray | None = None  # of the table that it holds
-        self.moves = -1
+    def __init__(self, backend: Backend, words: int, scratch: int) -> None:
+        self.table, self.scratch = backend.mailbox(words), backend.allocate([scratch])[0]
+        self._backend, self._numbers = backend, backend.mailbox(16)
+
+    def numbers(self, words: int) -> Mailbox:
+        """Room for the counts and the step-wide values that kernels read."""
+        if len(self._numbers.words) < words:
+            self._numbers = self._backend.mailbox(2 * words)
+        return self._numbers
 
 
 class Table:
     """One program's jobs on one back end, and the offset in scratch memory of all that they pass to each other."""
 
-    def __init__(self, backend: Backend, scalars: Scalars) -> None:
-        self.backend, self._scalars = backend, scalars
+    memory: Memory
+    scalars: Scalars  # of the step that is being taken
+
+    def __init__(self, backend: Backend, entries: Sequence[Entry]) -> None:
+        self.backend, self.entries = backend, entries
+        self.tensors: list[int] = []  # those that are on the back end
         self.scratch_bytes = 0
-        self.own: dict[Entry, int] = {}  # the scratch of each tensor's plan
-        self.batched: dict[Entry, tuple[int, int, int]] = {}  # its batch's scratch and size, and its place in it
-        self.parts: dict[tuple[Entry, Node], int] = {}  # a tensor's partial results for a total of the model
+        self.own: dict[int, int] = {}  # the scratch of each tensor's plan
+        self.batched: dict[int, tuple[int, int, int]] = {}  # its batch's scratch and size, and its place in it
+        self.parts: dict[tuple[int, Node], int] = {}  # a tensor's partial results for a total of the model
         self.totals: dict[Hashable, int] = {}  # of the model
-        self.nexts: dict[tuple[Entry, Hashable], int] = {}  # the next value of the model's state
-        self._counted: list[int] = []  # the rows of scalars whose count a kernel reads
+        self.nexts: dict[tuple[int, Hashable], int] = {}  # the next value of the model's state
 
     def reserve(self, nbytes: int) -> int:
         offset = self.scratch_bytes
         self.scratch_bytes += aligned(nbytes)
         return offset
 
-    def base_of(self, entry: Entry, buffer: Buffer) -> int:
+    def base_of(self, i: int, buffer: Buffer) -> int:
         if not buffer.batched:
-            return self.own[entry]
-        start, count, place = self.batched[entry]
+            return self.own[i]
+        start, count, place = self.batched[i]
         return start + count * buffer.offset + place * buffer.nbytes
 
     def view(self, offset: int, size: int = 1) -> View:
         return self.memory.scratch.part(offset, self.backend.target.wide, (size,), (1,))
 
-    def fill(
-        self, work: Sequence[list[tuple[Job, int, Sequence[Entry]]]], memories: dict[Backend, Memory]
-    ) -> list[Launch]:
-        """Give each call's work its rows. Returns their launches."""
-        text = bytearray()
-        for job, number, entries in (item for own in work for item in own):
-            text += b"".join([entry.words[number] for entry in entries]) if entries else array("q", job.words)
-        self._words = np.frombuffer(text, np.int64)
-        count_words, wide = len(self._scalars.ranks), self.backend.target.wide
-        needed = len(self._words) + 1, count_words + self._scalars.size + 1, self.scratch_bytes
-        memory = memories.get(self.backend)
-        if memory is None or any(map(int.__gt__, needed, memory.sizes)):
-            sizes = zip(needed, memory.sizes if memory else needed, strict=True)
-            larger = [max(need, min(2 * had, had + 2**16)) if need > had else had for need, had in sizes]
-            memory = memories[self.backend] = Memory(self.backend, (larger[0], larger[1], larger[2]))
-        self.memory, self._numbers = memory, memory.scalars.words[count_words:].view(wide)[: self._scalars.size]
-        launches, patched, start = [], np.zeros(len(self._words), bool), 0
-        for own in work:
-            launches.append(self._fill_call(own, start, patched))
-            start += launches[-1].jobs * launches[-1].kernel.job_words
-        self._patched = patched.nonzero()[0]
-        self._places = self._words[self._patched]
+    def fill(self, calls: Sequence[KernelCall], addresses: Addresses, memories: dict[Backend, Memory]) -> list[Launch]:
+        """Give each call its rows, and return their launches. A row is `words` plus the addresses at `sources`."""
+        size = sum(call.kernel.job_words * sum(len(own) or 1 for _, own in call.work) for call in calls)
+        memory, needed = memories.get(self.backend), (size + 1, self.scratch_bytes)
+        had = (len(memory.table.words), memory.scratch.nbytes) if memory else needed
+        if memory is None or any(map(int.__gt__, needed, had)):
+            larger = [max(n, min(2 * old, old + 2**16)) if n > old else old for n, old in zip(needed, had, strict=True)]
+            memory = memories[self.backend] = Memory(self.backend, *larger)
+        self.memory, self.rows = memory, memory.table.words[:size]
+        self.words, self.sources = np.empty((2, size), np.int64)
+        launches, start = [], 0
+        for call in calls:
+            launches.append(self._fill_call(call, start, addresses))
+            start += launches[-1].jobs * call.kernel.job_words
         return launches
 
-    def _fill_call(self, work: list[tuple[Job, int, Sequence[Entry]]], start: int, patched: np.ndarray) -> Launch:
-        looped, firsts, tiles, values = work[0][0].looped, list[int](), 0, 0
-        for job, _, entries in work:
-            count = len(entries) or 1
+    def _fill_call(self, call: KernelCall, start: int, addresses: Addresses) -> Launch:
+        looped, firsts, tensors, tiles, values = call.work[0][0].looped, list[int](), list[int](), 0, 0
+        for job, own in call.work:
+            count = len(own) or 1
             firsts += range(tiles, tiles + count * job.layout.tiles, job.layout.tiles)
+            tensors += own or [-1]
             tiles, values = tiles + count * job.layout.tiles, values + count * job.values
         width = looped.kernel.job_words
-        end, listed = start + width * len(firsts), list(itertools.chain(*(own or (None,) for _, _, own in work)))
-        self._words[start:end:width] = firsts
-        for at, operand in enumerate(looped.streams, start + 1):
-            if operand.role in _ARRAYS:
-                patched[at:end:width] = True
-            elif bases := self._bases(operand, listed):
-                self._words[at:end:width] += bases
+        words, sources = (
+            own[start : start + width * len(firsts)].reshape(-1, width) for own in (self.words, self.sources)
+        )
+        words[:] = np.repeat([job.words for job, _ in call.work], [len(own) or 1 for _, own in call.work], axis=0)
+        words[:, 0], sources[:], numbers = firsts, -1, np.array(tensors)
+        for column, operand in enumerate(looped.streams, 1):
+            if operand.role == "state" and call.copies_to:
+                sources[:, column] = call.copies_to
+            elif operand.role == "state":
+                buffer = self.entries[tensors[0]].state.buffers.index((operand.name, operand.buffer))  # type: ignore[arg-type]
+                sources[:, column] = addresses.starts[numbers] + buffer
+            elif (offsets := self._offsets(operand, tensors)) is not None:
+                words[:, column] += np.add(offsets, self.memory.scratch.position)
+            else:
+                addresses.used.add(operand.role)
+                name = operand.name if operand.role == "input" else None
+                sources[:, column] = numbers + addresses.firsts[operand.role, name]  # type: ignore[index]
+        if NOISE_KEY in looped.fields:
+            addresses.used.add(NOISE_KEY[0])
+            sources[:, 1 + len(looped.streams) + looped.fields.index(NOISE_KEY)] = (
+                numbers + addresses.firsts[NOISE_KEY[0], None]
+            )
         return Launch(looped.kernel, start, len(firsts), tiles, int(values * max(looped.kernel.bytes_per_element, 8)))
 
-    def _bases(self, operand: Operand, entries: list) -> list[int] | None:
-        """What to add to each entry's word, for an operand whose place depends on which tensors take part."""
-        role, scalars, first = operand.role, self._scalars, self.memory.scalars.view.position
-        scratch, row_of = self.memory.scratch.position, scalars.row_of
-        if role == "scalars":
-            first, size, offsets = first + 8 * len(scalars.ranks), ITEMSIZE[operand.dtype], scalars.offsets
-            return [first + size * offsets[row_of[entry.index]] for entry in entries]
-        if role == "count":
-            self._counted = list(scalars.ranks)
-            return [first + 8 * scalars.ranks[row_of[entry.index]] for entry in entries]
-        if isinstance(operand.name, Access):
-            return [scratch + self.base_of(entry, operand.name.buffer) for entry in entries]
+    def _offsets(self, operand: Operand, tensors: list[int]) -> list[int] | None:
+        """Each tensor's offset for an operand that is in scratch memory."""
+        role, name = operand.role, operand.name
+        if isinstance(name, Access):
+            return [self.base_of(i, name.buffer) for i in tensors]
         if role == "next":
-            return [scratch + self.nexts[entry, operand.name] for entry in entries]
+            return [self.nexts[i, name] for i in tensors]
         if role == "partial" and is_models(operand):
-            return [scratch + self.parts[entry, operand.name] for entry in entries]  # type: ignore[index]
+            return [self.parts[i, name] for i in tensors]  # type: ignore[index]
         if role == "total" and is_models(operand):
-            return [scratch + self.totals[model_key(operand.name)]] * len(entries)  # type: ignore[arg-type]
-        return [scratch + self.own.get(entry, 0) for entry in entries] if role in _SCRATCH else None
-
-    def positions_of(self, row: int) -> tuple[int, int]:
-        """Where kernels read a row's count, and its step-wide values."""
-        scalars, first = self._scalars, self.memory.scalars.view.position
-        values = first + 8 * len(scalars.ranks) + ITEMSIZE[self.backend.target.wide] * scalars.offsets[row]
-        return first + 8 * scalars.ranks[row], values
-
-    def load(self, arrays: Arrays, counts: Counts) -> None:
-        """Send this step's addresses, step-wide values and counts to where kernels read them."""
-        memory = self.memory
-        if memory.moves != arrays.moves or memory.words is not self._words:
-            memory.words = None
-            self._words[self._patched] = arrays.positions[self._places]
-            memory.table.words[: len(self._words)] = self._words
-            memory.table.send()
-            memory.words, memory.moves = self._words, arrays.moves
-        self._numbers[:] = self._scalars.numbers
-        if self._counted:
-            memory.scalars.words[: len(self._counted)] = [counts.words[row * counts.depth] for row in self._counted]
-        if self.backend.queued:
-            memory.scalars.send()
+            return [self.totals[model_key(name)]]  # type: ignore[arg-type]
+        return [self.own.get(i, 0) for i in tensors] if role in _SCRATCH else None

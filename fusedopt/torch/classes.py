@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -11,9 +12,9 @@ from torch.optim.optimizer import ParamsT
 from .. import rules
 from ..language import Expr, State, rule
 from ..language.rule import Definition
-from .binding import DIFFERENTIABLE, Binding, Groups
-from .mirror import slot_of
 from .optimizer import Optimizer
+from .runtime import DIFFERENTIABLE, TorchRuntime
+from .state.reading import slot_of
 
 _OPTIONS = [p for p in inspect.signature(Optimizer).parameters.values() if p.kind == p.KEYWORD_ONLY]
 
@@ -67,7 +68,6 @@ class _Named(Optimizer):
         if any(group.get("capturable") for group in self.param_groups):
             self._setup.options = dataclasses.replace(self._setup.options, capturable=True)
         self.state.clear()  # Adagrad's, which has the parameter's precision
-        self._is_state_out = False
 
 
 @rule
@@ -87,30 +87,20 @@ class SGD(_Named, torch.optim.SGD, rule=sgd):
     def _densifies(group: Mapping[str, Any]) -> bool:
         return bool(group["momentum"] or group["weight_decay"])
 
-    def _is_current(self, binding: Binding) -> bool:
-        for group, followed in zip(self.param_groups, binding.runtime.groups, strict=False):
-            if _damps(group) and not _damps(followed.given):
-                return False
-        return super()._is_current(binding)
-
-    def _bind(self, groups: Groups, state: dict[Any, Any], steps: int | None) -> Binding:
+    def _before_step(self, runtime: TorchRuntime, params: list[Any]) -> None:
         """A buffer's first gradient is not damped, and the rule knows it by the count. So both start together."""
-        binding = super()._bind(groups, state, steps)
-        for member in binding.members:
-            if _damps(groups[member.tensor.group]) and "momentum_buffer" not in member.tensor.slots:
-                binding.runtime.counts.by_tensor[member.tensor.index] = 0
-        binding.mirror.show_counts()
-        return binding
+        for group in (group for group in runtime.dicts if group.get("dampening") and group.get("momentum")):
+            for own in filter(None, map(runtime.state.entries.get, group["params"])):
+                if own.get("momentum_buffer") is None and not any(slot_of(key) != key for key in own):
+                    own.pop("step", None)
+                elif not own.get("step"):
+                    own["step"] = 1
 
     def _converted(self, state: Any) -> Any:
         # torch keeps no count. All that the rule asks of it is whether the buffer has been started.
         if isinstance(state, dict) and state.get("momentum_buffer") is not None:
             return {"step": 1} | state
         return state
-
-
-def _damps(group: Mapping[str, Any]) -> bool:
-    return bool(group.get("dampening") and group.get("momentum"))
 
 
 class Adam(_Named, torch.optim.Adam, rule=rules.adam):
@@ -135,14 +125,12 @@ class AdamW(_Named, torch.optim.AdamW, rule=adamw):
 
 
 class Adagrad(_Named, torch.optim.Adagrad, rule=rules.adagrad):
-    def _starts_state(self) -> bool:
-        return True
+    _starts_state = True
 
     def share_memory(self) -> None:
         """As in torch: processes that get this optimizer step the same sums, and each counts its own steps."""
         for own in self.state.values():
-            for key in (key for key in own if slot_of(key) == "sum"):
-                own[key].share_memory_()
+            own["sum"].share_memory_()
 
 
 class RMSprop(_Named, torch.optim.RMSprop, rule=rules.rmsprop):
@@ -174,24 +162,17 @@ class Rprop(_Named, torch.optim.Rprop, rule=rules.rprop):
 
 
 class Adafactor(_Named, torch.optim.Adafactor, rule=rules.adafactor):
-    def _suited(self, binding: Binding) -> Binding:
-        for member in binding.unusual:
-            if member.param.is_complex() and member.param.grad is not None:
-                raise RuntimeError(f'Adafactor does not support complex parameters, such as "{member.name}".')
-        return binding
+    def _before_step(self, runtime: TorchRuntime, params: list[Any]) -> None:
+        for index in itertools.compress(itertools.count(), map(torch.is_complex, params)):
+            if params[index].grad is not None:
+                name = runtime.tensors[index].name
+                raise RuntimeError(f'{type(self).__name__} does not support complex parameters, such as "{name}".')
 
 
 class SparseAdam(_Named, torch.optim.SparseAdam, rule=rules.sparse_adam):
-    def _suited(self, binding: Binding) -> Binding:
+    def _before_step(self, runtime: TorchRuntime, params: list[Any]) -> None:
         """Only listed elements move. With several sparse axes, those are rows once the axes are seen as one."""
-        grads = zip(binding.members, binding.gradients(), strict=True)
-        axes = {member: max(grad.sparse_dim(), 1) for member, grad in grads if grad is not None and grad.is_sparse}
-        if all(member.merged == count for member, count in axes.items()):
-            return binding
-        before = self._setup.merged
-        self._setup.merged = before | {member.param: count for member, count in axes.items()}
-        try:
-            return self._bound(anew=True)
-        except BaseException:
-            self._setup.merged = before
-            raise
+        grads = enumerate(param.grad for param in params)
+        axes = {i: max(grad.sparse_dim(), 1) for i, grad in grads if grad is not None and grad.is_sparse}
+        if any(runtime.tensors[i].merged != count for i, count in axes.items()):
+            runtime.refresh(params, axes)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from ..runtime.evaluation import evaluation_paths, write_evaluation_weights
-from .binding import Binding, Groups
-from .meshes import is_dtensor, local_of
-from .saving import STATE_NAMES
+from .distributed.meshes import is_dtensor, local_of
+from .runtime import Groups, TorchRuntime
+from .state.saving import STATE_NAMES
 
 KEY = "weights:training"  # in a parameter's saved state. No rule's state can have that name.
 
@@ -18,11 +18,10 @@ class TrainingWeights:
         self.is_lent = False  # if not, they come from a checkpoint, and the parameters may hold anything
         self._marks: dict[torch.Tensor, _Mark] = {}  # of the evaluation weights
 
-    def lend(self, binding: Binding) -> None:
+    def lend(self, runtime: TorchRuntime) -> None:
         """Keep them, and write the evaluation weights in their place."""
-        runtime, members = binding.runtime, binding.members
-        step, paths = evaluation_paths(runtime, [member.tensor for member in members])
-        if params := [members[tensor.index].param for tensor in paths]:
+        step, paths = evaluation_paths(runtime, [t for t in runtime.tensors if t.shard.owner and not t.is_idle])
+        if params := [step.params[tensor.index] for tensor in paths]:
             self.weights = {param: param.detach().clone() for param in params}
             write_evaluation_weights(runtime, step, paths)
             torch.autograd.graph.increment_version(params)
@@ -63,7 +62,7 @@ class TrainingWeights:
         for group, packed in zip(groups, saved["param_groups"], strict=True):
             for param, key in zip(group["params"], packed["params"], strict=True):
                 if param in weights:
-                    saved["state"].setdefault(key, {})[KEY] = weights[param]
+                    saved["state"][key] = saved["state"].get(key, {}) | {KEY: weights[param]}
 
 
 class _Mark:

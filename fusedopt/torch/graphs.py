@@ -1,4 +1,4 @@
-"""A captured CUDA graph holds addresses. When a binding is replaced, the graph must step the new state, or nothing."""
+"""Keeps a captured CUDA graph right when the state or hyperparameters whose addresses it holds are replaced."""
 
 import warnings
 from collections.abc import Iterator
@@ -6,40 +6,74 @@ from typing import Any
 
 import torch
 
-from .binding import Binding, Groups
+from .distributed.meshes import local_of
+from .runtime import Groups, TorchRuntime
+from .state.encoded import Encoded
 
 
-def hand_over(earlier: Binding | None, before: Groups, binding: Binding, groups: Groups) -> bool:
-    """`groups` is not `before` if it was loaded, and then it gets the tensors that the graphs read.
+def note(runtime: TorchRuntime, params: list[Any]) -> None:
+    """After a capture: remember the state that the graph steps, and keep its memory alive."""
+    assert runtime.replays
+    for tensor in runtime.latest.tensors if runtime.latest else ():
+        for name, value in runtime.state.of(params, tensor).items():
+            if isinstance(value, torch.Tensor) and name not in runtime.groups[tensor.group].count_names:
+                runtime.captured[tensor.index, name] = value.detach()
+    runtime.replays.backend.captured.append(dict(runtime.captured))  # type: ignore[attr-defined]
 
-    Returns whether all graphs go on.
+
+def follow(earlier: TorchRuntime, runtime: TorchRuntime, params: list[Any], before: Groups | None = None) -> None:
+    """Let the graphs of `earlier` go on from the state that `runtime` has now, or else retire them.
+
+    After a load, `before` are the groups that they were captured with. The loaded ones get those groups' tensors.
     """
-    if not (earlier and earlier.runtime.has_graphs):
-        return True
-    kinds = [[(member.kind, member.merged) for member in own.members] for own in (earlier, binding)]
-    rounds_alike = earlier.runtime.options.rounding == binding.runtime.options.rounding
-    is_alike = earlier.holds(groups) and kinds[0] == kinds[1] and rounds_alike
-    rows = zip(before, groups, binding.defaults, strict=True) if is_alike else ()
-    changes = [(old, new, name) for old, new, names in rows for name in names if name in old and name in new]
-    writes = _writes([pair for old, new, name in changes for pair in _pairs(old[name], new[name])])
-    if not earlier.runtime.hand_graphs_to(binding.runtime if is_alike and writes is not None else None):
-        return False
+    assert earlier.replays
+    kinds = [
+        [(t.kind, t.identity, t.merged, own.groups[t.group].rule) for t in own.tensors] for own in (earlier, runtime)
+    ]
+    is_alike = kinds[0] == kinds[1] and earlier.options.rounding == runtime.options.rounding
+    rows = zip(before, runtime.dicts, runtime.groups, strict=True) if is_alike and before else ()
+    changes = [(old, new, name) for old, new, group in rows for name in group.given if name in old and name in new]
+    fills = _fills([pair for old, new, name in changes for pair in _pairs(old[name], new[name])])
+    entries = [
+        (runtime.state.of(params, runtime.tensors[i]), name, held)
+        for (i, name), held in earlier.captured.items()
+        if is_alike
+    ]
+    copies = [_copies(held, own.get(name)) for own, name, held in entries]
+    if not is_alike or fills is None or None in copies or (any(copies) and earlier.replays.backend.is_capturing()):
+        earlier.replays.retire()
+        earlier.replays, earlier.captured = None, {}
+        return warnings.warn(
+            "the optimizer's parameters, state or hyperparameters no longer fit the CUDA graphs that hold its step, "
+            "so their replays now leave the parameters as they are. Capture them again.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
     with torch.inference_mode():
-        for tensor, value in writes or ():
+        for (own, name, held), pairs in zip(entries, copies, strict=True):
+            for target, source in pairs or ():
+                target.copy_(source)
+                dict.__setitem__(own, name, held)
+        for tensor, value in fills:
             tensor.fill_(value)
     for old, new, name in changes:
         new[name] = old[name]
-    binding.mirror.follow_counts()
-    return True
+    runtime.replays, runtime.captured = earlier.replays, earlier.captured
+    runtime.state.read_counts(params, runtime.counts, range(len(runtime.tensors)))
+    runtime.replays.send(runtime.counts.all)
 
 
-def warn_of_retired() -> None:
-    warnings.warn(
-        "the optimizer's parameters, state or hyperparameters no longer fit the CUDA graphs that hold its step, "
-        "so their replays now leave the parameters as they are. Capture them again.",
-        RuntimeWarning,
-        stacklevel=1,
-    )
+def _copies(held: Any, now: Any) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
+    """What to copy so that the graph's tensor has the values that are in its place now. None if it cannot."""
+    if isinstance(held, Encoded) and isinstance(now, Encoded) and held.coding.format is now.coding.format:
+        pairs = list(zip(held.coding.buffers, now.coding.buffers, strict=True))
+    elif isinstance(now, torch.Tensor) and (isinstance(held, Encoded) or now.dtype == held.dtype):
+        pairs = [(held, now)]
+    else:
+        return None
+    if any(target.shape != source.shape for target, source in pairs):
+        return None
+    return [pair for pair in pairs if Encoded in map(type, pair) or len({local_of(own).data_ptr() for own in pair}) > 1]
 
 
 def _pairs(old: Any, new: Any) -> Iterator[tuple[Any, Any]]:
@@ -53,17 +87,17 @@ def _pairs(old: Any, new: Any) -> Iterator[tuple[Any, Any]]:
         yield old, new
 
 
-def _writes(pairs: list[tuple[Any, Any]]) -> list[tuple[torch.Tensor, float]] | None:
+def _fills(pairs: list[tuple[Any, Any]]) -> list[tuple[torch.Tensor, float]] | None:
     """What gives the old hyperparameters the new values. None if a graph holds another number, or two are needed."""
-    writes: dict[int, tuple[torch.Tensor, float]] = {}
+    fills: dict[int, tuple[torch.Tensor, float]] = {}
     for old, new in pairs:
         value = _number(new)
         if isinstance(old, torch.Tensor) and old.is_cuda and old.numel() == 1 and isinstance(value, int | float):
-            if writes.setdefault(old.data_ptr(), (old, value))[1] != value:  # groups often share one tensor
+            if fills.setdefault(old.data_ptr(), (old, value))[1] != value:  # groups often share one tensor
                 return None
         elif hasattr(value, "shape") or (_number(old) == value) is not True:
             return None
-    return list(writes.values())
+    return list(fills.values())
 
 
 def _number(value: Any) -> Any:

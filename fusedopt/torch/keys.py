@@ -10,7 +10,6 @@ from ..language.containers import builtin
 from ..language.rule import as_rule, layers_of
 from ..runtime.hyper import first_matches, hyperparameters_of
 from ..runtime.keywords import full_names
-from .members import Idle, Member
 
 
 def read_keys(group: dict[str, Any], hyper: Collection[str], others: Collection[str]) -> None:
@@ -46,18 +45,16 @@ def refuse_other_algorithm(group: Mapping[str, Any], rule: Any) -> None:
             )
 
 
-def follow_cycled_momentum(groups: Sequence[dict[str, Any]], defaults: Mapping[str, Any]) -> None:
-    """Pass the momentum that `OneCycleLR` or `CyclicLR` has set on to each group whose rule has the other name for it.
+def follow_cycled_momentum(group: dict[str, Any], defaults: Mapping[str, Any]) -> None:
+    """Pass the momentum that `OneCycleLR` or `CyclicLR` has set on to a group whose rule has the other name for it.
 
     They choose between `"betas"` and `"momentum"` once for all groups, and mark those with `"max_momentum"`.
     """
-    for group in groups:
-        if "max_momentum" in group and "rule" in group:
-            hyper = hyperparameters_of(group["rule"])
-            if "betas" in defaults and "betas" not in hyper and "momentum" in hyper:
-                group["momentum"] = group["betas"][0]
-            elif "betas" not in defaults and "betas" in hyper and "momentum" in defaults:
-                group["betas"] = (group["momentum"], *group["betas"][1:])
+    hyper = hyperparameters_of(group["rule"])
+    if "betas" in defaults and "betas" not in hyper and "momentum" in hyper:
+        group["momentum"] = group["betas"][0]
+    elif "betas" not in defaults and "betas" in hyper and "momentum" in defaults:
+        group["betas"] = (group["momentum"], *group["betas"][1:])
 
 
 def read_containers(group: dict[str, Any], rule: Any) -> None:
@@ -84,19 +81,34 @@ def check_overridden(defaults: Mapping[str, Any], groups: Sequence[Mapping[str, 
             warnings.warn(f"every group has its own {name}, so {list(patterns)} apply to nothing.", stacklevel=3)
 
 
-def for_one_step(given: Mapping[str, Any], known: Collection[str], members: Sequence[Member | Idle]) -> dict[str, Any]:
+def names_of(groups: Sequence[Mapping[str, Any]], first: int) -> dict[int, list[str]]:
+    """For each parameter's `id`, a name each time that it is listed: the user's, or its index in a checkpoint."""
+    names: dict[int, list[str]] = {}
+    taken: set[str] = set()
+    for group in groups:
+        given = group.get("param_names", ())
+        for i, param in enumerate(group["params"]):
+            name = str(given[i] if len(given) == len(group["params"]) else first + len(taken))
+            while name in taken:
+                name += f"#{len(taken)}"
+            taken.add(name)
+            names.setdefault(id(param), []).append(name)
+    return names
+
+
+def for_one_step(given: Mapping[str, Any], known: Collection[str], params: Mapping[str, Any]) -> dict[str, Any]:
     """`given` with full names, and with names in place of the parameters that key its dicts."""
     values = {}
     for name, value in given.items():
         matches = full_names(name, known)
         full = matches[0] if len(matches) == 1 else name
         value = given.get(full, value)
-        values[full] = _by_name(name, value, members) if isinstance(value, Mapping) else value
+        values[full] = _by_name(name, value, params) if isinstance(value, Mapping) else value
     return values
 
 
-def _by_name(what: str, values: Mapping[Any, Any], members: Sequence[Member | Idle]) -> dict[Any, Any]:
-    names = {id(member.param): member.name for member in members}
+def _by_name(what: str, values: Mapping[Any, Any], params: Mapping[str, Any]) -> dict[Any, Any]:
+    names = {id(param): name for name, param in params.items()}
     named = {}
     for key, value in values.items():
         if not isinstance(key, torch.Tensor):
@@ -106,4 +118,4 @@ def _by_name(what: str, values: Mapping[Any, Any], members: Sequence[Member | Id
         elif key.requires_grad:  # a frozen one may well be left out of the optimizer
             raise ValueError(f"a key of {what}, of shape {tuple(key.shape)}, is not a parameter of this optimizer.")
     # A parameter that has no gradient needs no value.
-    return named | {member.name: 0.0 for member in members if member.param.grad is None and member.name not in named}
+    return named | {name: 0.0 for name, param in params.items() if param.grad is None and name not in named}

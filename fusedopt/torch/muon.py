@@ -7,9 +7,8 @@ from torch.optim.optimizer import ParamsT
 
 from .. import rules
 from ..language.elementwise import SHAPE
-from .binding import Binding
-from .classes import SGD, _Named
-from .flattening import flattened_by_fsdp1, refusal
+from .classes import SGD, Adafactor, _Named
+from .distributed.flattening import flattened_by_fsdp1, refusal
 from .instances import Instances
 
 _Base: Any = getattr(torch.optim, "Muon", torch.optim.Optimizer)
@@ -49,9 +48,4 @@ class _Arguments(_Base):
 
 class Muon(_Named, _Arguments, rule=rules.muon):
     _converted = SGD._converted  # torch keeps no count for either
-
-    def _suited(self, binding: Binding) -> Binding:
-        for member in binding.unusual:
-            if member.param.is_complex() and member.param.grad is not None:
-                raise RuntimeError(f'Muon does not support complex parameters, such as "{member.name}".')
-        return binding
+    _before_step = Adafactor._before_step  # both refuse complex parameters

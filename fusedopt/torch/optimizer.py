@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -11,23 +12,29 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from .. import inspection
+from ..inspection.words import MOST_ITEMS, Verdict, paragraphs, section, some
 from ..runtime.hyper import hyperparameters_of, is_per_tensor
 from ..runtime.interrupts import new_lock, uninterrupted
 from ..runtime.keywords import with_values
 from ..runtime.options import Options
 from ..runtime.report import NOTHING_TO_REPORT, Report
 from ..runtime.storage import dtype_names
-from . import evaluation, graphs, keys, saving, storage
-from .backward import Backward
-from .backward_checks import refuse_options
-from .binding import SKIPPED, Binding, Groups, Outdated, Setup
-from .devices import OutOfMemoryError
-from .distributed import enclosing_zero
+from . import evaluation, graphs, keys
+from .backward.checks import refuse_first_steps, refuse_options
+from .backward.hooks import Backward
+from .devices.gpu import OutOfMemoryError
+from .distributed.meshes import is_dtensor
+from .distributed.zero import enclosing_zero
 from .evaluation import TrainingWeights
-from .meshes import is_dtensor
+from .runtime import Groups, Setup, TorchRuntime
 from .scaling import unscale_gradients
-from .shampoo import keep_blocks
+from .state import loading, released, saving
+from .state.encoded import with_plain_tensors
+from .state.reading import slot_of
 from .wrappers import KeptByOriginal, hand_on, inherits_options, on_original
+
+_PLAIN = {torch.Tensor, torch.nn.Parameter}
+MAX_RUNTIMES = 16  # kept for a trainer that shows the optimizer some of its groups at a time
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -49,6 +56,8 @@ class Optimizer(torch.optim.Optimizer):
     _lists_state = True
     _follows_bfloat16 = False  # whether a bfloat16 parameter's state is bfloat16 by default
     _after_load: Mapping[str, Any] = {}  # values that a load gives these keys, whatever the checkpoint says
+    _starts_state = False  # whether state is made before the first step
+    _before_step: Any = None  # a method that gets the runtime and the parameters
     _optional_state: tuple[str, ...] = ()  # that a checkpoint of torch's may hold though the next step will not use it
 
     @inherits_options
@@ -88,21 +97,23 @@ class Optimizer(torch.optim.Optimizer):
         self._is_made = True
         self._check_groups(self.param_groups)
 
-    def _prepare(self, steps: int | None = None) -> None:
+    def _prepare(self, steps: int = 0) -> None:
         self.report = NOTHING_TO_REPORT
         self._original = weakref.ref(self)
         self._zero = lambda: None
         self._aside: TrainingWeights | None = None
         self._earlier_steps = steps  # until there is a runtime to count them
         self._lock = new_lock()
-        self._binding: Binding | None = None
+        self._runtime: TorchRuntime | None = None
+        self._runtimes: list[
+            tuple[list[Any], TorchRuntime]
+        ] = []  # each with its arrangement of groups; `_runtime` first
         self._backward = Backward(self) if self._setup.in_backward else None
         self._listed: set[int] = set()  # the `id` of each parameter that has been added
-        self._is_made = self._is_state_out = False
+        self._is_made = False
 
     def _add_groups(self, params: ParamsT) -> None:
         torch.optim.Optimizer.__init__(self, params, hyperparameters_of(self._setup.rule))
-        self._is_state_out = False
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -118,20 +129,19 @@ class Optimizer(torch.optim.Optimizer):
     @property
     @on_original
     def state(self) -> defaultdict[torch.Tensor, Any]:
-        """As in torch. Once someone has had it, each step looks for edits."""
-        if self._binding:
-            self._binding.settle()
-        if not self._is_state_out:
-            with self._lock:
-                if self._binding:
-                    self._binding.mirror.show()
-                self._is_state_out = True
+        """As in torch. Reading it waits for whatever a GPU has yet to decide about it, or to write to the host."""
+        if self._runtime:
+            self._runtime.settle()
+            self._runtime.devices.wait_for_offloaded()
         return vars(self)["state"]
 
     @state.setter
     @on_original
     def state(self, state: defaultdict[torch.Tensor, Any]) -> None:
-        vars(self)["state"], self._is_state_out = state, True
+        vars(self)["state"] = state
+        if self._runtime:
+            self._runtime.settle()
+            self._runtime.state.entries = state
 
     @on_original
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -177,34 +187,126 @@ class Optimizer(torch.optim.Optimizer):
             return  # torch only warns of a parameter that a group lists twice. The step refuses it.
         values = [value for group in groups for name, value in group.items() if name not in ("params", "param_names")]
         is_plain = not any(is_per_tensor(value) for value in values) and not any(map(is_dtensor, groups[0]["params"]))
-        if self._binding and is_plain and not self._zero():
-            first = len(self._listed) - len(groups[0]["params"])
-            runtime = Binding(self._setup, groups, {}, None, self._binding, self._densifies, first).runtime
-            runtime.paths_of(runtime.look_ahead())
+        if self._runtime and is_plain and not self._zero() and not self._starts_state:
+            runtime = self._new_runtime(groups, {}, first=len(self._listed) - len(groups[0]["params"]))
         else:
-            runtime = self._bound().runtime
+            runtime = self._inspected()
+        runtime.planner.paths_of(runtime.look_ahead())
         if self._backward:
-            self._backward.check(runtime)
+            refuse_first_steps(runtime)
             self._backward.watch(_params_in(groups))
+        if runtime is self._runtime:
+            self._start_state(runtime)
+
+    def _start_state(self, runtime: TorchRuntime) -> None:
+        """A distributed checkpoint loads into the state that is there, so sharded state must exist before any step."""
+        if self._starts_state or runtime.inner:
+            runtime.start_state()
+
+    def _new_runtime(
+        self, groups: Groups, entries: dict[Any, Any], setup: Setup | None = None, first: int = 0
+    ) -> TorchRuntime:
+        return TorchRuntime(setup or self._setup, groups, entries, self._zero(), self._runtime, self._densifies, first)
+
+    def _current(self) -> tuple[TorchRuntime, list[Any]]:
+        """The runtime for the groups as they are now, with their hyperparameters read, and their parameters."""
+        groups, params, arrangement, runtime = self.param_groups, list[Any](), list[Any](), self._runtime
+        for group in groups:
+            params += group["params"]
+            arrangement += (
+                id(group),
+                len(params),
+                id(group.get("rule")),
+                id(group.get("param_names")),
+                group.get("differentiable"),
+            )
+            if "max_momentum" in group and "rule" in group:
+                keys.follow_cycled_momentum(group, self.defaults)
+        arrangement.append(kinds := set(map(type, params)))
+        if not kinds <= _PLAIN:  # a `DTensor`'s placements
+            arrangement.append(list(map(getattr, params, itertools.repeat("_spec"), itertools.repeat(None))))
+        if not runtime or self._runtimes[0][0] != arrangement:
+            runtime = self._switch(arrangement, params)
+        runtime.dicts = groups
+        runtime.hyper.read(groups)
+        if runtime.captured:
+            runtime.settle()
+            graphs.follow(runtime, runtime, params)
+        return runtime, params
+
+    def _switch(self, arrangement: list[Any], params: list[Any]) -> TorchRuntime:
+        runtime = next((own for known, own in self._runtimes if known == arrangement), None)
+        runtime = runtime or self._new_runtime(self.param_groups, vars(self)["state"])
+        runtime.counts.all[-1] = self._steps_taken()
+        others = [pair for pair in self._runtimes[: MAX_RUNTIMES - 1] if pair[1] is not runtime]
+        self._use(runtime, [(arrangement, runtime), *others], self.param_groups, vars(self)["state"])
+        return runtime
+
+    def _use(
+        self, runtime: TorchRuntime, runtimes: list[Any], groups: Any, entries: Any, before: Groups | None = None
+    ) -> None:
+        earlier, runtime.dicts, runtime.state.entries = self._runtime, groups, entries
+        if runtime.options is not self._setup.options:
+            runtime.use(self._setup.options)
+        self._runtime, self._runtimes = runtime, runtimes
+        if earlier and earlier is not runtime:
+            earlier.dicts, earlier.state.entries = [], {}  # or it would keep what the user has dropped
+            if earlier.captured:
+                graphs.follow(earlier, runtime, runtime.parameters(), before)
+
+    def _inspected(self) -> TorchRuntime:
+        """The current runtime, with what it knows of every parameter and count brought up to date."""
+        runtime, params = self._current()
+        runtime.refresh(params)
+        runtime.read_counts(params + runtime.stand_ins)
+        runtime.devices.wait_for_offloaded()
+        return runtime
+
+    def _steps_taken(self) -> int:
+        if self._runtime:
+            self._runtime.settle()
+        return self._runtime.counts.words[-1] if self._runtime else self._earlier_steps
 
     def step(self, closure: Callable[[], Any] | None = None, **hyper: Any) -> Any:
         """Update the parameters that have gradients. Returns what `closure` does.
 
         `hyper` holds for this step only. A value for each element is a dict from parameter, or from name, to tensor.
         """
-        return self._uncompiled(closure, hyper)
+        return self._take(closure, hyper)
 
     @torch.compiler.disable  # not on `step`: torch 2.6 would compile that without its `self`
-    def _uncompiled(self, closure: Callable[[], Any] | None, hyper: Mapping[str, Any]) -> Any:
-        if not self._backward:
-            return self._take(closure, hyper)
-        if closure and self._aside:
-            self._resume_training(has_gradients=False)
-        # Outside the lock: the backward pass of a device runs on another thread, which takes it.
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        self._backward.finish(_params_in(self.param_groups), self._forget_scaler(), hyper)
-        return loss
+    def _take(self, closure: Callable[[], Any] | None, hyper: Mapping[str, Any], part: Backward | None = None) -> Any:
+        """A whole step, or the `part` of one that a backward pass has ready."""
+        loss = None
+        if self._runtime and self._runtime.peers:
+            self._runtime.peers.has_voted = False
+        try:
+            if self._aside:
+                self._resume_training(has_gradients=closure is None)
+            if closure is not None:  # outside the lock: a device's backward pass runs on another thread
+                with torch.enable_grad():
+                    loss = closure()
+            if self._backward and not part:
+                self._backward.finish(_params_in(self.param_groups), self._forget_scaler(), hyper)
+                return loss
+            with self._lock:
+                runtime, params = self._current()
+                if self._before_step:
+                    self._before_step(runtime, params)
+                scale, skip = vars(self).get("grad_scale"), vars(self).get("found_inf")
+                self.report = part.apply(runtime, params) if part else runtime.step(params, hyper, scale, skip)
+                if runtime.replays and runtime.replays.backend.is_capturing():
+                    graphs.note(runtime, params)
+                if scale is not None and not self.report.was_skipped_on_host:
+                    unscale_gradients(params, scale, skip)
+            return loss
+        except Exception as error:
+            self._forget_scaler()
+            if self._runtime and self._runtime.peers and not self._runtime.peers.has_voted:
+                self._runtime.peers.vote(failed=True)
+            if type(error) is MemoryError and any(param.is_cuda for param in _params_in(self.param_groups)):
+                raise OutOfMemoryError(f"CUDA out of memory. {error}") from None
+            raise
 
     def _forget_scaler(self) -> bool:
         """Whether one called this step. After an error it would leave its scale here, and multiply the next by that."""
@@ -216,109 +318,10 @@ class Optimizer(torch.optim.Optimizer):
         """Within the block `backward()` only adds to `.grad`, as it always does without `in_backward`."""
         return self._backward.accumulating() if self._backward else contextlib.nullcontext()
 
-    def _take(self, closure: Callable[[], Any] | None, hyper: Mapping[str, Any], part: Backward | None = None) -> Any:
-        """A whole step, or the `part` of one that a backward pass has ready."""
-        with self._lock:
-            peers = self._binding and self._binding.peers
-            if peers:
-                peers.has_voted = False
-            try:
-                if self._aside:
-                    self._resume_training(has_gradients=bool(part) or closure is None)
-                loss = None
-                if closure is not None:
-                    with torch.enable_grad():
-                        loss = closure()
-                self.report = self._bind_and_step(hyper, part)
-                return loss
-            except Exception as error:
-                self._forget_scaler()
-                peers = self._binding and self._binding.peers
-                if peers and not peers.has_voted:
-                    peers.vote(failed=True)
-                if type(error) is MemoryError and any(param.is_cuda for param in _params_in(self.param_groups)):
-                    raise OutOfMemoryError(f"CUDA out of memory. {error}") from None
-                raise
-
-    def _bind_and_step(self, hyper: Mapping[str, Any], part: Backward | None) -> Report:
-        binding = self._binding
-        keys.follow_cycled_momentum(self.param_groups, self.defaults)
-        if binding and self._is_current(binding):
-            binding.follow(self.param_groups)
-        else:
-            binding = self._bound(anew=True)
-        try:
-            return self._step_with(self._suited(binding), hyper, part)
-        except Outdated:
-            return self._step_with(self._suited(self._bound(anew=True)), hyper, part)
-
-    def _step_with(self, binding: Binding, hyper: Mapping[str, Any], part: Backward | None) -> Report:
-        scale, skip = self.__dict__.get("grad_scale"), self.__dict__.get("found_inf")
-        if skip is not None and getattr(skip, "device", None) not in binding.deciders:
-            if skip:
-                if binding.peers:
-                    binding.peers.vote(skips=True)
-                return SKIPPED
-            skip = None
-        report = binding.step(1.0 if scale is None else scale, skip, self._is_state_out, hyper, part)
-        if scale is not None:
-            unscale_gradients(_params_in(self.param_groups), scale, skip)
-        return report
-
-    def _suited(self, binding: Binding) -> Binding:
-        """The binding for the gradients that the parameters have, some of which may be sparse or complex."""
-        return binding
-
     @staticmethod
     def _densifies(group: Mapping[str, Any]) -> bool:
         """Whether a sparse gradient must move the rows that it does not list, too."""
         return False
-
-    def _is_current(self, binding: Binding) -> bool:
-        mirror = binding.mirror
-        is_edited = self._is_state_out and (mirror.entries is not vars(self)["state"] or mirror.is_edited())
-        return not is_edited and not mirror.is_recounted() and binding.holds(self.param_groups)
-
-    def _bound(self, anew: bool = False) -> Binding:
-        """The binding, brought up to date with all that may have changed since it was last used."""
-        binding = self._binding
-        keys.follow_cycled_momentum(self.param_groups, self.defaults)
-        if binding and not anew and self._is_current(binding) and binding.has_same_kinds():
-            binding.follow(self.param_groups)
-            binding.find_memory()
-            return binding
-        if binding and not self._is_state_out:
-            binding.mirror.show()
-        binding = self._bind(self.param_groups, vars(self)["state"], self._steps_taken())
-        if not self._use(binding, self.param_groups):
-            graphs.warn_of_retired()
-        return binding
-
-    def _bind(self, groups: Groups, state: dict[Any, Any], steps: int | None) -> Binding:
-        if self._binding:
-            self._binding.settle()
-        binding = Binding(self._setup, groups, state, self._zero(), self._binding, self._densifies)
-        binding.mirror.adopt(self._binding.mirror if self._binding else None, steps)
-        return binding
-
-    def _use(self, binding: Binding, groups: Groups) -> bool:
-        """Returns False if CUDA graphs that hold a step cannot go on."""
-        # A distributed checkpoint loads into the state that is there, so that must exist before any step.
-        starts = self._starts_state() or any(member.is_distributed for member in binding.members)
-        if starts:
-            step, trained = binding.runtime.look_ahead(), [m.tensor for m in binding.members if m.param.requires_grad]
-            binding.runtime.start_state(step, binding.runtime.paths_of(step, trained))
-        with uninterrupted():
-            goes_on = graphs.hand_over(self._binding, self.param_groups, binding, groups)
-            binding.mirror.show(unused=starts)
-            self._binding = binding
-        return goes_on
-
-    def _starts_state(self) -> bool:
-        return False
-
-    def _steps_taken(self) -> int | None:
-        return (self._binding.runtime.counts.steps or None) if self._binding else self._earlier_steps
 
     @contextlib.contextmanager
     @on_original
@@ -355,11 +358,11 @@ class Optimizer(torch.optim.Optimizer):
         with self._lock, uninterrupted():
             if self._aside and self._aside.is_lent:
                 return None
-            binding = self._bound()
+            runtime = self._inspected()
             self._put_back()
             self._aside = aside = TrainingWeights({})
             try:
-                aside.lend(binding)
+                aside.lend(runtime)
             except BaseException:
                 self._put_back()
                 raise
@@ -386,13 +389,13 @@ class Optimizer(torch.optim.Optimizer):
     def kernels(self) -> list[Any]:
         """The kernels of the latest step, or before any of the next: the passes in order, then the small stages."""
         with self._lock:
-            return inspection.kernels(self._bound().runtime)
+            return inspection.kernels(self._inspected())
 
     @on_original
     def explain(self) -> str:
         """The plan of a step, in words."""
         with self._lock:
-            return inspection.explain(self._bound().runtime)
+            return inspection.explain(self._inspected())
 
     @on_original
     def diagnose(self) -> Any:
@@ -401,80 +404,86 @@ class Optimizer(torch.optim.Optimizer):
         It changes nothing, and returns a string whose `.ok` is true if it found nothing.
         """
         with self._lock:
-            return self._suited(self._bound()).diagnose()
+            runtime, params = self._inspected(), _params_in(self.param_groups)
+            if self._before_step:
+                self._before_step(runtime, params)
+            found = inspection.diagnose(runtime, [param.grad for param in params] + [None] * len(runtime.stand_ins))
+        # A frozen `Parameter` is meant to have none. A bare tensor that needs none is most likely a detached view.
+        idle = [(tensor, param) for tensor, param in zip(runtime.tensors, params, strict=False) if param.grad is None]
+        lost = [
+            [f'"{t.name}"'] for t, param in idle if param.requires_grad or not isinstance(param, torch.nn.Parameter)
+        ]
+        title = "Parameters that have no gradient, as when they are unused or are detached views:"
+        block = section(title, some(lost, 4 * MOST_ITEMS))
+        return Verdict(paragraphs([] if found.ok else [found], block), ok=False) if lost else found
 
     @on_original
     def state_dict(self) -> dict[str, Any]:
         """As in torch: the tensors are the live state, not copies."""
+        runtime = None
 
-        was_out, binding = True, None
-
-        def note(_: object) -> None:
-            nonlocal was_out, binding
-            was_out = self._is_state_out
+        def inspect(_: object) -> None:
+            nonlocal runtime
             with contextlib.suppress(Exception):  # what would stop a step must not cost a checkpoint
                 for group in self.param_groups:
                     keys.read_containers(group, self._setup.rule)
-                binding = self._bound()
+                runtime = self._inspected()
+                if runtime.inner:
+                    runtime.start_state()
 
         def complete(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-            saving.complete(saved, self.param_groups, binding, self._hyper_keys)
-            if self._binding:
-                saving.spread(saved, self.param_groups, self._binding)
+            is_sharded = self._runtime and self._runtime.inner  # its state must be cut up whatever else is wrong
+            saving.complete(saved, self.param_groups, self._runtime if is_sharded else runtime, self._hyper_keys)
             if self._aside:
                 self._aside.add_to(saved, self.param_groups)
             if self._lists_state:
                 saving.add_notes(saved, self.param_groups, self._setup.rule, self._steps_taken())
-            # What is handed out cannot change what the state is, so steps need not look for edits because of it.
-            self._is_state_out = was_out or not binding or bool(binding.peers)
-            return storage.with_record(saved, self._setup.options)
+            return saving.with_record(saved, self._setup.options)
 
         pre, post = self.register_state_dict_pre_hook, self.register_state_dict_post_hook
-        with self._lock, pre(note), post(complete, prepend=True):
+        with self._lock, pre(inspect), post(complete, prepend=True):
             return super().state_dict()
 
     @on_original
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from a copy of our state or of `torch.optim`'s. If it does not fit, nothing changes."""
-
-        def shield(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-            state = {key: saving.Uncast(own) for key, own in saved["state"].items()}
-            groups = [group | {saving.STORAGE: storage.record_in(state_dict)} for group in saved["param_groups"]]
-            return saved | {"state": state, "param_groups": groups}
-
-        with self._lock, self.register_load_state_dict_pre_hook(shield):
+        with self._lock, self.register_load_state_dict_pre_hook(lambda _, saved: loading.shielded(saved, state_dict)):
             super().load_state_dict(state_dict)
 
     def _load(self, entries: dict[Any, Any], groups: list[dict[str, Any]]) -> None:
-        given = {key: own if isinstance(own, saving.Uncast) else saving.Uncast(own) for key, own in entries.items()}
-        state = defaultdict(dict, {key: self._converted(own.state) for key, own in given.items()})
+        given = {key: own.state if isinstance(own, loading.Uncast) else own for key, own in entries.items()}
+        state = defaultdict(
+            dict, {key: self._converted(dict(own)) if isinstance(own, dict) else own for key, own in given.items()}
+        )
         notes = [{key: group.pop(key) for key in saving.NOTES if key in group} for group in groups]
-        before = self._setup.options
+        self._steps_taken()  # the devices must have had their say on the state that is replaced
         try:
             for index, (group, own) in enumerate(zip(groups, self.param_groups, strict=True)):
-                saving.fill_in(group, own, self._hyper_keys(own), self.defaults, notes[index], index)
+                loading.fill_in(group, own, self._hyper_keys(own), self.defaults, notes[index], index)
                 group |= {name: value for name, value in self._after_load.items() if name in group}
             weights = evaluation.take_from(state, groups, notes)
-            keep_blocks(groups, state, self._setup.rule)
-            self._setup.options = before.resuming(notes[0].get(saving.STORAGE, {}) if notes else {})
-            binding = self._bind(groups, state, saving.steps_in(notes))
-            saving.check(binding, groups, self._setup.rule, notes, self._optional_state)
-            options = dataclasses.replace(self._setup.options, rounding=binding.runtime.options.rounding)
+            released.keep_blocks(groups, state, self._setup.rule)
+            names = (name for own in state.values() if isinstance(own, dict) for name in own)
+            options = self._setup.options.resuming(notes[0].get(saving.STORAGE, {}) if notes else {}, names)
+            runtime = self._new_runtime(groups, state, dataclasses.replace(self._setup, options=options))
+            loading.take_over(runtime, notes, self._optional_state)
         except (TypeError, ValueError) as error:
             raise ValueError(f"cannot load this state_dict: {error} The optimizer is as it was.") from None
-        finally:
-            self._setup.options = before
+        self._start_state(runtime)
         with uninterrupted():
-            goes_on, self._setup.options = self._use(binding, groups), options
-            vars(self)["state"], self.param_groups, self._is_state_out = state, groups, False
+            before, vars(self)["state"], self.param_groups, self._setup = (
+                self.param_groups,
+                state,
+                groups,
+                runtime.setup,
+            )
             if self._aside and self._aside.is_lent:
                 self._aside.give_way_to(weights)
             self._aside = TrainingWeights(weights) if weights else None
             if self._backward:
                 self._backward.close()
                 self._backward.watch(_params_in(groups))  # a load of the model may have swapped them
-        if not goes_on:
-            graphs.warn_of_retired()
+            self._use(runtime, [([], runtime)], groups, state, before)
 
     def _hyper_keys(self, group: Mapping[str, Any]) -> set[str]:
         """The other keys of a group are the user's own."""
@@ -485,14 +494,12 @@ class Optimizer(torch.optim.Optimizer):
         return state
 
     def __getstate__(self) -> dict[str, Any]:
-        own: dict[str, Any] = {
-            "_setup": self._setup,
-            "_steps": self._steps_taken(),
-            "_given_options": self._given_options,
-        }
-        if self._aside and self._aside.weights:
-            own["_aside"] = TrainingWeights(self._aside.current())
-        return super().__getstate__() | own
+        state = super().__getstate__()
+        if any(with_plain_tensors(own) is not own for own in state["state"].values()):
+            state["state"] = defaultdict(dict, {key: with_plain_tensors(own) for key, own in state["state"].items()})
+        weights = self._aside.current() if self._aside else {}
+        own = {"_setup": released.plain_setup(self._setup), "_given_options": self._given_options}
+        return state | own | {"_steps": self._steps_taken(), "_training_weights": weights}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state.keys() == {"state", "param_groups"}:  # torch's `load_state_dict` ends here
@@ -500,16 +507,19 @@ class Optimizer(torch.optim.Optimizer):
         if "_setup" not in state:  # as scripts reset the state
             self.state = state.get("state", self.state)
             return torch.optim.Optimizer.__setstate__(self, state)
-        self._setup, self._given_options = state["_setup"], {}
-        if "_given_options" not in state:  # the first release kept it only where torch does
-            self._setup.fused = bool(state["defaults"].get("fused"))
-        self._prepare(state["_steps"])
+        state = dict(released.as_plain_data(state))
+        setup, weights = state.pop("_setup"), state.pop("_training_weights")
+        self._setup = Setup(**setup | {"options": Options(**setup["options"])})
+        self._prepare(state.pop("_steps") or 0)
         torch.optim.Optimizer.__setstate__(self, state)
-        keep_blocks(self.param_groups, state["state"], self._setup.rule)
+        released.keep_blocks(self.param_groups, state["state"], self._setup.rule)
         for group in self.param_groups:
             hand_on(self, group)
-        self._listed = set(map(id, _params_in(self.param_groups)))
-        self._is_made = self._is_state_out = True
+        self._listed, self._is_made = set(map(id, _params_in(self.param_groups))), True
+        self._aside = TrainingWeights(weights) if weights else None
+        if any(slot_of(key) != str(key) for own in state["state"].values() if isinstance(own, dict) for key in own):
+            runtime = self._inspected()  # finding int8 or int4 state puts it under torch's keys
+            runtime.state.held(step := runtime.look_ahead(), runtime.planner.paths_of(step))
         if self._backward:
             self._backward.watch(_params_in(self.param_groups))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
-from .meshes import local_of
+from .distributed.meshes import local_of
 
 
 @torch.no_grad()

@@ -15,14 +15,17 @@ def fresh():
     return [np.zeros(()), None, np.zeros(7, ml_dtypes.bfloat16)[::-2], np.zeros((4, 4), np.float32)]
 
 
-def warm(arrays, pairs=0):
-    """A matcher that expects `arrays`, and has gone native."""
+def warm(arrays, period=0):
+    """A matcher that expects `arrays`."""
     backend = LlvmBackend()
-    match = backend.matcher(len(arrays), pairs)
-    for place, array in enumerate(arrays):
-        if array is not None:
-            match.expect(place, array, backend.view(array))
-    assert [match(arrays) for _ in range(4)] == [True, True, True, False]
+    records = [array if array is None else backend.matcher.record(array, backend.view(array)) for array in arrays]
+    made = backend.matcher(np.zeros(len(arrays), np.int64), records, period)
+    assert [made.match(arrays) for _ in range(2)] == [True, False]
+
+    def match(arrays):
+        return made.match(arrays)
+
+    match.positions = made.positions
     return match
 
 
@@ -65,7 +68,7 @@ def test_any_other_layout_or_object_is_unseen(change):
 
 
 def test_an_array_may_be_absent_and_come_back_with_its_partner():
-    match = warm(arrays := [np.zeros(3) for _ in range(5)], pairs=2)
+    match = warm(arrays := [np.zeros(3) for _ in range(5)], period=2)
     addresses = [array.ctypes.data for array in arrays]
     assert match([arrays[0], None, arrays[2], object(), arrays[4]])
     assert match.positions.tolist() == [addresses[0], ABSENT, addresses[2], ABSENT, addresses[4]]
@@ -74,7 +77,7 @@ def test_an_array_may_be_absent_and_come_back_with_its_partner():
 
 @pytest.mark.parametrize("change", [lambda a: a[:-1], lambda a: [*a, None], lambda a: [], tuple])
 def test_any_other_list_is_refused(change):
-    with pytest.raises(TypeError, match="a list of 4"):
+    with pytest.raises(TypeError, match="a list with one array for each record"):
         warm(arrays := fresh())(change(arrays))
 
 

@@ -15,8 +15,8 @@ from fusedopt.backends.blas import BlasRoutines
 from fusedopt.backends.numpy import NumpyBackend
 from fusedopt.backends.opencl import OpenclBackend
 from fusedopt.backends.routines import ArrayRoutines
-from fusedopt.torch.backend import as_tensor
-from fusedopt.torch.routines import TorchRoutines
+from fusedopt.torch.devices.cpu import as_tensor
+from fusedopt.torch.devices.routines import TorchRoutines
 
 SENTINEL = 77
 TOLERANCE = {"float32": 2e-5, "float64": 1e-12}

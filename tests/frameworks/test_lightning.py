@@ -104,7 +104,7 @@ def test_manual_optimization_with_a_scaler_of_the_users_own(name, fused):
 
 
 def test_in_backward_trains_and_refuses_clipping_and_accumulation(monkeypatch):
-    monkeypatch.setattr("fusedopt.torch.backward.BUCKET_BYTES", 64)
+    monkeypatch.setattr("fusedopt.torch.backward.hooks.BUCKET_BYTES", 64)
 
     def train(make=lambda params: ft.SGD(params, lr=0.1, in_backward=True), **options):
         trainer_of(max_epochs=2, **options).fit(model := Automatic(make), loader())

@@ -47,7 +47,7 @@ def test_mixed_precision_clipping_accumulation_a_scheduler_and_a_resume(name, gi
 
 
 def test_in_backward_logs_the_true_norm_and_refuses_clipping_and_accumulation(tmp_path, monkeypatch):
-    monkeypatch.setattr("fusedopt.torch.backward.BUCKET_BYTES", 64)
+    monkeypatch.setattr("fusedopt.torch.backward.hooks.BUCKET_BYTES", 64)
 
     def train(make, options, **arguments):
         arguments |= {"max_steps": 3, "logging_steps": 1, "save_strategy": "no"}

@@ -6,7 +6,7 @@ import numpy as np
 from support import Backend
 
 import fusedopt as fo
-from fusedopt.runtime.runtime import runtime_for
+from fusedopt.runtime.standalone import Standalone
 
 SHAPES = {"a": (5, 7), "b": (9,)}
 
@@ -27,7 +27,7 @@ class Pair:
         self.host, self.opt = (fo.Optimizer(params, rule, **options) for params in (self.expected, self.params))
         if capturable:  # only the classes for torch take it
             options = dataclasses.replace(self.opt._runtime.options, capturable=True)
-            self.opt._runtime = runtime_for(self.params, rule, options)
+            self.opt._runtime = Standalone(self.params, rule, options)
 
     def grads(self, seed, names=None):
         return {n: noise(p.shape, seed) if n in (names or [n]) else None for n, p in self.expected.items()}

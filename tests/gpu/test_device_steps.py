@@ -71,7 +71,7 @@ def test_a_flag_on_the_host(backend):
     grads = [backend.put(np.ones(3, np.float32))]
     assert runtime.step(grads, 0.0, None, np.ones(1)).was_skipped_on_host
     assert not runtime.step(grads, np.full(1, 2.0), None, False).skipped
-    assert (backend.get(weights).tolist(), runtime.counts.steps) == ([0.75] * 3, 1)
+    assert (backend.get(weights).tolist(), runtime.counts.all[-1]) == ([0.75] * 3, 1)
 
 
 def test_a_learning_rate_in_the_devices_memory_is_read_only_once():
@@ -94,7 +94,7 @@ def test_a_learning_rate_in_the_devices_memory_is_read_only_once():
 def test_a_bad_number_skips_its_step_and_the_next_one_says_so(lr, scale, words):
     pair, held = Pair(momentum, zero_grads=True), number(0.5)
     pair.opt.hyper["lr"] = held
-    pair.both(0)
+    pair.step(pair.put(pair.grads(0)), number(1)), pair.host.step(pair.grads(0))
     held[...], grads = lr, pair.put(pair.grads(1))
     assert pair.step(grads, number(scale)).skipped
     held[...] = 0.5

@@ -47,7 +47,7 @@ def test_parts_that_are_joined_for_a_bfloat16_product_are_stored_in_it(monkeypat
         x = fo.concatenate([fo.matmul(g, p, "bfloat16"), g * p], 1)
         return fo.matmul(x, x.mT, "bfloat16") + fo.put(p, fo.argsort(g[0])[:1], fo.matmul(g, g, "bfloat16")[:1], 0)
 
-    monkeypatch.setattr("fusedopt.torch.backend.is_cpu_fast_in_bfloat16", lambda: True)
+    monkeypatch.setattr("fusedopt.torch.devices.cpu.is_cpu_fast_in_bfloat16", lambda: True)
     p, g = randoms([(6, 6)] * 2, dtype=np.float32)
     weights = torch.nn.Parameter(torch.tensor(p))
     weights.grad = torch.tensor(g)

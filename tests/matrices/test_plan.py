@@ -44,7 +44,7 @@ def passes_of(run):
 
 
 def scratch_of(run):
-    return sum(table.scratch_bytes for table in run.opt._runtime.latest.tables)
+    return sum(table.scratch_bytes for table in run.opt._runtime.latest.program.tables)
 
 
 def test_a_sum_with_a_product_is_one_call_and_the_rest_is_three_passes(products):

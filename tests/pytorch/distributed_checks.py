@@ -27,7 +27,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import fusedopt as fo
 import fusedopt.torch as ft
-from fusedopt.torch import backward
+from fusedopt.torch.backward import hooks as backward
 
 
 @fo.rule
@@ -436,7 +436,7 @@ def narrow_state_beside_one_process(state_dtype, tolerance):
     for i, (own, other) in enumerate(zip(decoded(optimizer), decoded(alone), strict=True)):
         for slot in ("exp_avg", "exp_avg_sq"):
             assert (own[slot] - other[slot]).norm() <= (i % 3 > 0) * tolerance * other[slot].norm()
-    return [{key: tuple(value.shape) for key, value in own.items()} for own in optimizer.state.values()]
+    return [{key: tuple(value.shape) for key, value in own.items()} for own in optimizer.state_dict()["state"].values()]
 
 
 def wide_shards_become_the_int4_of_one_process():

@@ -105,7 +105,7 @@ def in_backward(name):
     for module in (*model[::2], model):
         fully_shard(module, mesh=mesh())
     optimizer = ft.Optimizer(model.parameters(), RULES[name], in_backward=True)
-    with mock.patch("fusedopt.torch.backward.BUCKET_BYTES", 1):
+    with mock.patch("fusedopt.torch.backward.hooks.BUCKET_BYTES", 1):
         train_my_part(model, optimizer, 4)
         model(noise((4, 4), 9, torch.float64)).sum().backward()
         assert sum(param.grad is not None for param in model.parameters()) == 1  # the stand-in
@@ -190,7 +190,7 @@ def saved_in_the_background(folder):
 def muon_in_bfloat16():
     pair = twins([(7, 16), (16, 7), (2, 5)], mesh(), [Shard(0)], torch.float32)
     for params in pair:
-        with mock.patch("fusedopt.torch.backend.is_cpu_fast_in_bfloat16", return_value=True):
+        with mock.patch("fusedopt.torch.devices.cpu.is_cpu_fast_in_bfloat16", return_value=True):
             optimizer = ft.Muon(params, lr=0.1)
             for number in range(3):
                 step(optimizer, number)

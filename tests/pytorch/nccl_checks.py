@@ -73,7 +73,7 @@ def assert_shards_alike(optimizer, alone):
 
 def a_gradient_on_its_way_to_the_host():
     """As older FSDP2 does under `CPUOffloadPolicy`: queue the copy, and call the hooks at once."""
-    with posing_as_nccl(), mock.patch("fusedopt.torch.backward.BUCKET_BYTES", 1):
+    with posing_as_nccl(), mock.patch("fusedopt.torch.backward.hooks.BUCKET_BYTES", 1):
         param = torch.nn.Parameter(sharded(torch.zeros(6), "cpu"))
         optimizer = ft.SGD([param], lr=1.0, in_backward=True)
         param.grad = sharded(torch.zeros(6), "cpu")

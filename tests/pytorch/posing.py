@@ -17,7 +17,8 @@ from simulator import machine
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fusedopt.torch import cuda, matcher
+from fusedopt.torch.devices import cuda, matcher
+from fusedopt.torch.state.encoded import Encoded
 
 Base, aten = torch._C.TensorBase, torch.ops.aten
 FACTORIES = ("empty", "zeros", "ones", "full", "tensor", "randn", "rand", "arange", "empty_like", "zeros_like")
@@ -29,6 +30,7 @@ _memories = weakref.WeakValueDictionary()
 
 def ordinal_of(tensor):
     """-1 for the host."""
+    tensor = tensor.coding.buffers[0] if hasattr(tensor, "coding") else tensor
     tensor = getattr(tensor, "_local_tensor", tensor)
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(tensor):
         return -1
@@ -126,7 +128,7 @@ TENSOR = {
 
 class Operations(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        if any(hasattr(kind, "to_local") for kind in types):
+        if any(hasattr(kind, "to_local") or kind is Encoded for kind in types):
             return NotImplemented
         run = functools.partial(operation, *args, **kwargs or {})
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]

@@ -10,7 +10,7 @@ from pytorch.twins import give_grads, make_params, noise, params_of, run, throug
 
 import fusedopt as fo
 import fusedopt.torch as ft
-from fusedopt.torch import backward
+from fusedopt.torch.backward import hooks as backward
 
 
 def counts(optimizer):

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedopt as fo
 import fusedopt.torch as ft
-from fusedopt.torch import backward
+from fusedopt.torch.backward import hooks as backward
 
 WIDTH = 64
 
@@ -216,7 +216,7 @@ def test_an_optimizer_takes_the_gradients_back_from_a_newer_one_that_was_dropped
 def test_a_load_frees_the_old_state(in_backward):
     model = Net()
     train(model, optimizer := ft.AdamW(model.parameters(), in_backward=in_backward), 1)
-    old = weakref.ref(optimizer._binding.runtime.tensors[0])
+    old = weakref.ref(next(iter(optimizer.state.values()))["exp_avg"])
     optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
     assert old() is None
 

@@ -42,7 +42,7 @@ def test_dropping_an_optimizer_frees_its_state_without_the_collector(make):
         optimizer.add_param_group({"params": make_params([(2,)])})
         run(optimizer, 1).state_dict()
         shown = [weakref.ref(value) for value in optimizer.state[params_of(optimizer)[0]].values()]
-        runtime = weakref.ref(optimizer._binding.runtime.state)
+        runtime = weakref.ref(optimizer._runtime)
         del optimizer
         assert runtime() is None and not any(value() is not None for value in shown)
     finally:

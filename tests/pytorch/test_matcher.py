@@ -2,12 +2,13 @@
 
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from pytorch.twins import assert_alike, run, twins
 
 from fusedopt.backends.protocol import ABSENT, UNSEEN
-from fusedopt.torch import backend, matcher
+from fusedopt.torch.devices import cpu, matcher
 
 
 def base(shape=(4, 4)):
@@ -18,14 +19,17 @@ def base(shape=(4, 4)):
 def matcher_for(request, monkeypatch):
     """The second is for a torch whose objects are laid out in another way."""
 
-    def make(arrays, pairs=0):
-        where = backend.TorchBackend()
-        match = where.matcher(len(arrays), pairs)
-        assert type(match).__name__ == request.param
-        for place, array in enumerate(arrays):
-            if array is not None:
-                match.expect(place, array, where.view(array))
-        assert [match(arrays) for _ in range(4)][-1] is False
+    def make(arrays, period=0):
+        where = cpu.TorchBackend()
+        assert where.matcher.__name__ == request.param
+        records = [array if array is None else where.matcher.record(array, where.view(array)) for array in arrays]
+        made = where.matcher(np.zeros(len(arrays), np.int64), records, period)
+        assert [made.match(arrays) for _ in range(2)] == [True, False]
+
+        def match(arrays):
+            return made.match(arrays)
+
+        match.positions, match.expect = made.positions, made.expect
         return match
 
     if request.param == "GuardMatcher":
@@ -77,12 +81,12 @@ def test_a_storage_that_is_freed_under_the_same_tensor_is_seen_at_each_step(matc
 
 
 def test_a_parameter_is_absent_with_its_gradient_and_no_tensor_is_kept(matcher_for):
-    arrays = [base(), base(), base(), base(), base()]
-    match, dropped = matcher_for(arrays, pairs=2), weakref.ref(arrays[0])
+    arrays = [base(), base(), base(), base(), base(), base()]
+    match, dropped = matcher_for(arrays, period=2), weakref.ref(arrays[0])
     arrays[0] = None
-    match.forget(4)
+    match.expect(5, None)
     assert match(arrays) and dropped() is None
-    assert match.positions.tolist() == [ABSENT, arrays[1].data_ptr(), ABSENT, arrays[3].data_ptr(), UNSEEN]
+    assert match.positions.tolist() == [ABSENT, arrays[1].data_ptr(), ABSENT, arrays[3].data_ptr(), ABSENT, UNSEEN]
 
 
 @pytest.mark.parametrize("has_guards", [True, False])

@@ -123,12 +123,12 @@ def test_what_cannot_be_stepped_in_place_is_copied_with_a_warning(spoil):
     assert not given.any()
 
 
-def test_state_of_the_model_or_in_blocks_gets_the_warning_too():
-    blocks = ft.Adagrad(make_params([(4096,)]), state_dtype="int8")
-    blocks.share_memory()
-    prodigy = run(ft.Optimizer(make_params(), fo.rules.prodigy), 1)
-    for value in tensors_of(prodigy):
-        value.share_memory_()
-    for optimizer in (blocks, prodigy):
-        with pytest.warns(UserWarning, match="each process will step a copy"):
-            run(optimizer, 1)
+def test_state_in_blocks_gets_the_warning_too():
+    with pytest.warns(UserWarning, match="each process will step a copy"):
+        ft.Adagrad(make_params([(4096,)]), state_dtype="int8").share_memory()
+
+
+def test_state_of_the_model_is_shared_like_any_other():
+    ours, alone = (run(ft.Optimizer(make_params(), fo.rules.prodigy), 1) for _ in range(2))
+    given = [value.share_memory_() for value in tensors_of(ours)]
+    torch.testing.assert_close(run(ours, 3, 1) and given, tensors_of(run(alone, 3, 1)), rtol=0, atol=0)

@@ -67,9 +67,6 @@ DELETIONS = {
 }
 COPIES = {"deepcopy": copy.deepcopy, "pickle": lambda optimizer: pickle.loads(pickle.dumps(optimizer))}
 
-# A count whose tensor is given other memory is no longer advanced.
-NOT_FOR_COUNTS = ("by assigning .data", "to shared memory in place")
-
 places = st.sampled_from(range(12))
 subsets = st.sampled_from(range(256))  # a bit for each parameter that has no gradient
 
@@ -181,8 +178,7 @@ class SideBySide(RuleBasedStateMachine):
     @action(place=places, entry=places, how=one_of(EDITS))
     def edit_an_entry(self, place, entry, how):
         for optimizer, param in self.each(place):
-            own = optimizer.state.get(param, {})
-            if keys := [key for key in self.keys(own) if key != "step" or how not in NOT_FOR_COUNTS]:
+            if keys := self.keys(own := optimizer.state.get(param, {})):
                 EDITS[how](own, keys[entry % len(keys)])
 
     @action(place=places, count=one_of([1, 7, 0, 1000]), in_place=st.booleans())
@@ -195,7 +191,7 @@ class SideBySide(RuleBasedStateMachine):
     def move_state(self, place, how):
         optimizer, param = self.each(place)[0]
         own = optimizer.state.get(param, {})
-        own.update({key: MOVES[how](value) for key, value in own.items() if key != "step" or how not in NOT_FOR_COUNTS})
+        own.update({key: MOVES[how](value) for key, value in own.items()})
 
     @action(place=places, how=one_of(DELETIONS))
     def delete_state(self, place, how):

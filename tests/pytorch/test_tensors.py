@@ -124,7 +124,7 @@ def to_meta(param):
         (lambda p: p.untyped_storage().resize_(0), "freed or shrunk"),
         (lambda p: p.untyped_storage().resize_(32), "freed or shrunk"),
         (lambda p: p.grad.untyped_storage().resize_(32), "freed or shrunk"),
-        (lambda p: setattr(p, "data", p.data[:5]), "does not fit a parameter of shape"),
+        (lambda p: setattr(p, "data", p.data[:5]), r"but the parameter has \(5,\)"),
         (lambda p: setattr(p, "data", p.data[:1].expand(9)), "share memory"),
         (lambda p: setattr(p, "data", p.data.double()), "is float32 but the parameter is float64"),
         (lambda p: setattr(p.grad, "data", p.grad.data[:5]), "has shape"),

@@ -94,7 +94,7 @@ def test_a_decomposition_that_fails_leaves_the_old_basis(name, monkeypatch):
 
 @pytest.mark.parametrize("shape", [(16, 256), (256, 64), (48, 48)])
 def test_muons_direction_stays_short_in_bfloat16(shape, monkeypatch):
-    monkeypatch.setattr("fusedopt.torch.backend.is_cpu_fast_in_bfloat16", lambda: True)  # whatever this CPU has
+    monkeypatch.setattr("fusedopt.torch.devices.cpu.is_cpu_fast_in_bfloat16", lambda: True)  # whatever this CPU has
     side, random = min(shape), np.random.default_rng(0)
     index = np.arange(side)
     spectra = [index < 1, index < 2, 0.5**index, 0.1**index, 0.8**index, 1 / (1 + index) ** 2] * 8

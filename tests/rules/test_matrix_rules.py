@@ -229,7 +229,7 @@ def test_polar_express_moves_every_value_above_a_thousandth_of_the_norm_towards_
 
 
 def test_polar_express_stays_in_range_in_bfloat16(monkeypatch):
-    monkeypatch.setattr("fusedopt.torch.backend.is_cpu_fast_in_bfloat16", lambda: True)
+    monkeypatch.setattr("fusedopt.torch.devices.cpu.is_cpu_fast_in_bfloat16", lambda: True)
     weights = torch.nn.Parameter(torch.zeros(2000, 4, 16))
     weights.grad = torch.randn(weights.shape, generator=torch.Generator().manual_seed(0))
     optimizer = ft.Optimizer([weights], fo.rule(lambda p, g, s: fo.orthogonalize(g, 5, "polar_express")))

@@ -78,9 +78,9 @@ def test_a_step_in_parts_gives_the_bits_of_a_whole_one_and_counts_once(backend):
     runtime, grads = parts.opt._runtime, [whole_numbers(9, i + 5) for i in range(3)]
     asked.clear()
     for _ in range(3):
-        step = runtime.begin()
+        step = runtime.begin(runtime.params, runtime.hyper.settings)
         for i in (2, 0, 1):
-            runtime.apply(step, [grad if j == i else None for j, grad in enumerate(parts.put(grads))])
+            runtime.apply(step, [grad if j == i else None for j, grad in enumerate(parts.put(grads))], False)
         runtime.end(step)
     assert asked == [0, 1, 2]
     whole.step(grads, times=3)

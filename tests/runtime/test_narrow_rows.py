@@ -98,4 +98,4 @@ def test_a_sparse_embedding_takes_narrow_state(state_dtype):
         opt.step()
         plain.step(fo.Rows(indices.numpy(), values.numpy()))
     np.testing.assert_array_equal(table.weight.detach(), p)
-    assert opt.state[table.weight].keys() > {"step"} and "exp_avg" not in opt.state[table.weight]
+    assert {value.dtype for value in opt.state_dict()["state"][0].values() if value.ndim} == {torch.uint8}

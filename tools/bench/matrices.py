@@ -22,7 +22,7 @@ def muon() -> Iterator[Figure]:
     import torch
 
     import fusedopt.torch
-    from fusedopt.torch.routines import is_cpu_fast_in_bfloat16
+    from fusedopt.torch.devices.routines import is_cpu_fast_in_bfloat16
 
     def against(peer: str, make: Any, work: str, shapes: Any, goal: float | None) -> Figure:
         makers = {OURS: partial(torch_like, shapes, fusedopt.torch.Muon), peer: partial(torch_like, shapes, make)}

@@ -15,7 +15,7 @@ from .. import dlpack
 from ..host import dtype_named
 from ..llvm.nvptx import annotated_ptx
 from ..overlap import reach
-from ..protocol import ITEMSIZE, Launch, Mailbox, Matcher, Unusable, View
+from ..protocol import ITEMSIZE, Launch, Mailbox, Unusable, View
 from ..routines import Routines
 from ..streams import StreamBackend
 from . import driver
@@ -34,7 +34,7 @@ class CudaBackend(StreamBackend):
     target = nvptx.TARGET
 
     def __init__(self, library: Library) -> None:
-        self.library = library
+        self.library, self.matcher = library, library.matcher
         self._device = driver.device(library.ordinal)
         self.device = self._device.name
         self.queue = Queue(self._device, library)
@@ -62,9 +62,6 @@ class CudaBackend(StreamBackend):
             raise Unusable(f"starts at an address that {self.device} cannot read {view.dtype} from. Pass a copy.")
         return view
 
-    def matcher(self, count: int, pairs: int) -> Matcher:
-        return self.library.matcher(count, pairs)
-
     def own(self, array: object) -> View | None:
         return self.library.view(array)
 
@@ -78,13 +75,10 @@ class CudaBackend(StreamBackend):
         return dlpack.view_of(array, self.library.stream() or 1)  # DLPack's number for the default stream
 
     def allocate(self, sizes: Sequence[int]) -> list[View]:
-        return self.allocate_with(self.library.allocate, sizes)
-
-    def allocate_with(self, allocate: Callable[[int], tuple[Any, int]], sizes: Sequence[int]) -> list[View]:
         *offsets, total = itertools.accumulate((-(-int(size) // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
         try:
             with self.queue.turn():
-                owner, start = allocate(total or _ALIGNMENT)
+                owner, start = self.library.allocate(total or _ALIGNMENT)
         except MemoryError as error:
             raise MemoryError(
                 f"{self.device} has no room for {total:,} more bytes. "
@@ -131,7 +125,7 @@ class CudaBackend(StreamBackend):
                 self._device.copy(view.address, raw.ctypes.data, raw.size, turn.stream)
 
     def fetch_later(self, view: View) -> Callable[[], np.ndarray]:
-        copy = self.snapshot(view)
+        copy = self._snapshot(view)
         with self.queue.turn() as turn:
             if turn.is_captured:  # each replay makes the copy again
                 return functools.partial(self._download, copy)
@@ -161,12 +155,8 @@ class CudaBackend(StreamBackend):
         keys = self.allocate([8 * max(capacity, FEWEST_KEYS)])[0]
         self.launch(sorting(self._device, indices, rows, capacity, keys, index))
 
-    def overwrite(self, view: View, source: View) -> None:
-        if view.nbytes:
-            with self.queue.turn() as turn:
-                self._device.copy(view.address, source.address, view.nbytes, turn.stream)
-
-    def snapshot(self, view: View) -> View:
+    def _snapshot(self, view: View) -> View:
+        """A copy on the device of a small, flat view."""
         with self.queue.turn() as turn:
             room = self._spare.pop() if self._spare and view.nbytes <= _SPARE_BYTES else self.allocate([view.nbytes])[0]
             self._device.copy(room.address, view.address, view.nbytes, turn.stream)

@@ -9,16 +9,18 @@ from typing import Any
 
 from .. import dlpack
 from ..host import dtype_named
-from ..protocol import ABSENT, ITEMSIZE, UNSEEN, Matcher, Unusable, View
+from ..protocol import ITEMSIZE, UNSEEN, Matcher, Unusable, View
 from ..routines import ArrayRoutines, Routines
 from . import driver
 
 # By the package that an array's class comes from. The arrays of any other get the driver's own memory.
-LIBRARIES = {"torch": ("fusedopt.torch.devices", "TorchLibrary"), "cupy": (__name__, "CupyLibrary")}
+LIBRARIES = {"torch": ("fusedopt.torch.devices.gpu", "TorchLibrary"), "cupy": (__name__, "CupyLibrary")}
 
 
 class Library(ABC):
     """One array library on one device."""
+
+    matcher = Matcher  # it may recognise only the library's arrays, as another's must be waited for on every step
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
@@ -35,10 +37,6 @@ class Library(ABC):
     @abstractmethod
     def view(self, array: object) -> View | None:
         """Describe one of its own arrays on this device, or raise `Unusable`. None for any other array."""
-
-    def matcher(self, count: int, pairs: int) -> Matcher:
-        """It may recognise only its own arrays, as another library's must be waited for on every step."""
-        return Matcher(count, pairs)
 
     @abstractmethod
     def allocate(self, size: int) -> tuple[Any, int]:
@@ -71,8 +69,24 @@ def _kinds(packages: Iterable[str]) -> Iterator[type[Library]]:
         yield getattr(importlib.import_module(module), name)
 
 
+class _CupyMatcher(Matcher):
+    _layout_of = operator.attrgetter("dtype", "shape", "strides", "data.device_id")
+
+    @staticmethod
+    def record(array: Any, view: View) -> Any:
+        is_cupys = hasattr(getattr(array, "data", None), "device_id")
+        return (type(array), _CupyMatcher._layout_of(array)) if is_cupys else None
+
+    def _position(self, array: Any, record: Any) -> int:
+        if type(array) is not record[0] or self._layout_of(array) != record[1]:
+            return UNSEEN
+        address: int = array.data.ptr
+        return UNSEEN if address % array.dtype.itemsize else address
+
+
 class CupyLibrary(Library):
     package = "cupy"
+    matcher = _CupyMatcher
 
     def __init__(self, ordinal: int) -> None:
         super().__init__(ordinal)
@@ -92,9 +106,6 @@ class CupyLibrary(Library):
             raise Unusable("has strides that are not whole elements. Pass a copy.")
         return View(array.dtype.name, array.shape, tuple([s // size for s in array.strides]), True, address, address)
 
-    def matcher(self, count: int, pairs: int) -> Matcher:
-        return _CupyMatcher(count, pairs, self._cupy.ndarray)
-
     def allocate(self, size: int) -> tuple[Any, int]:
         with self._cupy.cuda.Device(self.ordinal):
             owner = self._cupy.zeros(size, "uint8")
@@ -106,35 +117,6 @@ class CupyLibrary(Library):
 
     def routines(self, capability: int) -> Routines:
         return _CupyRoutines(self._cupy, self)
-
-
-class _CupyMatcher(Matcher):
-    _layout_of = operator.attrgetter("dtype", "shape", "strides", "data.device_id")
-
-    def __init__(self, count: int, pairs: int, kind: Any) -> None:
-        super().__init__(count, pairs)
-        self._kind = kind
-        self._layouts: list[object] = [None] * count
-
-    def __call__(self, arrays: list[Any]) -> bool:
-        found = list(map(self._position, arrays, self._presence(arrays), self._layouts))
-        is_new = UNSEEN in found or found != self.positions.tolist()
-        self.positions[:] = found
-        return is_new
-
-    def _position(self, array: Any, is_there: bool, layout: object) -> int:
-        if not is_there:
-            return ABSENT
-        if type(array) is not self._kind or self._layout_of(array) != layout:
-            return UNSEEN
-        address: int = array.data.ptr
-        return UNSEEN if address % array.dtype.itemsize else address
-
-    def expect(self, place: int, array: Any, view: View) -> None:
-        self._layouts[place] = self._layout_of(array) if type(array) is self._kind else None
-
-    def forget(self, place: int) -> None:
-        self._layouts[place] = None
 
 
 class _CupyRoutines(ArrayRoutines):

@@ -21,11 +21,12 @@ class LlvmBackend(HostBackend):
     name = "llvm"
     suffix = "ll"
     native = True
+    matcher: type[Matcher] = NumpyMatcher
 
     def __init__(self, threads: int | None = None) -> None:
         self._machine = host()
         self.target = self._machine.target
-        self._team = Team()
+        self.team = Team()
         self.threads = default_threads() if threads is None else threads
         self._function = functools.lru_cache(256)(functools.partial(_compile, self._machine))
 
@@ -36,25 +37,22 @@ class LlvmBackend(HostBackend):
     @property
     def threads(self) -> int:
         """The most that a launch uses. A change holds at once, for what is already prepared too."""
-        return self._team.threads
+        return self.team.threads
 
     @threads.setter
     def threads(self, threads: int) -> None:
-        self._team.threads = min(threads, MOST_THREADS)
+        self.team.threads = min(threads, MOST_THREADS)
 
     def use_openmp_of(self, library: str) -> bool:
         """Run on the OpenMP team that the library at this path has loaded, if there is one, and not on our pool.
 
         Its threads spin after their own work, and would starve ours. A forked child goes back to the pool.
         """
-        self._team.openmp = openmp_entry(library)
-        return bool(self._team.openmp)
-
-    def matcher(self, count: int, pairs: int) -> Matcher:
-        return NumpyMatcher(count, pairs)
+        self.team.openmp = openmp_entry(library)
+        return bool(self.team.openmp)
 
     def prepare(self, launches: Sequence[Launch], table: Mailbox) -> Callable[[], object]:
-        return native_call(launches, [self._function(launch.kernel) for launch in launches], table, self._team)
+        return native_call(launches, [self._function(launch.kernel) for launch in launches], table, self.team)
 
     def source(self, kernel: Kernel) -> str:
         return render(kernel, annotated=True)

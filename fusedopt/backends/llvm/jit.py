@@ -64,10 +64,10 @@ class Machine:
             return _target_machine(self).emit_object(module)
 
     def function(self, source: str, name: str, imports: Mapping[str, int] | None = None) -> Function:
-        """Compile and link, through the cache. Kernels import nothing, and only they count in `cache_info`."""
+        """Compile and link, through the cache. Kernels have no `imports`, and only they count in `cache_info`."""
         key = ("llvm", llvmlite.__version__, str(llvm.llvm_version_info), repr(self), source)
         link = functools.partial(_link, name=name, imports=imports or {})
-        return cache.compiled(key, lambda: self.object_code(source), link, counted=not imports)
+        return cache.compiled(key, lambda: self.object_code(source), link, counted=imports is None)
 
     @contextlib.contextmanager
     def _module(self, source: str) -> Iterator[Any]:

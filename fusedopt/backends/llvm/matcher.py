@@ -1,8 +1,10 @@
 """Checks a step's arrays in native code, by reading the fields that CPython's and NumPy's C macros read."""
 
+import array
 import ctypes
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +12,6 @@ import numpy as np
 from ...codegen.render import template
 from ..protocol import ABSENT, UNSEEN, Matcher, View
 from .jit import Function, Machine
-
-_CALLS_IN_PYTHON = 2  # so that neither a first step nor arrays that are checked once wait for the compiler
 
 HEADER = object.__basicsize__
 _LIST = {"type": HEADER - 8, "length": HEADER, "elements": HEADER + 8}  # offsets: in any object, and in a list
@@ -37,33 +37,25 @@ def record_of(words: tuple[int, ...], *pointed_to: Any) -> Record:
 class NativeMatcher(Matcher):
     """A subclass gives each array's record, and the code that compares the two."""
 
-    def __init__(self, count: int, pairs: int) -> None:
-        super().__init__(count, pairs)
-        self._records: list[Record | None] = [None] * count
-        self._words = (ctypes.c_int64 * (3 + count))(count, pairs, self.positions.ctypes.data)
-        self._calls = 0
-        self._match: Callable[[list[Any]], bool] | None = None
+    def __init__(self, positions: np.ndarray, records: Sequence[Any] = (), period: int = 0) -> None:
+        super().__init__(positions, records, period)
+        if len(self.records) != len(positions) or positions.dtype != np.int64 or not positions.flags.c_contiguous:
+            raise ValueError("a matcher takes a dense int64 array of positions, and a record for each")
+        self._words = array.array("q", [len(positions), self.period, positions.ctypes.data])
+        self._words.extend(map(getattr, self.records, itertools.repeat("address"), itertools.repeat(0)))
 
-    def __call__(self, arrays: list[Any]) -> bool:
-        if type(arrays) is not list or len(arrays) != len(self._records):
-            raise TypeError(f"a matcher takes a list of {len(self._records)} arrays")
-        if self._match is None:
-            self._calls += 1
-            if self._calls <= _CALLS_IN_PYTHON or not (function := self._function()):
-                return super().__call__(arrays)
-            self._match = functools.partial(_Match(function.address), ctypes.addressof(self._words))
-        return self._match(arrays)
+    def match(self, arrays: list[Any]) -> bool:
+        """The native code takes this method's place, once there is a record: a first step need not wait for it."""
+        if not (any(self.records) and (function := self._function())):
+            return super().match(arrays)
+        native = vars(self)["match"] = functools.partial(_Match(function.address), self._words.buffer_info()[0])
+        vars(native)["keeps_alive"] = self._words, self.positions, self.records
+        return bool(native(arrays))
 
-    def expect(self, place: int, array: Any, view: View) -> None:
-        self.forget(place)
-        record = self._records[place] = self._record(array, view)
-        self._words[3 + place] = record.address if record else 0
-
-    def forget(self, place: int) -> None:
+    def expect(self, place: int, record: Record | None) -> None:
         self._words[3 + place] = 0
-
-    def _record(self, array: Any, view: View) -> Record | None:
-        raise NotImplementedError
+        self.records[place] = record
+        self._words[3 + place] = record.address if record else 0
 
     def _function(self) -> Function | None:
         """None if objects are laid out in a way that is not known. Python checks them then."""
@@ -71,7 +63,8 @@ class NativeMatcher(Matcher):
 
 
 class NumpyMatcher(NativeMatcher):
-    def _record(self, array: Any, view: View) -> Record | None:
+    @staticmethod
+    def record(array: Any, view: View) -> Record | None:
         if not isinstance(array, np.ndarray):
             return None
         words = id(type(array)), id(array.dtype), array.flags.num & _WRITEABLE, array.ndim
@@ -98,7 +91,9 @@ def compile_matcher(compare: str, imports: Mapping[str, int], **values: Any) -> 
     if word_at(word_at(id(items) + _LIST["elements"])) != id(None):
         return None
     source = template("llvm/match.ll.j2").render(compare=compare, list=_LIST, ABSENT=ABSENT, UNSEEN=UNSEEN, **values)
-    return Machine().function(source, "match", {**imports, "None": id(None)})
+    python: dict[str, Any] = {"None": id(None), "List": id(list), "TypeError": id(TypeError)}
+    python["PyErr_SetString"] = ctypes.cast(ctypes.pythonapi.PyErr_SetString, ctypes.c_void_p).value
+    return Machine().function(source, "match", {**imports, **python})
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from pyopencl.array import Array
 
 from ...codegen.opencl import render
 from ...compiler.kernel import Kernel
-from ..protocol import ITEMSIZE, Backend, Launch, Mailbox, Matcher, Unusable, View
+from ..protocol import ITEMSIZE, Backend, Launch, Mailbox, Unusable, View
 from ..routines import Routines
 from . import devices, memory
 from .launches import DeviceMailbox, Launcher
@@ -27,6 +27,7 @@ class OpenclBackend(Backend):
     name = "opencl"
     suffix = "cl"
     queued = True
+    matcher = DeviceMatcher
 
     def __init__(self, array: object) -> None:
         """Runs on the queue of `array`, the first parameter. Raises `Unusable` if it has none."""
@@ -54,9 +55,6 @@ class OpenclBackend(Backend):
 
     def view(self, array: object) -> View:
         return self._viewer(array)
-
-    def matcher(self, count: int, pairs: int) -> Matcher:
-        return DeviceMatcher(count, pairs)
 
     def allocate(self, sizes: Sequence[int]) -> list[View]:
         return [

@@ -1,8 +1,6 @@
 """Checks users' device arrays, and notices when they move."""
 
-import operator
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +8,7 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from ...codegen.opencl import OFFSET_BITS
-from ..protocol import ABSENT, ITEMSIZE, UNSEEN, Matcher, Unusable, View
+from ..protocol import ITEMSIZE, UNSEEN, Matcher, Unusable, View
 from .devices import describe
 from .memory import span
 
@@ -83,31 +81,13 @@ class Viewer:
         return buffer
 
 
-def _nothing() -> None:
-    """Stands for a weak reference to `None`."""
-
-
 class DeviceMatcher(Matcher):
     """An array that is the same object as last time is not looked at again: pyopencl never changes one's layout."""
 
-    def __init__(self, count: int, pairs: int) -> None:
-        super().__init__(count, pairs)
-        self._seen: list[Callable[[], Any]] = [_nothing] * count
-        self._places = [UNSEEN] * count
-        self._last: list[int] = []
+    @staticmethod
+    def record(array: Any, view: View) -> Any:
+        return weakref.ref(array), view.position
 
-    def __call__(self, arrays: list[Any]) -> bool:
-        known = zip(arrays, map(operator.call, self._seen), self._places, strict=True)
-        before = self._last
-        self._last = [ABSENT if array is None else place if array is seen else UNSEEN for array, seen, place in known]
-        if self._last == before and UNSEEN not in before:
-            return False
-        self.positions[:] = self._last
-        return True
-
-    def expect(self, place: int, array: Any, view: View) -> None:
-        self._places[place] = self._last[place] = view.position
-        self._seen[place] = weakref.ref(array)
-
-    def forget(self, place: int) -> None:
-        self._seen[place] = _nothing
+    def _position(self, array: Any, record: Any) -> int:
+        position: int = record[1] if record[0]() is array else UNSEEN
+        return position

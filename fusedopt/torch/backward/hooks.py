@@ -1,6 +1,7 @@
 """`in_backward=True`: applies gradients a bucket at a time while `backward()` makes them, and frees them."""
 
 import contextlib
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,23 +9,18 @@ from typing import Any
 
 import torch
 
-from ..language.errors import RuleError
-from ..language.extents import MODEL, STEP
-from ..runtime.hyper import alike
-from ..runtime.paths import Path
-from ..runtime.report import Report
-from ..runtime.runtime import Runtime
-from ..runtime.step import Counts, Step
-from ..runtime.tensors import Tensor
-from . import backward_checks as checks
-from . import cuda
+from ...language.extents import STEP
+from ...runtime.hyper import alike
+from ...runtime.report import Report
+from ...runtime.step import Step
+from ..devices import cuda
+from ..distributed.meshes import is_dtensor
+from ..private import private
+from . import checks
 from .applied import Applied
-from .meshes import is_dtensor
-from .private import private
 
 BUCKET_BYTES = 4 * 2**20  # enough that a launch is worth its cost, and little beside a model
 GPU_BUCKETS = 16  # a GPU's bucket is this many times as large: it steps 4 MiB far sooner than Python can ask for more
-STEPS_LOOKED_AT = 32  # for a reduction over the model that a wrapper holds back, as `accumulate` does
 
 
 class Backward:
@@ -148,12 +144,17 @@ class Backward:
     def _open(self) -> None:
         if self._step is None:
             self._others.refuse_wrappers()
-            self._runtime = self._optimizer._bound().runtime
-            self._listed = set(map(id, checks.params_of(self._optimizer))) - self._others.claimed()
-            self._step = self._runtime.begin()
-            self._given = [dict(group.given) for group in self._runtime.groups]
+            self._begin(*self._optimizer._current())
+            self._given = [group.given for group in self._runtime.groups]
             self._versions = checks.versions(self._given)
             self._once: set[str] = set()  # the reports that are the same for all tensors
+
+    def _begin(self, runtime: Any, params: list[Any]) -> None:
+        if self._step is None and not runtime.counts.words[-1]:
+            runtime.read_counts(params)
+        self._runtime, self._step = runtime, runtime.begin(params, runtime.hyper.settings)
+        self._places = dict(zip(map(id, params), itertools.count()))
+        self._listed = self._places.keys() - self._others.claimed()
 
     def _flush(self, params: list[torch.Tensor]) -> None:
         self._optimizer._take(None, {}, self)
@@ -178,55 +179,32 @@ class Backward:
             self._abandon()
             raise
 
-    def gradients(self, params: Sequence[torch.Tensor]) -> list[Any]:
-        return [param.grad if self._bucket is None or id(param) in self._bucket else None for param in params]
-
-    def apply(self, runtime: Runtime, grads: list[Any]) -> Report:
-        """Its errors reach the other ranks, as those of any step do."""
-        step = self._step
-        assert step
+    def apply(self, runtime: Any, params: list[Any]) -> Report:
+        """Step the bucket. Its errors reach the other ranks, as those of any step do."""
+        assert self._step
         if not self._are_intact:
             raise RuntimeError(checks.EDITED)
         for name in (name for name, tensor, version in self._versions if tensor._version != version):
             raise checks.changed(name)
-        if runtime.hyper.settings is not step.settings:
+        if runtime.hyper.settings is not self._step.settings:
             for given, group in zip(self._given, runtime.groups, strict=False):
                 for name in (name for name, value in given.items() if not alike(value, group.given.get(name))):
                     raise checks.changed(name)
-            # A group or a lazy parameter has joined. A new runtime would take a first step that is half done for done.
-            runtime.counts.all[-1] = self._runtime.counts.steps
-            self._runtime, self._step = runtime, runtime.begin()
-            self._step.totals, step = step.totals, self._step
-        self._refuse_totals(runtime.paths_of(step, [t for t in runtime.tensors if grads[t.index] is not None]))
-        runtime.apply(step, grads, ends=self._bucket is None)
+            totals = self._step.totals  # a group has joined
+            self._begin(runtime, params)
+            self._step.totals = totals
+        step, grads = self._step, [param.grad for param in params] if self._bucket is None else [None] * len(params)
+        for key, param in (self._bucket or {}).items():
+            grads[self._places[key]] = param.grad
+        runtime.take_part(step, grads, ends=self._bucket is None)
+        for path in set(runtime.latest.paths if runtime.latest else ()):
+            self._once.update(name for name, node in path.trace.reports if node.extent == STEP)
         if self._bucket is not None:
             return Report({}, False)
         for name in self._once & step.totals.keys():
             del step.totals[name][1:]
-        return runtime.end(step)
-
-    def check(self, runtime: Runtime) -> None:
-        """Refuse now what the first steps would."""
-        counts = Counts(*runtime.counts.by_tensor.shape)
-        kinds = {(t.group, t.dtype, t.shape): t for t in runtime.tensors}
-        self._once = set()
-        for taken in range(STEPS_LOOKED_AT):
-            paths = {}
-            counts.by_tensor[:] = runtime.counts.by_tensor + taken
-            with contextlib.suppress(ValueError, RuleError):  # that step will say so itself, if it comes
-                paths = runtime.paths_of(runtime.look_ahead(counts=counts), list(kinds.values()))
-            self._refuse_totals(paths)
-
-    def _refuse_totals(self, paths: Mapping[Tensor, Path]) -> None:
-        for path in set(paths.values()):
-            trace = path.trace
-            if trace.shared or any(slot.extent == MODEL for slot in trace.slots.values()):
-                where = f" ({trace.shared[0].origin})" if trace.shared else ""
-                raise ValueError(
-                    f'in_backward cannot be used with {path.title}, which has a value with per="model"{where}: that '
-                    f"needs all gradients before any is applied. Leave in_backward out. {checks.HOW_TO_CLIP}"
-                )
-            self._once.update(name for name, node in trace.reports if node.extent == STEP)
+        report: Report = runtime.end(step)
+        return report
 
 
 def _weakly(method: Callable[..., None]) -> Callable[..., None]:

@@ -1,5 +1,6 @@
 """The back ends of one optimizer: the CPU's, and one for each CUDA device that has a parameter."""
 
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -7,15 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..backends.cuda import CudaBackend
-from ..backends.cuda.libraries import Library
-from ..backends.dlpack import as_numpy
-from ..backends.host import dtype_named
-from ..backends.overlap import reach
-from ..backends.protocol import Backend, Matcher, Unusable, View
-from ..backends.routines import Routines
+from ...backends.cuda import CudaBackend
+from ...backends.cuda.libraries import Library
+from ...backends.dlpack import as_numpy
+from ...backends.host import dtype_named
+from ...backends.overlap import reach
+from ...backends.protocol import ITEMSIZE, Backend, Unusable, View
+from ...backends.routines import Routines
+from ...language.extents import Shape
+from ...runtime.hyper import dtype_name
 from . import cuda
-from .backend import TorchBackend, Unfetched, as_array, as_tensor, view_of
+from .cpu import TorchBackend, Unfetched, as_array, as_tensor, dense_zeros, view_of
 from .matcher import tensor_matcher
 from .routines import TorchRoutines
 
@@ -27,7 +30,7 @@ class OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
 class TorchLibrary(Library):
     def __init__(self, ordinal: int) -> None:
         super().__init__(ordinal)
-        self.device = torch.device("cuda", ordinal)
+        self.device, self.matcher = torch.device("cuda", ordinal), tensor_matcher()
         self._blocks: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._streams: set[int] = set()  # that torch knows all of the blocks to be used on
 
@@ -46,17 +49,19 @@ class TorchLibrary(Library):
     def view(self, array: object) -> View | None:
         return view_of(array) if isinstance(array, torch.Tensor) and array.device == self.device else None
 
-    def matcher(self, count: int, pairs: int) -> Matcher:
-        return tensor_matcher(count, pairs)
-
     def allocate(self, size: int) -> tuple[Any, int]:
+        block = self.zeros("uint8", (size,), (1,))
+        return block, block.data_ptr()
+
+    def zeros(self, dtype: str, shape: Shape, strides: Shape) -> torch.Tensor:
         try:
             with torch.inference_mode(False):
-                block = torch.zeros(size, dtype=torch.uint8, device=self.device)
+                block = dense_zeros(dtype, shape, strides, self.device)
         except torch.OutOfMemoryError as error:
             raise MemoryError(str(error)) from None
-        self._blocks[id(block)], self._streams = block, {cuda.current_stream(self.ordinal)} & self._streams
-        return block, block.data_ptr()
+        if block.numel():
+            self._blocks[id(block)], self._streams = block, {cuda.current_stream(self.ordinal)} & self._streams
+        return block
 
     def array(self, view: View) -> torch.Tensor:
         """In a storage of its own: `torch.save` would write the whole block, and refuses one with several dtypes."""
@@ -64,7 +69,7 @@ class TorchLibrary(Library):
         with torch.inference_mode(False):
             if not end:
                 return torch.empty(view.shape, dtype=dtype, device=self.device)
-            start = view.address - view.base.data_ptr()
+            start = view.address - view.base.untyped_storage().data_ptr()
             storage = view.base.untyped_storage()[start : start + end]
             return torch.empty(0, dtype=dtype, device=self.device).set_(storage, 0, view.shape, view.strides)
 
@@ -77,7 +82,7 @@ class TorchCudaBackend(CudaBackend):
 
     def __init__(self, ordinal: int, offload: bool) -> None:
         super().__init__(TorchLibrary(ordinal))
-        self._offload = offload
+        self.offloads = offload
 
     def view(self, array: object) -> View:
         if not isinstance(array, torch.Tensor):
@@ -86,22 +91,30 @@ class TorchCudaBackend(CudaBackend):
             raise Unusable(f"is on {array.device}, but the parameter is on cuda:{self.library.ordinal}. Move it there.")
         return super().view(array)
 
-    def allocate_state(self, sizes: Sequence[int]) -> list[View]:
-        if not self._offload:
-            return self.allocate(sizes)
+    def zeros(self, dtype: str, shape: Shape, strides: Shape, is_large: bool) -> torch.Tensor:
+        """A new tensor of state. Pinned memory is the driver's, as torch's would be rounded up to a power of two."""
+        size = math.prod(shape) * ITEMSIZE[dtype]
         try:
-            return self.allocate_with(self._pinned, sizes)
+            with self.queue.turn():
+                if not (self.offloads and is_large and size):
+                    return self.library.zeros(dtype, shape, strides)  # type: ignore[attr-defined]
+                memory = np.frombuffer(memoryview(self.queue.device.allocate_pinned(size, self.queue.done)), np.uint8)
         except MemoryError:
-            raise MemoryError(f"the host cannot pin {sum(sizes):,} more bytes, which offload=True needs.") from None
+            if self.offloads and is_large:
+                raise MemoryError(f"the host cannot pin {size:,} more bytes, which offload=True needs.") from None
+            raise MemoryError(f"{self.device} has no room for {size:,} more bytes.") from None
+        return torch.from_numpy(memory).view(getattr(torch, dtype)).as_strided(shape, strides)
 
-    def _pinned(self, size: int) -> tuple[np.ndarray, int]:
-        """From the driver, as torch's allocator would round the size up to a power of two."""
-        memory = np.frombuffer(memoryview(self.queue.device.allocate_pinned(size, self.queue.done)), np.uint8)
-        return memory, memory.ctypes.data
+    def holds(self, tensor: torch.Tensor, is_large: bool) -> bool:
+        """Whether a tensor of state is where this back end's state belongs."""
+        if self.offloads and is_large and tensor.numel():
+            return tensor.is_cpu and tensor.is_pinned()
+        return tensor.is_cuda and tensor.get_device() == self.library.ordinal
 
     def array(self, view: View) -> torch.Tensor:
-        is_pinned = isinstance(view.base, np.ndarray)
-        return as_tensor(as_numpy(view, view.base, dtype_named(view.dtype)) if is_pinned else super().array(view))
+        return as_tensor(
+            as_numpy(view, view.base, dtype_named(view.dtype)) if view.base.is_cpu else super().array(view)
+        )
 
     def fetch(self, array: Any) -> np.ndarray:
         if array.is_cuda:
@@ -111,7 +124,7 @@ class TorchCudaBackend(CudaBackend):
 
     def take(self, views: Sequence[View], arrays: Sequence[Any]) -> bool:
         for view, array in zip(views, arrays, strict=True):  # the host rounds, so that all back ends do it alike
-            if not isinstance(array, Unfetched) or view.dtype not in (_name(array.tensor.dtype), "float32", "float64"):
+            if not isinstance(array, Unfetched) or view.dtype not in (dtype_name(array.dtype), "float32", "float64"):
                 return False
         with self.queue.turn() as turn, torch.inference_mode():
             turn.refuse_capture()
@@ -134,20 +147,16 @@ def copy(result: torch.Tensor, source: torch.Tensor) -> None:
         result.copy_(source, non_blocking=result.is_cuda)
 
 
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 class Devices:
     def __init__(self, offload: bool) -> None:
         self.cpu, self._offload = TorchBackend(), offload
         self.cuda: dict[int, TorchCudaBackend] = {}
 
-    def backend_of(self, tensor: torch.Tensor) -> Backend:
+    def backend_on(self, device: torch.device) -> Backend:
         """A device is not touched until it has a parameter."""
-        if not tensor.is_cuda:
+        if device.type != "cuda":
             return self.cpu
-        if (ordinal := tensor.get_device()) not in self.cuda:
+        if (ordinal := device.index) not in self.cuda:
             self.cuda[ordinal] = TorchCudaBackend(ordinal, self._offload)
         return self.cuda[ordinal]
 

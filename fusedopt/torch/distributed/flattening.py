@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..language.elementwise import Need, needs_of, needs_on_any_step
-from ..language.rule import title_of
-from ..language.trace import Situation
-from ..runtime.hyper import is_per_tensor
-from ..runtime.paths import Path
-from ..runtime.runtime import Runtime
-from ..runtime.tensors import FLOATS, Tensor
-from .instances import Instances, holding
-from .private import MissingFromTorch, private
+from ...language.elementwise import Need, needs_of, needs_on_any_step
+from ...language.rule import title_of
+from ...language.trace import Situation
+from ...runtime.hyper import is_per_tensor
+from ...runtime.paths import Path
+from ...runtime.runtime import Runtime
+from ...runtime.tensors import FLOATS, Tensor
+from ..instances import Instances, holding
+from ..private import MissingFromTorch, private
 
 _KEEP_SHAPES = ("deepspeed.runtime.engine", "deepspeed.runtime.fp16.unfused_optimizer")  # they step without ZeRO
 _BY_NAME = Need("has a hyperparameter that differs between parameters or elements")
@@ -59,7 +59,8 @@ class Flattening:
             flattened = flattened_by_fsdp1(params, self._wrappers)
         keys = {} if paths and not flattened else self._remember(runtime)
         for index, flattener in flattened.items():
-            tensor = runtime.tensors[index]
+            if (tensor := runtime.tensors[index]).is_idle:
+                continue
             self.is_cut |= flattener.cuts
             for key in self._rules if flattener is DEEPSPEED else [keys[tensor.group]]:
                 needs = self._needs_of(key, tensor) + [_SKIPS] * runtime.options.skip_nonfinite
@@ -73,9 +74,9 @@ class Flattening:
         keys: dict[int, object] = {}
         settings = runtime.hyper.settings
         for i, group in enumerate(runtime.groups):
-            for tensor in group.tensors[:1]:
+            for tensor in [runtime.tensors[at] for at in group.indices if not runtime.tensors[at].is_idle][:1]:
                 is_by_name = any(map(is_per_tensor, group.given.values()))
-                key = keys[i] = group.rule, settings.values[settings.rows[tensor.index]].form, is_by_name
+                key = keys[i] = group.rule, settings.values[settings.which[tensor.index]].form, is_by_name
                 if key not in self._rules:
                     named, counts = runtime.look_ahead().values_for(tensor).named, [0] * len(group.layers)
                     self._rules[key] = group.layers, Situation("", (), FLOATS[tensor.dtype], named, counts)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .meshes import block_of, is_dtensor, local_of, splits_of
+from ..distributed.meshes import block_of, is_dtensor, local_of, splits_of
 
 
 class StandIn(NamedTuple):

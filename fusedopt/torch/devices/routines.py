@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ..backends.llvm.jit import host
-from ..backends.protocol import View
-from ..backends.routines import ArrayRoutines
+from ...backends.llvm.jit import host
+from ...backends.protocol import View
+from ...backends.routines import ArrayRoutines
 from .float32 import full_float32
 
 

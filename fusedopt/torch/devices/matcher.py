@@ -3,29 +3,25 @@
 import contextlib
 import ctypes
 import functools
-import itertools
-import operator
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from ..backends.llvm.jit import Function
-from ..backends.llvm.matcher import HEADER, NativeMatcher, Record, compile_matcher, interleaved, record_of, word_at
-from ..backends.overlap import reach
-from ..backends.protocol import ABSENT, ITEMSIZE, UNSEEN, Matcher, View
+from ...backends.llvm.jit import Function
+from ...backends.llvm.matcher import HEADER, NativeMatcher, Record, compile_matcher, interleaved, record_of, word_at
+from ...backends.overlap import reach
+from ...backends.protocol import ITEMSIZE, UNSEEN, Matcher, View
 
 _FIELDS = ("dtype", "dim", "sizes", "strides", "storage_offset", "storage_size", "device_index", "data_ptr")
 _GETTERS = [f"aoti_torch_get_{field}" for field in _FIELDS]  # of torch's stable C interface
 _IMPL_WORDS = 24  # at least so many are in the C++ object behind a tensor
-_NEVER = functools.partial(operator.is_, object())
 
 
-def tensor_matcher(count: int, pairs: int) -> Matcher:
+def tensor_matcher() -> type[Matcher]:
     """The quickest that this torch allows. With the last, every tensor is described again at each step."""
-    return (TensorMatcher if _layout() else GuardMatcher if _has_guards() else Matcher)(count, pairs)
+    return TensorMatcher if _layout() else GuardMatcher if _has_guards() else Matcher
 
 
 class _Layout(NamedTuple):
@@ -36,7 +32,8 @@ class _Layout(NamedTuple):
 
 
 class TensorMatcher(NativeMatcher):
-    def _record(self, array: Any, view: View) -> Record | None:
+    @staticmethod
+    def record(array: Any, view: View) -> Record | None:
         layout = _layout()
         if not (layout and isinstance(array, torch.Tensor)):
             return None
@@ -51,44 +48,16 @@ class TensorMatcher(NativeMatcher):
 class GuardMatcher(Matcher):
     """Reads no object's memory. `torch.compile`'s guards compare a tensor's type, keys, dtype, device and axes."""
 
-    def __init__(self, count: int, pairs: int) -> None:
-        super().__init__(count, pairs)
-        self._guards: list[Callable[[Any], bool]] = [_NEVER] * count
-        self._sizes = np.zeros((2, count), np.int64)  # of an element, and from the first to the last, in bytes
+    @staticmethod
+    def record(array: Any, view: View) -> Any:
+        span = reach(view)[1]
+        return (_guard(array), span and ITEMSIZE[view.dtype], span) if isinstance(array, torch.Tensor) else None
 
-    def __call__(self, arrays: list[Any]) -> bool:
-        passed = bytes(map(operator.call, self._guards, arrays))
-        if 0 in passed:
-            is_there = np.frombuffer(bytes(self._presence(arrays)), bool)
-            is_known = is_there & np.frombuffer(passed, bool)
-            found = np.where(is_there, UNSEEN, ABSENT)
-            found[is_known] = _positions(list(itertools.compress(arrays, is_known.data)), self._sizes[:, is_known])
-        else:
-            found = _positions(arrays, self._sizes)
-        is_new = found.tobytes() != self.positions.tobytes() or UNSEEN in found
-        self.positions[:] = found
-        return is_new
-
-    def expect(self, place: int, array: Any, view: View) -> None:
-        self.forget(place)
-        if isinstance(array, torch.Tensor):
-            span = reach(view)[1]
-            self._sizes[:, place] = span and ITEMSIZE[view.dtype], span
-            self._guards[place] = _guard(array)
-
-    def forget(self, place: int) -> None:
-        self._guards[place] = _NEVER
-
-
-def _positions(tensors: list[torch.Tensor], sizes: np.ndarray) -> np.ndarray:
-    """A storage can be shrunk or freed under a tensor that keeps its shape."""
-
-    def column(values: Iterable[Any]) -> np.ndarray:
-        return np.fromiter(values, np.int64, len(tensors))
-
-    room = column(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, tensors)))
-    ends = column(map(torch.Tensor.storage_offset, tensors)) * sizes[0] + sizes[1]
-    return np.where(ends <= room, column(map(torch.Tensor.data_ptr, tensors)), UNSEEN)
+    def _position(self, array: Any, record: Any) -> int:
+        guard, itemsize, span = record
+        # A storage can be shrunk or freed under a tensor that keeps its shape.
+        is_known = guard(array) and array.storage_offset() * itemsize + span <= array.untyped_storage().nbytes()
+        return array.data_ptr() if is_known else UNSEEN
 
 
 def _guard(tensor: torch.Tensor) -> Callable[[Any], bool]:

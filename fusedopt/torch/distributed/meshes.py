@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ..backends.protocol import Unusable
+from ...backends.protocol import Unusable
+from ..private import MissingFromTorch
 
 
 def is_dtensor(value: object) -> bool:
@@ -22,6 +23,13 @@ def local_of(tensor: Any) -> torch.Tensor:
         return tensor
     with torch.no_grad():
         return tensor.to_local()
+
+
+def local_attribute(tensor: Any) -> str:
+    """The name of the attribute in which a `DTensor` holds its local part. Reading it is far quicker than a call."""
+    if not (hasattr(tensor, "_local_tensor") and hasattr(tensor, "_spec")):
+        raise MissingFromTorch("a sharded step", "DTensor._local_tensor and ._spec")
+    return "_local_tensor"
 
 
 def whole_of(value: Any) -> Any:

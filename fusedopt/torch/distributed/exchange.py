@@ -1,4 +1,4 @@
-"""An `Exchange`: gathers the parts of totals on one device, reduces them over ranks, and hands them back."""
+"""Carries out the instructions that cross devices and processes."""
 
 import itertools
 import math
@@ -6,18 +6,44 @@ from collections.abc import Sequence
 
 import torch
 
-from ..backends.protocol import Backend
-from ..runtime.program import Total
-from ..runtime.tensors import new_arrays
-from .backend import as_tensor
-from .devices import copy
-from .distributed import Peers
+from ...backends.protocol import Backend
+from ...runtime.batches import Part, Transfer
+from ...runtime.program import Exchange, Program, Total
+from ...runtime.step import Action
+from ...runtime.tensors import new_arrays
+from ..devices.cpu import as_tensor
+from ..devices.gpu import copy
+from .homes import transfer
+from .peers import Peers
 
 _Copies = dict[tuple[torch.device, torch.device], tuple[list[torch.Tensor], list[torch.Tensor]]]
 
 
+class Links:
+    """Joins the devices and ranks of one optimizer. Totals meet on `hub`: the first GPU, if there is one."""
+
+    def __init__(self, hub: Backend, peers: Peers | None) -> None:
+        self._hub, self._peers, self._rooms = hub, peers, dict[torch.device, torch.UntypedStorage]()
+
+    def exchange(self, totals: list[Total]) -> Action:
+        return Combination(self._hub, self._peers, totals)
+
+    def transfer(self, parts: list[Part]) -> Action:
+        return transfer(parts, self._rooms)
+
+    def outline(self, program: Program) -> list[object]:
+        """What all ranks must agree on."""
+        assert self._peers
+        exchanges = [each.totals for each in program.instructions if isinstance(each, Exchange)]
+        transfers = [each.outline for each in program.instructions if isinstance(each, Transfer)]
+        return [*([self._hub.name, *map(self._peers.outline, totals)] for totals in exchanges), *transfers]
+
+
 class Combination:
-    """The host waits for no device unless `hub`, where the parts meet, is the CPU."""
+    """Gathers the parts of totals on one device, reduces them over ranks, and hands them back.
+
+    The host waits for no device unless `hub`, where the parts meet, is the CPU.
+    """
 
     @torch.inference_mode(False)  # or a later step outside that mode could not write its tensors
     def __init__(self, hub: Backend, peers: Peers | None, totals: Sequence[Total]) -> None:
@@ -31,7 +57,7 @@ class Combination:
         # Parts that take the same route travel together.
         keys = sorted(parts)
         sizes = [[len(part) for _, part in parts[key]] for key in keys]
-        rooms = new_arrays(hub, [(hub.target.wide, (sum(own),), None) for own in sizes])
+        rooms = new_arrays(hub, [(hub.target.wide, (sum(own),), (1,)) for own in sizes])
         self._messages = {key: as_tensor(hub.array(room)) for key, room in zip(keys, rooms, strict=True)}
         places: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}
         for key, own in zip(keys, sizes, strict=True):

@@ -1,13 +1,18 @@
 """The LLVM back end, on torch's tensors and torch's threads."""
 
+import math
+from typing import Any
+
 import numpy as np
 import torch
 
-from ..backends.host import dtype_named
-from ..backends.llvm import LlvmBackend
-from ..backends.overlap import reach
-from ..backends.protocol import ITEMSIZE, Matcher, Unusable, View
-from ..backends.routines import Routines
+from ...backends.host import dtype_named
+from ...backends.llvm import LlvmBackend
+from ...backends.overlap import reach
+from ...backends.protocol import ITEMSIZE, Unusable, View
+from ...backends.routines import Routines
+from ...compiler.layout import dense_strides
+from ...language.extents import Shape
 from .matcher import tensor_matcher
 from .routines import TorchRoutines, is_cpu_fast_in_bfloat16
 
@@ -30,7 +35,7 @@ def unsupported(tensor: torch.Tensor) -> str | None:
     return None
 
 
-def view_of(tensor: torch.Tensor) -> View:
+def view_of(tensor: torch.Tensor, base: object = None) -> View:
     if fault := unsupported(tensor):
         raise Unusable(fault)
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -40,7 +45,7 @@ def view_of(tensor: torch.Tensor) -> View:
     if tensor.is_neg():
         raise Unusable("is a lazily negated view. Use its .resolve_neg().")
     address, storage = tensor.data_ptr(), tensor.untyped_storage()
-    view = View(_DTYPES[tensor.dtype], tuple(tensor.shape), tensor.stride(), True, address, address)
+    view = View(_DTYPES[tensor.dtype], tuple(tensor.shape), tensor.stride(), True, address, address, base)
     if tensor.numel() and not (
         storage.data_ptr() and address + reach(view)[1] <= storage.data_ptr() + storage.nbytes()
     ):
@@ -51,8 +56,11 @@ def view_of(tensor: torch.Tensor) -> View:
 class TorchBackend(LlvmBackend):
     """Its own memory stays in NumPy arrays, so it takes both kinds."""
 
+    offloads = False
+
     def __init__(self) -> None:
         super().__init__(torch.get_num_threads())
+        self.matcher = tensor_matcher()
         if torch.backends.openmp.is_available():
             self.use_openmp_of(torch.__file__)
 
@@ -70,15 +78,29 @@ class TorchBackend(LlvmBackend):
     def fetch(self, array: object) -> np.ndarray:
         return as_array(array) if isinstance(array, torch.Tensor) else super().fetch(array)
 
-    def matcher(self, count: int, pairs: int) -> Matcher:
-        return tensor_matcher(count, pairs)
+    def zeros(self, dtype: str, shape: Shape, strides: Shape, is_large: bool) -> torch.Tensor:
+        """A new tensor of state."""
+        try:
+            return dense_zeros(dtype, shape, strides, "cpu")
+        except RuntimeError as error:  # which is all that torch's allocator raises
+            raise MemoryError(f"{error}.") from None
+
+    def holds(self, tensor: torch.Tensor, is_large: bool) -> bool:
+        """Whether a tensor of state is where this back end's state belongs."""
+        return tensor.is_cpu
+
+
+def dense_zeros(dtype: str, shape: Shape, strides: Shape, device: Any) -> torch.Tensor:
+    if strides == dense_strides(shape):
+        return torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
+    return torch.zeros(math.prod(shape), dtype=getattr(torch, dtype), device=device).as_strided(shape, strides)
 
 
 class Unfetched:
     """A tensor to load, which comes to the host only if NumPy asks for its values."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
+        self.tensor, self.dtype = tensor, tensor.dtype
 
     def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
         return as_array(self.tensor)

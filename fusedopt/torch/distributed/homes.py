@@ -12,39 +12,43 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..backends.protocol import ITEMSIZE, View
-from ..compiler.layout import dense_strides
-from ..language.extents import Shape, varies
-from ..runtime.batches import Part
-from ..runtime.program import Action
-from ..runtime.tensors import Tensor
+from ...backends.protocol import ITEMSIZE, View
+from ...compiler.layout import dense_strides
+from ...language.extents import Shape, varies
+from ...runtime.batches import Part
+from ...runtime.step import Action
+from ...runtime.tensors import Tensor
+from ..devices.cpu import as_tensor
+from ..params import Param
 from . import hosts
-from .backend import as_tensor
-from .members import Member
-from .meshes import Split, block_of, local_of, splits_of
+from .meshes import Split, block_of
 
 _ALIGNMENT = 8  # of each piece of a message, so that dtypes can mix
 
 Messages = list[list[torch.Tensor]]  # the pieces for each rank of a group
 
 
-def choose_homes(members: Sequence[Member], rules: Sequence[Hashable], earlier: Iterable[Member]) -> None:
+def choose_homes(
+    tensors: Sequence[Param], params: Sequence[Any], rules: Sequence[Hashable], earlier: Iterable[Param]
+) -> None:
     """Give each matrix, the costliest first, to the rank that has the least work. One that had a home keeps it.
 
     Which of the groups' `rules` work on matrices is not yet known, so the work of each is balanced on its own.
     """
-    before = {id(member.param): member for member in earlier}
-    sharded = [member for member in members if member.tensor.shard.axes]
-    kept = {m: old.tensor.home for m in sharded if (old := before.get(id(m.param))) and old.kind == m.kind}
+    before = {(old.identity, old.shard.shape, old.placements): old for old in earlier}
+    sharded = {t: before.get((t.identity, t.shard.shape, t.placements)) for t in tensors if t.shard.axes}
     loads: dict[Hashable, list[int]] = {}
-    for member in sorted(sharded, key=lambda member: (member not in kept, -_cost(member.tensor))):
-        tensor, splits = member.tensor, splits_of(member.param)
-        key = rules[tensor.group], tuple(sorted(split.ranks for split in splits)), member.param.requires_grad
-        load = loads.setdefault(key, [0] * math.prod(len(split.ranks) for split in splits))
-        tensor.home = kept.get(member, load.index(min(load)))
+    for tensor, old in sorted(sharded.items(), key=lambda pair: (not pair[1], -_cost(pair[0]))):
+        key = (
+            rules[tensor.group],
+            tuple(sorted(split.ranks for split in tensor.splits)),
+            params[tensor.index].requires_grad,
+        )
+        load = loads.setdefault(key, [0] * math.prod(len(split.ranks) for split in tensor.splits))
+        tensor.home, tensor.at_home = (old.home, old.at_home) if old else (load.index(min(load)), {})
         load[tensor.home] += _cost(tensor)
-        places, shard = _places(tensor, splits), tensor.shard
-        tensor.shard = shard._replace(is_home=all(split.place == places[split.dim] for split in splits))
+        places = _places(tensor, tensor.splits)
+        tensor.shard = tensor.shard._replace(is_home=all(split.place == places[split.dim] for split in tensor.splits))
 
 
 def _cost(tensor: Tensor) -> int:
@@ -70,33 +74,29 @@ class _Value:
     whole: torch.Tensor | None
 
 
-class Homes:
-    def __init__(self, members: Sequence[Member]) -> None:
-        self._members = members
-        self._rooms: dict[torch.device, torch.UntypedStorage] = {}
-
-    def prepare(self, parts: list[Part]) -> Action:
-        """What carries out a `Transfer`. All the memory that it needs is taken now."""
-        route = _Route(self._rooms)
-        for gathers in (True, False):
-            route.add([self._value(part, route) for part in parts if part.gathers == gathers], gathers)
-        return route.run
-
-    def _value(self, part: Part, route: "_Route") -> _Value:
-        tensor, param = part.tensor, self._members[part.tensor.index].param
-        shape = tuple(n if varies(part.extent, axis) else 1 for axis, n in enumerate(tensor.shard.shape))
-        splits = [split if varies(part.extent, split.axis) else split._replace(axis=-1) for split in splits_of(param)]
-        local, whole = (view and route.tensor(tensor, view) for view in (part.local, part.whole))
-        assert local is not None
-        return _Value(shape, splits, _places(tensor, splits), _device(param), local, whole)
+def transfer(parts: list[Part], rooms: dict[torch.device, torch.UntypedStorage]) -> Action:
+    """What carries out a `Transfer`. All the memory that it needs is taken now, in `rooms`."""
+    route = _Route(rooms)
+    for gathers in (True, False):
+        route.add([_value(part, route) for part in parts if part.gathers == gathers], gathers)
+    return route.run
 
 
-def cut_up(member: Member, state: Mapping[str, tuple[torch.Tensor, Shape]]) -> dict[str, Any]:
+def _value(part: Part, route: "_Route") -> _Value:
+    tensor: Any = part.tensor
+    shape = tuple(n if varies(part.extent, axis) else 1 for axis, n in enumerate(tensor.shard.shape))
+    splits = [split if varies(part.extent, split.axis) else split._replace(axis=-1) for split in tensor.splits]
+    local, whole = (view and route.tensor(tensor, view) for view in (part.local, part.whole))
+    assert local is not None
+    return _Value(shape, splits, _places(tensor, splits), _device(tensor), local, whole)
+
+
+def cut_up(tensor: Param, state: Mapping[str, tuple[torch.Tensor, Shape]]) -> dict[str, Any]:
     """Copies of state that lives at the home, given with its shapes there, as `DTensor`s. All ranks must call."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
-    tensor, mesh, device, values, spread = member.tensor, member.param.device_mesh, _device(member.param), [], {}
-    splits = sorted(splits_of(member.param), key=lambda split: split.dim)
+    mesh, device, values, spread = tensor.mesh, _device(tensor), [], {}
+    splits = sorted(tensor.splits, key=lambda split: split.dim)
     places = _places(tensor, splits)
     for key, (held, shape) in state.items():
         axis = int(np.argmax(shape)) if shape else -1
@@ -112,10 +112,9 @@ def cut_up(member: Member, state: Mapping[str, tuple[torch.Tensor, Shape]]) -> d
     return spread
 
 
-def _device(param: Any) -> torch.device:
+def _device(tensor: Param) -> torch.device:
     """That of the collectives. A shard that FSDP2 has offloaded is on the CPU, which NCCL cannot reach."""
-    own, wanted = local_of(param).device, param.device_mesh.device_type
-    return own if own.type == wanted else torch.device(wanted)
+    return tensor.device if tensor.device.type == tensor.mesh.device_type else torch.device(tensor.mesh.device_type)
 
 
 class _Route:

@@ -4,16 +4,21 @@ import contextlib
 import sys
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from ..runtime.runtime import Runtime
-from .flattening import FSDP1, managed_by_fsdp1
-from .instances import Instances, holding
+from ...language.errors import RuleError
+from ...language.extents import MODEL
+from ...runtime.paths import Path
+from ...runtime.runtime import Runtime
+from ...runtime.step import Counts
+from ..distributed.flattening import FSDP1, managed_by_fsdp1
+from ..instances import Instances, holding
 
+STEPS_LOOKED_AT = 32
 HOW_TO_CLIP = "To guard against spikes, clip inside the rule, with a wrapper such as fusedopt.rules.adaptive_clip."
 PARTLY_APPLIED = (
     "With in_backward, earlier gradients of this step were applied: the parameters whose .grad is None have been "
@@ -111,8 +116,33 @@ def versions(groups: Sequence[Mapping[str, Any]]) -> list[tuple[str, torch.Tenso
     ]
 
 
+def refuse_totals(paths: Iterable[Path]) -> None:
+    for path in set(paths):
+        trace = path.trace
+        if trace.shared or any(slot.extent == MODEL for slot in trace.slots.values()):
+            where = f" ({trace.shared[0].origin})" if trace.shared else ""
+            raise ValueError(
+                f'in_backward cannot be used with {path.title}, which has a value with per="model"{where}: that '
+                f"needs all gradients before any is applied. Leave in_backward out. {HOW_TO_CLIP}"
+            )
+
+
+def refuse_first_steps(runtime: Runtime) -> None:
+    """Refuse now a total that the first steps would take, even one that a wrapper holds back, as `accumulate` does."""
+    counts = Counts(*runtime.counts.by_tensor.shape)
+    kinds = {(t.group, t.dtype, t.shape): t for t in runtime.tensors if not t.is_idle}
+    for taken in range(STEPS_LOOKED_AT):
+        paths = {}
+        counts.by_tensor[:] = runtime.counts.by_tensor + taken
+        with contextlib.suppress(ValueError, RuleError):  # that step will say so itself, if it comes
+            paths = runtime.planner.paths_of(runtime.look_ahead(counts=counts), list(kinds.values()))
+        refuse_totals(paths.values())
+
+
 def second_gradient(param: torch.Tensor, runtime: Runtime) -> RuntimeError:
-    name = next((f'"{t.name}"' for t, own in zip(runtime.tensors, runtime.params, strict=True) if own is param), None)
+    name = next(
+        (f'"{t.name}"' for t, own in zip(runtime.tensors, runtime.parameters(), strict=False) if own is param), None
+    )
     return RuntimeError(
         f"with in_backward, {name or f'a parameter of shape {tuple(param.shape)}'} got a second gradient before "
         "step(). Under a framework, set Lightning's accumulate_grad_batches or Trainer's gradient_accumulation_steps "

@@ -1,8 +1,6 @@
 """The processes that hold the rest of a model, and what they must tell each other in a step."""
 
 import contextlib
-import inspect
-import sys
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,12 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..backends.protocol import Unusable
-from ..compiler.shard import Shard
-from ..runtime.program import Total
+from ...backends.protocol import Unusable
+from ...compiler.shard import Shard
+from ...runtime.program import Total
 from . import hosts
 from .meshes import block_of, is_dtensor, splits_of
-from .private import private
 
 Exchanges = Sequence[object]  # what a rank will exchange in a step, in terms whose `repr` is the same on all
 
@@ -32,27 +29,6 @@ def shard_of(param: Any, local: tuple[int, ...], peers: "Peers | None") -> Shard
         raise Unusable(f"has a shard of shape {local} here, but torch.chunk would give this rank {expected}.")
     groups = tuple((split.axis, peers.numbers[split.ranks]) for split in splits)
     return Shard(whole, offset, tuple(sorted({split.axis for split in splits})), True, groups=groups)
-
-
-def enclosing_zero(params: Iterable[torch.Tensor]) -> Any:
-    """The `ZeroRedundancyOptimizer` whose constructor is making an optimizer for its part, `params`, if one is.
-
-    It keeps its process group to itself, and without that a norm of the model would cover one rank's part alone.
-    """
-    kind = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)
-    frame = inspect.currentframe() if kind else None
-    while kind and frame:
-        if frame.f_code is inspect.unwrap(kind.__init__).__code__:
-            zero = frame.f_locals["self"]
-            partition = private("torch.distributed.optim:ZeroRedundancyOptimizer._partition_parameters", kind.__name__)
-            part = {id(param) for group in partition(zero)[zero.rank] for param in group["params"]}
-            return zero if part == set(map(id, params)) else None
-        frame = frame.f_back
-    return None
-
-
-class Disagreement(RuntimeError):
-    """All ranks raise it together."""
 
 
 class Peers:
@@ -89,11 +65,17 @@ class Peers:
         if culprit and not failed:
             raise RuntimeError(f"the step failed on rank {culprit - 1}, whose error says why. Nothing was updated.")
         if not culprit and not any_skips and highest != -minus_lowest:
-            raise Disagreement(
+            raise RuntimeError(
                 "the ranks would not take the same reductions in this step. Give them the same rule, hyperparameters "
                 "and state, and a gradient for each shard of a parameter or for none. Nothing was updated."
             )
         return not (culprit or any_skips)
+
+    def agree_before_step(self, exchanges: Exchanges = (), asks: bool = False) -> bool:
+        """A vote on a collective that precedes the step's own vote. Returns whether any rank `asks` for it."""
+        is_asked = not self.vote(exchanges, skips=asks)
+        self.has_voted = False
+        return is_asked
 
     def gather(self, own: Any) -> list[Any]:
         """Within a partition."""

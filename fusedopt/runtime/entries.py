@@ -1,0 +1,109 @@
+"""Plans a pipeline for one kind of tensor. All tensors whose arrays and state are laid out alike share the result."""
+
+import itertools
+import math
+from array import array
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+from ..backends.overlap import reach
+from ..backends.protocol import View
+from ..compiler.buffers import Placement
+from ..compiler.lower import Storage
+from ..compiler.pipeline import Kind, Pipeline
+from ..compiler.strides import is_dense
+from ..language.extents import ELEMENT, MODEL
+from .arrays import GRAD, Arrays
+from .paths import Path
+from .storage import has_same_blocks
+from .tensors import Store, Tensor
+
+
+class StateLayout:
+    """The formats and layouts of a tensor's state, without its memory."""
+
+    def __init__(self, tensor: Tensor, stores: Mapping[str, Store]) -> None:
+        self.stores = {
+            name: Store(store.slot, store.format, tuple([view._replace(base=None) for view in store.views]))
+            for name, store in stores.items()
+        }
+        self.buffers = [(name, i) for name, store in stores.items() for i in range(len(store.views))]
+        self.records = [own for store in stores.values() for own in store.records or [None] * len(store.views)]
+        # All tensors share the model's state, so it is no overlap if they do.
+        reaches = [(0, 0) if own.slot.extent == MODEL else reach(view) for own in stores.values() for view in own.views]
+        self.reaches = array("q", itertools.chain(*reaches)).tobytes()
+        self.has_blocks = any(store.format.blockwise for store in stores.values())
+        lasts = [(name, store.format.buffers[-1]) for name, store in stores.items()]
+        self.scaled = tuple([(name, buffer.extent(len(tensor.shape))) for name, buffer in lasts if buffer.by_column])
+        coded = [own.format for own in stores.values() if own.format.blockwise and own.slot.is_like_parameter]
+        if not all(has_same_blocks(coded[0], format, tensor.shard.shape) for format in coded):
+            raise ValueError(
+                f'the narrow state of "{tensor.name}" comes from runs that cut it into other blocks. Put plain tensors '
+                "in its place. Nothing was updated."
+            )
+
+
+class Located(NamedTuple):
+    """Where a tensor's state for one path was last seen."""
+
+    layout: StateLayout
+    positions: bytes  # of its buffers, as int64
+
+
+def locate(tensor: Tensor, stores: Mapping[str, Store], layouts: dict[Hashable, Any]) -> Located:
+    """`layouts` holds those seen so far, so that equal ones are one object."""
+    key: list[Hashable] = [tensor.shape]
+    positions = array("q")
+    for name, store in stores.items():
+        key += name, store.slot.extent, store.slot.shape, store.format, *map(id, store.records)
+        for view in store.views:
+            key.append(view.layout)
+            positions.append(view.position)
+    layout = layouts.get(tuple(key)) or layouts.setdefault(tuple(key), StateLayout(tensor, stores))
+    return Located(layout, positions.tobytes())
+
+
+class Entry:
+    """A pipeline and its plan, for all tensors whose arrays and state are laid out like those of `tensor`."""
+
+    __slots__ = ("backend", "pipeline", "plan", "state")
+
+    def __init__(
+        self, tensor: Tensor, path: Path | None, pipeline: Pipeline, arrays: Arrays, state: StateLayout, rounding: str
+    ) -> None:
+        self.backend, self.pipeline, self.state = tensor.backend, pipeline, state
+        views, index, stores = arrays.views_of(tensor.index), arrays.sparse.get(tensor.index), state.stores.items()
+        storage = Storage(
+            param=tensor.dtype,
+            grad=views[GRAD].dtype if GRAD in views else None,
+            slots=tuple([(name, store.format) for name, store in stores]),
+            inputs=tuple([(str(name), view.dtype) for (role, name), view in views.items() if role == "input"]),
+            rounding=rounding if tensor.is_narrow else "nearest",
+            sparse=index is not None,
+            huge=math.prod(tensor.shard.shape) > 2**32,
+            second_moments=path.second_moments if path and state.has_blocks else frozenset(),
+            scaled=state.scaled,
+        )
+        held: dict[Hashable, View] = {(*role, 0): view for role, view in views.items()}
+        held |= {("state", n, i): view for n, store in stores for i, view in enumerate(store.walked(tensor.shape))}
+        shape = (index.capacity, *tensor.shape[1:]) if index else tensor.shape
+        strides = tuple([(key, view.strides) for key, view in held.items()])
+        kind = Kind(tensor.backend.target, storage, shape, tensor.shard, strides)
+        if path and path.trace.shaped:
+            shapes = tuple([view.shape for view in held.values()])
+            kind = kind._replace(placement=_placement(tensor, state, held), shapes=shapes)
+        self.plan = pipeline.plan(kind)
+
+
+def _placement(tensor: Tensor, state: StateLayout, views: Mapping[Hashable, View]) -> Placement:
+    formats = [store.format.name for store in state.stores.values() if store.slot.extent == ELEMENT]
+    is_whole = tensor.shard.owner and not tensor.shard.axes
+    return Placement(
+        compute="float64" if "float64" in formats else tensor.compute,
+        wide=tensor.backend.target.wide,
+        bfloat16=tensor.backend.routines.bfloat16,
+        # A shard's own arrays are read only along its own axes. So all ranks plan alike, whatever their strides.
+        strided=is_whole and not all(is_dense(view.shape, view.strides) for view in views.values()),
+        local=None if is_whole else tensor.shape,
+        is_home=tensor.shard.is_home,
+    )

@@ -1,0 +1,1 @@
+"""`in_backward=True`: stepping while `backward()` runs."""

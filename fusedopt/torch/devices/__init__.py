@@ -1,0 +1,1 @@
+"""The back ends, on torch's tensors, threads and streams."""

@@ -1,0 +1,1 @@
+"""`optimizer.state`: how a step finds it, and how it is saved and loaded."""

@@ -1,0 +1,104 @@
+"""Checks one slot of what users keep in `optimizer.state`, and gives this rank's part of it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...checkpoint.converting import Saved
+from ...formats import CODED, Format, plain_dtypes
+from ...language.extents import ELEMENT
+from ...language.trace import Slot
+from ...runtime.hyper import dtype_name
+from ...runtime.storage import has_same_blocks
+from ..devices.cpu import Unfetched, as_tensor
+from ..distributed.meshes import is_dtensor, whole_of
+from ..params import Param
+from .encoded import suffixes_of, with_plain_tensors
+
+_SUFFIXES = {suffix for format in CODED for suffix in suffixes_of(format)}
+
+
+def slot_of(key: object) -> str:
+    """The name of the slot that a key of a `state_dict` belongs to."""
+    name, colon, suffix = str(key).rpartition(":")
+    return name if colon + suffix in _SUFFIXES else str(key)
+
+
+def read_slot(param: Param, name: str, slot: Slot, entry: Mapping[str, Any]) -> Saved | None:
+    """The slot's values in a parameter's state, or None if it has none."""
+    own = with_plain_tensors({key: value for key, value in entry.items() if value is not None and slot_of(key) == name})
+    if slot.shape is None or not (param.shard.axes or not param.shard.is_home):
+        return _read(param, name, slot, own) if own else None
+    # State of a shape of its own: every rank checks it, and only the matrix's home keeps it.
+    own = {key: whole_of(own[key]) for key in sorted(own)}
+    if not own or param.shard.is_home:
+        return _read(param, name, slot, own) if own else None
+    coded = _coded_format(name, own)
+    if not any(isinstance(values, torch.Tensor) and not values.numel() for values in own.values()):
+        _read(param, name, slot, own)
+    dtypes = [torch.uint8] * len(coded.buffers) if coded else [getattr(own[name], "dtype", None)]
+    return Saved(slot, tuple([Unfetched(torch.empty(0, dtype=dtype, device="cpu")) for dtype in dtypes]), coded)
+
+
+def _coded_format(name: str, own: Mapping[str, Any]) -> Format | None:
+    return (
+        None
+        if name in own
+        else next((own_format for own_format in CODED if name + suffixes_of(own_format)[0] in own), None)
+    )
+
+
+def _read(param: Param, name: str, slot: Slot, own: Mapping[str, Any]) -> Saved | None:
+    who = f'the state {name!r} of "{param.name}"'
+    if name not in own:
+        coded = _coded_format(name, own)
+        return _coded(param, name, slot, own, coded, who) if coded else None
+    values = own[name]
+    if isinstance(values, float):  # as older releases of torch kept a value for the tensor
+        values = torch.tensor(values, dtype=torch.float64, device="cpu")
+    if not isinstance(values, torch.Tensor) or values.is_meta:
+        raise TypeError(f"{who} is {type(values).__name__}, but must be a tensor that holds values.")
+    values = param.inward(values, slot, who)
+    if dtype_name(values.dtype) not in (allowed := plain_dtypes(name)):
+        raise TypeError(f"{who} is {values.dtype}, but must be {'floating point' if allowed[1:] else allowed[0]}.")
+    return Saved(slot, (Unfetched(values),))
+
+
+def _coded(param: Param, name: str, slot: Slot, own: Mapping[str, Any], format: Format, who: str) -> Saved:
+    """It may have been saved from a parameter that was sharded along other axes, or not at all."""
+    if slot.extent != ELEMENT:
+        raise ValueError(f"{who} is {format}, which only state with a value for each element can be.")
+    parts: dict[str, Any] = {name + suffix: own.get(name + suffix) for suffix in suffixes_of(format)}
+    for (key, part), buffer in zip(parts.items(), format.buffers, strict=True):
+        if not isinstance(part, torch.Tensor) or part.is_meta or part.dtype != getattr(torch, buffer.dtype):
+            raise TypeError(f"{who} is {format}, so {key!r} must be a {buffer.dtype} tensor that holds values.")
+    arrays = list(parts.values())
+    whole, cuts = (slot.shape, ()) if slot.shape is not None else (param.whole, param.shard.axes)
+    split = max(arrays[1].ndim - 1, format.buffers[-1].by_column) if slot.shape is None else 0
+    format = format.in_rows(split)
+    for (key, part), buffer in zip(parts.items(), format.buffers, strict=True):
+        if (buffer.per > 1 or split or cuts) and part.shape != buffer.shape(whole):
+            raise ValueError(f"{who} has {key!r} of shape {tuple(part.shape)}, but needs {buffer.shape(whole)}.")
+    if slot.shape is None and split < param.split and not any(map(is_dtensor, arrays)):
+        if not format.buffers[-1].by_column and has_same_blocks(format, format.in_rows(param.split), whole):
+            format = format.in_rows(param.split)
+            arrays = [array.reshape(buffer.shape(whole)) for array, buffer in zip(arrays, format.buffers, strict=True)]
+        elif cuts:
+            values = as_tensor(format.to_values([np.asarray(Unfetched(array)) for array in arrays], whole))
+            return Saved(slot, (Unfetched(param.inward(values, slot, who).clone()),))
+    pairs = zip(arrays, format.buffers, strict=True)
+    local = [array if buffer.is_flat else param.inward(array, slot, who, buffer) for array, buffer in pairs]
+    return Saved(slot, tuple(map(Unfetched, local)), format)
+
+
+def count_in(value: Any, name: str, param: Param) -> int:
+    """The number in a count, which is 0 if there is none."""
+    number: Any = (
+        value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else 0 if value is None else value
+    )
+    if not (isinstance(number, int | float | np.number) and 0 <= number < 2**53 and number == math.floor(number)):
+        raise ValueError(f'the {name!r} of "{param.name}" is {value!r}, but must be a whole number from 0 up.')
+    return int(number)
