@@ -1,18 +1,91 @@
 """The training weights, kept aside while the parameters hold a rule's evaluation weights, and in checkpoints."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from ..runtime.evaluation import evaluation_paths, write_evaluation_weights
+from ..runtime.interrupts import uninterrupted
+from .base import Base
 from .distributed.meshes import is_dtensor, local_of
 from .runtime import Groups, TorchRuntime
 from .state.saving import STATE_NAMES
+from .wrappers import on_original
 
 KEY = "weights:training"  # in a parameter's saved state. No rule's state can have that name.
 
 
+class Evaluating(Base):
+    """Swaps the parameters between the training weights and the evaluation weights."""
+
+    @contextlib.contextmanager
+    @on_original
+    def evaluating(self) -> Iterator[None]:
+        """Within the block the parameters hold the rule's evaluation weights. They are restored exactly after it."""
+        is_outermost = not (self._aside and self._aside.is_lent)
+        try:
+            self._lend()
+            yield
+        finally:
+            if is_outermost:
+                self._put_back()
+
+    @on_original
+    def eval(self) -> None:
+        """Give the parameters the rule's evaluation weights, if it has any, until `train()`."""
+        with self._lock:
+            if (lent := self._lend()) and not lent.weights:
+                self._aside = None
+
+    @on_original
+    def train(self) -> None:
+        """Put the training weights back, after `eval()` or after loading a `state_dict` that holds them.
+
+        A parameter that has been written since `eval()`, as by loading the model, stays as it is.
+        """
+        with self._lock, uninterrupted():
+            if self._aside and self._aside.weights:
+                self._aside.give_way_to({})
+                self._aside = None
+
+    def _lend(self) -> "TrainingWeights | None":
+        """Returns None if the parameters hold the evaluation weights already."""
+        with self._lock, uninterrupted():
+            if self._aside and self._aside.is_lent:
+                return None
+            runtime = self._inspected()
+            self._put_back()
+            self._aside = aside = TrainingWeights({})
+            try:
+                aside.lend(runtime)
+            except BaseException:
+                self._put_back()
+                raise
+            return aside
+
+    def _put_back(self) -> None:
+        with self._lock, uninterrupted():
+            if self._aside:
+                self._aside.put_back()
+            self._aside = None
+
+    def _resume_training(self, has_gradients: bool) -> None:
+        """Gradients that have been computed must come from the training weights."""
+        if self._aside and has_gradients and not self._aside.is_lent and self._aside.are_in_place():
+            self._aside = None  # a write would upset a backward pass that is under way
+        elif self._aside and (self._aside.is_lent or has_gradients):
+            raise RuntimeError(
+                "cannot step inside `with opt.evaluating()`, or while the parameters hold evaluation weights. "
+                "Leave the block, or call opt.train(), before the forward pass. Nothing was updated."
+            )
+        self._put_back()
+
+
 class TrainingWeights:
+    """Copies of the training weights, and what tells whether the parameters have been written since."""
+
     def __init__(self, weights: dict[torch.Tensor, torch.Tensor]) -> None:
         self.weights = weights
         self.is_lent = False  # if not, they come from a checkpoint, and the parameters may hold anything

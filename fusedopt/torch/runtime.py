@@ -16,7 +16,7 @@ from ..runtime.hyper import Group, hyperparameters_of
 from ..runtime.options import Options
 from ..runtime.paths import Path
 from ..runtime.program import Program
-from ..runtime.report import Report
+from ..runtime.report import NOTHING_TO_REPORT, Report
 from ..runtime.runtime import Runtime
 from ..runtime.step import Step
 from ..runtime.tensors import Tensor, whole
@@ -239,7 +239,7 @@ class TorchRuntime(Runtime):
             torch.autograd.graph.increment_version(step.stepped)  # autograd must see that what it saved is gone
         if self.links or self.inner:
             self.after_others(step)
-        report = self.end(step)
+        report = self.end(step) if step.totals or step.skipped or step.verdicts else NOTHING_TO_REPORT
         return report.without_totals() if self.flattening.is_cut else report
 
     def take_part(self, step: Step, grads: list[Any], ends: bool) -> None:

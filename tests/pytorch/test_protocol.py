@@ -327,3 +327,21 @@ def test_a_rate_that_has_rounded_to_below_zero_steps_and_loads():
         optimizer.load_state_dict(through_a_file(run(optimizer, 1, 1).state_dict()))
         run(optimizer, 1, 2)
     assert_alike(ours, theirs)
+
+
+def test_hooks_and_profilers_see_the_steps_that_are_taken_while_they_are_there():
+    from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+    param = torch.nn.Parameter(torch.ones(3))
+    optimizer, param.grad = ft.AdamW([param]), torch.ones(3)
+    own = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
+    for register in (*own, register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        seen = []
+        optimizer.step()
+        with register(lambda caller, *_, seen=seen: seen.append(caller)):
+            optimizer.step()
+        optimizer.step()
+        assert seen == [optimizer]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        optimizer.step()
+    assert "Optimizer.step#AdamW.step" in [event.name for event in profile.events()]
