@@ -52,7 +52,7 @@ def record(runtime: Standalone, keep: Callable[[np.ndarray], Any]) -> dict[str, 
     for group in runtime.groups:
         hyper = plain(group.given)
         groups[group.label] = {
-            "rule": group.title,
+            "rule": group.saved_title,
             "hyper": hyper,
             "unsaved": sorted(group.given.keys() - hyper.keys()),
         }

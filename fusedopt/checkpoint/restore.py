@@ -143,7 +143,7 @@ def _check_identity(tensor: Tensor, group: Group, about: Mapping[str, Any], grou
     if shape != tensor.shape:
         raise Misfit(f"{who} had shape {shape} there, but has {tensor.shape} here.")
     rule = _field(_field(groups, label, Mapping, "it"), "rule", str, f"the group {label!r}")
-    if rule != group.title:
+    if rule != group.saved_title:
         raise Misfit(f"{who} was stepped by {rule} there, but is by {group.title} here. Use the same rule.")
     if label != group.label:
         raise Misfit(f"{who} was in the group {label!r} there, but is in {group.label!r} here. Use the same groups.")

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from ..language.extents import ELEMENT, MODEL, STEP, Shape, has_axes
 from ..language.graph import Node, live
 from ..language.recorder import MAX_OPERATIONS
-from ..language.trace import Trace
+from ..language.trace import PerTensor, Trace
 from .scales import column_scales
 
 NONFINITE = ("nonfinite",)  # the key of the total that is NaN if any gradient is not finite
@@ -92,7 +92,10 @@ def _total(node: Node, key: Hashable, kind: str, label: str, index: int) -> Node
 def plan_step(trace: Trace, skip_nonfinite: bool, clears: bool, blocks: bool, scaled: Mapping[str, int]) -> list[Stage]:
     """`scaled` has the slots whose columns get new scales, each with the extent of those."""
     after = MAX_OPERATIONS  # these nodes come after all of the trace's
-    totals = [_total(node, name, "sum", name, after + i) for i, (name, node) in enumerate(trace.reports)]
+    totals = [
+        _total(node, key, "sum", key.name if isinstance(key, PerTensor) else key, after + i)
+        for i, (key, node) in enumerate(trace.reports)
+    ]
     check = _total(trace.grad, NONFINITE, "nonfinite", "nonfinite", after + len(totals)) if skip_nonfinite else None
     result = None if trace.result is trace.param else trace.result
     columns = column_scales(trace, scaled, after + len(totals) + 1) if scaled else {}

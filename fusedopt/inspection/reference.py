@@ -17,6 +17,7 @@ from ..language.graph import Node, live
 from ..language.ops import OPS
 from ..language.recorder import MAX_OPERATIONS
 from ..language.shapes import ROUTINES, VIEWS, is_array
+from ..language.trace import PerTensor
 from ..runtime.tensors import FLOATS
 from .linear_algebra import nudged, routine
 from .shares import Share
@@ -90,7 +91,7 @@ class Reference:
         pending: dict[Hashable, list[tuple[Share, Node]]] = {}
         claimed: dict[Hashable, Share] = {}
         for share in self.shares:
-            for node in filter(is_total, live(node for _, node in outputs_of(share))):
+            for node in filter(is_total, live([*(node for _, node in outputs_of(share)), *share.trace.shared])):
                 if node.args[0].extent not in (STEP, MODEL) or claimed.setdefault(model_key(node), share) is share:
                     pending.setdefault(model_key(node), []).append((share, node))
         needs = {
@@ -117,12 +118,15 @@ def outputs_of(share: Share) -> list[tuple[str, Node]]:
     return [
         ("p", trace.result),
         *((f"s.{name}", node) for name, node in trace.stores.items()),
-        *((f'the report "{name}"', _report(name, node, i)) for i, (name, node) in enumerate(trace.reports)),
+        *(_report(key, node, i) for i, (key, node) in enumerate(trace.reports)),
     ]
 
 
-def _report(name: str, node: Node, number: int) -> Node:
-    return Node("reduce", (node,), ("sum", MODEL, name), "float", MODEL, MAX_OPERATIONS + number, node.origin, name)
+def _report(key: str | PerTensor, node: Node, number: int) -> tuple[str, Node]:
+    if isinstance(key, PerTensor):
+        return f'the report "{key.name}"', node
+    total = Node("reduce", (node,), ("sum", MODEL, key), "float", MODEL, MAX_OPERATIONS + number, node.origin, key)
+    return f'the report "{key}"', total
 
 
 def axes_in(node: Node, parameter: Shape) -> Shape:

@@ -25,6 +25,9 @@ def suggest(name: str, known: Iterable[str]) -> str:
 class Definition:
     """A rule or wrapper before its hyperparameters are bound. Call it to get a `Rule`."""
 
+    # A wrapper that only reports on its inner rule, which it always runs. Checkpoints have no trace of it.
+    only_watches = False
+
     def __init__(self, function: Callable[..., Any]) -> None:
         code = getattr(inspect.unwrap(function), "__code__", None)
         if not isinstance(function, FunctionType) or code is None:
@@ -124,6 +127,16 @@ def layers_of(outermost: Rule) -> list[Layer]:
         name += f"_{seen[name]}" if seen[name] > 1 else ""
         layers.append(Layer(name, f"{name}." if bound._inner else "", bound._definition, bound._hyper))
     return layers[::-1]
+
+
+def count_names(layers: list[Layer]) -> list[str]:
+    """The key of each layer's count. A wrapper that only watches shares that of its inner rule."""
+    return [saved_layers(layers[depth:])[0].prefix + "step" for depth in range(len(layers))]
+
+
+def saved_layers(layers: list[Layer]) -> list[Layer]:
+    """Those that a checkpoint depends on."""
+    return [layer for layer in layers if not layer.definition.only_watches]
 
 
 def title_of(layers: list[Layer]) -> str:

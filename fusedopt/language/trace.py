@@ -18,6 +18,13 @@ class PerElement:
 
 
 @dataclass(frozen=True)
+class PerTensor:
+    """The key of a report that has a number for each tensor. Any other report's key is its name."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Situation:
     """One tensor on one step."""
 
@@ -62,7 +69,7 @@ class Trace:
     starts: dict[str, Node]  # other starting values, on the step that takes them
     started: dict[str, Origin]  # state with such a start, on the later steps: it must exist by then
     stores: dict[str, Node]
-    reports: list[tuple[str, Node]]
+    reports: list[tuple[str | PerTensor, Node]]
     shared: list[Node]  # reductions across the model: other tensors may need them, even where this path does not
     guards: dict[Node, bool]  # the trace holds while each of these step-wide conditions has this outcome
     ran: tuple[bool, ...]  # by layer

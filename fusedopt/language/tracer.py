@@ -11,7 +11,7 @@ from . import extents
 from .copies import copies_of_weights
 from .errors import MissingName, Origin, RuleError, is_users, origin_of, rule_error, user_frame
 from .expr import Expr, node_of
-from .extents import ELEMENT, MODEL, STEP, Per, Shape
+from .extents import ELEMENT, MODEL, STEP, TENSOR, Per, Shape
 from .formula import name_of
 from .generators import refusing_draws
 from .graph import Node, live
@@ -20,7 +20,7 @@ from .rewording import mismatch_of, reworded
 from .rule import Layer, suggest
 from .shaping import lengths
 from .state import Inner, State
-from .trace import PerElement, Situation, Slot, Trace
+from .trace import PerElement, PerTensor, Situation, Slot, Trace
 
 MAX_NEARBY_PATHS = 64
 
@@ -100,7 +100,7 @@ class _Effects:
 
     stores: dict[str, Node] = field(default_factory=dict)
     starts: dict[str, Node] = field(default_factory=dict)
-    reports: list[tuple[str, Node]] = field(default_factory=list)
+    reports: list[tuple[str | PerTensor, Node]] = field(default_factory=list)
     results: dict[int, Node] = field(default_factory=dict)
     called: set[int] = field(default_factory=set)
     inited: set[str] = field(default_factory=set)
@@ -233,10 +233,17 @@ class Tracer:
         self._slots.setdefault(slot, self._plain_slot())
         self._effects.stores[slot] = self._fitted(slot, name, self._number(value))
 
-    def report(self, name: str, value: object) -> None:
+    def report(self, name: str, value: object, per: object) -> None:
         if not isinstance(name, str):
             raise rule_error('a report needs a name, as in s.report("clipped", abs(g) > limit).')
-        self._effects.reports.append((name, self._number(value)))
+        if not isinstance(per, str) or per not in ("model", "tensor"):
+            raise rule_error(f'a report takes per="model" or per="tensor", not {per!r}.')
+        node, recorder, taken = self._number(value), self._recorder, dict(self._effects.reports)
+        if PerTensor(name) in taken or (per == "tensor" and name in taken):
+            raise rule_error(f'{name!r} is reported twice. A report with per="tensor" needs a name of its own.')
+        if per == "tensor":
+            node = recorder.spread(recorder.reduce("sum", node, TENSOR), TENSOR)
+        self._effects.reports.append((PerTensor(name) if per == "tensor" else name, node))
 
     def call_inner(self, depth: int, p: object, g: object, overrides: dict[str, Any]) -> Expr:
         if depth in self._effects.called:

@@ -26,6 +26,7 @@ from .wrappers import (
     hold,
     hyperball,
     lookahead,
+    monitor,
     penalize,
     project,
 )
@@ -35,8 +36,8 @@ __all__ = [
     "adaptive_clip", "addsign", "ademamix", "adopt", "apollo", "asgd", "came", "cautious", "cautious_decay",
     "classical_momentum", "clip_by_global_norm", "clip_by_running_norm", "clip_by_value", "decoupled_decay", "dion2",
     "ema", "galore", "gradient_noise", "grokfast", "hold", "hyperball", "keras_adam", "kl_soap", "lamb", "lars",
-    "lion", "lookahead", "mars", "muon", "nadam", "normuon", "novograd", "penalize", "powerball", "powersign",
-    "prodigy", "prodigy_plus", "project", "psgd_kron", "radam", "rmsprop", "rowwise_adagrad", "rprop",
+    "lion", "lookahead", "mars", "monitor", "muon", "nadam", "normuon", "novograd", "penalize", "powerball",
+    "powersign", "prodigy", "prodigy_plus", "project", "psgd_kron", "radam", "rmsprop", "rowwise_adagrad", "rprop",
     "schedule_free_adamw", "schedule_free_sgd", "scion", "sgd", "shampoo", "soap", "sophia", "sparse_adam", "splus",
     "stable_adamw", "windowgrad", "yogi",
 ]  # fmt: skip

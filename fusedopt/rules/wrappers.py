@@ -1,5 +1,7 @@
 """Wrappers: each changes what goes into an inner rule, or what comes out, in the same kernel."""
 
+from numpy import ones_like
+
 from ..language import (
     Expr,
     Inner,
@@ -15,6 +17,7 @@ from ..language import (
     rule,
     sign,
     sqrt,
+    sum,
     update,
     where,
 )
@@ -158,6 +161,23 @@ def hyperball(p: Expr, g: Expr, s: State, inner: Inner) -> Expr:
     is_held, length = s.radius > 0, norm(change)
     p = p + where(is_held & (length > 0), rounded_rate(inner.lr) * s.radius / length, 1) * change
     return where(is_held & (norm(p) > 0), s.radius / norm(p), 1) * p
+
+
+@rule
+def monitor(p: Expr, g: Expr, s: State, inner: Inner) -> Expr:
+    """Report `"grad_rms"`, `"update_rms"` and `"weight_rms"` for each tensor, from the inner rule's own pass.
+
+    Matches NumPy's `sqrt(mean(x**2))` of the gradient that it gets, the change that the inner rule makes, and the
+    weights before the step. With sparse rows, they cover the listed rows. It has no state and no count, so a checkpoint
+    loads with it or without it.
+    """
+    moved, count = inner(p, g), maximum(sum(ones_like(p)), 1)
+    for name, value in {"grad_rms": g, "update_rms": moved - p, "weight_rms": p}.items():
+        s.report(name, norm(value) / sqrt(count), per="tensor")  # a norm squares in float64, so it keeps 1e-30
+    return moved
+
+
+monitor.only_watches = True
 
 
 @rule

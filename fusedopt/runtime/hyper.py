@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..language.containers import builtin
-from ..language.rule import Rule, as_rule, layers_of, suggest, title_of
+from ..language.rule import Rule, as_rule, count_names, layers_of, saved_layers, suggest, title_of
 from ..language.trace import PerElement
 from ..trees import MAX_DEPTH, name_of
 from .tensors import Tensor
@@ -87,7 +87,8 @@ class Group:
         self.label, self.indices, self.layers = label, indices, layers_of(rule)
         self.rule = tuple([layer.definition for layer in self.layers])  # equal for groups that differ only in values
         self.title, self.defaults = title_of(self.layers), hyperparameters_of(rule)
-        self.count_names = [layer.prefix + "step" for layer in self.layers]  # the outermost wrapper's first
+        self.count_names = count_names(self.layers)  # the outermost wrapper's first
+        self.saved_title = title_of(saved_layers(self.layers))
         self.given: dict[str, Any] = dict.fromkeys(self.defaults, ...)  # a frozen copy of those that were last read
 
 

@@ -12,9 +12,11 @@ from ..compiler.pipeline import Job, Pipeline, Sum, totalling, utility_job
 from ..compiler.plan import NONFINITE, Section, Stage, model_key
 from ..language.extents import ELEMENT, MODEL
 from ..language.graph import Node
+from ..language.trace import PerTensor
 from .arrays import Role
 from .batches import Batches, Jobs, LibraryCall, Part, Transfer
 from .entries import Entry
+from .report import TensorReports
 from .state import State
 from .step import Action
 from .tables import Addresses, KernelCall, Memory, Table
@@ -84,6 +86,7 @@ class Program:
         self._tensors, self._oldest, self._links = tensors, {entries[i].pipeline: i for i in oldest}, links
         self._tables: dict[Backend, Table] = {}
         self._members: dict[Pipeline, dict[Entry, list[int]]] = {pipeline: {} for pipeline in self._oldest}
+        self.tensor_reports: list[TensorReports] = []
         self._enter()
         self._assemble(state)
         self.tables = list(self._tables.values())
@@ -144,6 +147,8 @@ class Program:
             self._add_stages(jobs, finished, parts)
             if NONFINITE in finished:
                 self.writes_from = len(self.instructions)
+        if any(isinstance(key, PerTensor) for key in parts):
+            self.tensor_reports = [TensorReports(table, parts) for table in self._tables.values()]
         calls = _Calls()
         for i, name in self.writers.values():
             table = self._tables[self.entries[i].backend]
@@ -165,7 +170,7 @@ class Program:
                     across = tensor.shard.across(stage.extent, each.node.extent)
                     totals.append(Total(each.kind, each.size, [place], tensor, [across]))
         totals.sort(key=lambda total: total.tensor.index if total.tensor else 0)
-        totals += [self._total(calls, key, parts[key]) for key in finished]
+        totals += [self._total(calls, key, parts[key]) for key in finished if not isinstance(key, PerTensor)]
         self.instructions += [calls[key] for key in sorted(calls, key=lambda key: key[0])]
         if shared := [total for total in totals if self._links and (total.is_split or len(total.places) > 1)]:
             self.instructions.append(Exchange(shared))

@@ -180,6 +180,8 @@ class Runtime(ABC):
             _each(program.writing)
         for name, (backend, view) in program.reports.items():
             step.totals.setdefault(name, []).extend([] if step.skipped else [backend.fetch_later(view)])
+        for reports in program.tensor_reports:
+            reports.add_to(step.totals, selection.tensors, step.skipped)
 
     def _prepare(self, step: Step, arrays: Arrays, ends: bool) -> tuple[Selection, Decision | None]:
         """Do everything short of a write that users could see. Whatever is wrong with the step is raised here."""

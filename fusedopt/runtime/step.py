@@ -70,7 +70,7 @@ class Step:
     def __init__(self, settings: Settings, counts: Counts, params: list[Any], varying: "Varying | None") -> None:
         self.settings, self.counts, self.params, self.varying = settings, counts, params, varying
         self.values: Any = settings.values if varying is None else varying
-        self.totals: dict[str, list[Callable[[], np.ndarray]]] = {}  # of the reports, from each part
+        self.totals: dict[str, list[Callable[[], Any]]] = {}  # of the reports, from each part
 
     def take_from_scaler(self, grad_scale: Any, skip: Any, backends: Sequence[Backend]) -> None:
         """Set the scale, and a flag that skips the step unless it is zero. Those on `backends` are left there."""

@@ -40,6 +40,7 @@ DIFFERENTIABLE = (
     "differentiable=True is not supported: fusedopt.torch steps tensors in place, outside autograd. "
     "Leave it out, or use torch.optim."
 )
+_CUT = "FSDP1 or DeepSpeed has cut the parameters up, so a report would cover only this rank's part. Use FSDP2."
 
 _grad, _placements = operator.attrgetter("grad"), operator.attrgetter("_spec.placements")
 
@@ -240,7 +241,7 @@ class TorchRuntime(Runtime):
         if self.links or self.inner:
             self.after_others(step)
         report = self.end(step) if step.totals or step.skipped or step.verdicts else NOTHING_TO_REPORT
-        return report.without_totals() if self.flattening.is_cut else report
+        return report.without_totals(_CUT) if self.flattening.is_cut else report
 
     def take_part(self, step: Step, grads: list[Any], ends: bool) -> None:
         """Apply some of a step's gradients."""

@@ -601,6 +601,29 @@ def clipping_in_backward():
             optimizer.step()
 
 
+def monitored(how, rule):
+    """Returns the names of the tensors that this rank reports on."""
+    model, alone, rule = network(), network(), fo.rules.monitor(getattr(fo.rules, rule)(lr=0.05))
+    model = model if how == "zero" else fully_shard(model, mesh=mesh())
+    params = [param for param in model.parameters() if param.ndim == 2]
+    if how == "zero":
+        optimizer = ZeroRedundancyOptimizer(params, ft.Optimizer, rule=rule)
+    else:
+        optimizer = ft.Optimizer(params, rule, in_backward=how == "in backward")
+    others = [param for param in alone.parameters() if param.ndim == 2]
+    reference = ft.Optimizer(others, rule)
+    (train if how == "zero" else train_my_part)(model, optimizer, 2)
+    train(alone, reference, 1)
+    before = [param.detach().clone() for param in others]
+    train(alone, reference, 1, 1)
+    report = getattr(optimizer, "optim", optimizer).report
+    for name in report.get("grad_rms", ()):
+        param, old = others[int(name)], before[int(name)]
+        for key, values in {"grad_rms": param.grad, "update_rms": param.detach() - old, "weight_rms": old}.items():
+            assert report[key][name] == pytest.approx(values.double().square().mean().sqrt().item(), rel=1e-4)
+    return sorted(report.get("grad_rms", ()))
+
+
 def saved_while_evaluating(folder):
     """A distributed checkpoint loads only what is there, so the optimizer that loads it calls `eval()` too."""
 

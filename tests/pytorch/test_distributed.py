@@ -23,6 +23,15 @@ def test_fsdp2_with_uneven_and_empty_shards_matches_one_process(ranks, name):
     assert shapes[2][2] == (0, 7)
 
 
+@pytest.mark.parametrize(("how", "rule"), [("fsdp2", "adamw"), ("fsdp2", "muon"), ("in backward", "adamw")])
+def test_each_rank_reports_on_the_whole_of_a_sharded_tensor(ranks, how, rule):
+    assert ranks.run("monitored", how, rule, size=3) == [["0", "1"]] * 3
+
+
+def test_under_zero_each_rank_reports_on_the_tensors_that_it_steps(ranks):
+    assert ranks.run("monitored", "zero", "adamw", size=3) == [["0"], ["1"], []]
+
+
 def test_sharded_state_starts_from_the_hyperparameters_of_the_first_step(ranks):
     ranks.run("fsdp2_with_a_warm_up", size=3)
 

@@ -21,20 +21,20 @@ class CountKeys:
     def __init__(
         self,
         indices: list[int],
-        names: Sequence[list[str]],
-        hidden: int,
+        names: Sequence[dict[str, int]],
         counts: Counts,
         matcher: type[Matcher],
         record: Any,
     ) -> None:
-        """`names` has each tensor's keys. The `hidden` outermost wrappers have none: they count as the next does."""
+        """`names` has each tensor's keys, each with its column in `counts`."""
         self.indices, own = indices, list(map(names.__getitem__, indices))
         self.keys = list(itertools.chain.from_iterable(own))
         self.owners: Sequence[int] = range(len(indices))
-        self.places: np.ndarray = np.array(indices, np.int64) * counts.depth + hidden
+        self.places: np.ndarray = np.array(indices, np.int64) * counts.depth
         if len(self.keys) > len(indices):
             self.owners = [i for i, keys in enumerate(own) for _ in keys]
-            self.places = self.places[self.owners] + [layer for keys in own for layer in range(len(keys))]
+            self.places = self.places[self.owners]
+        self.places += np.fromiter(itertools.chain.from_iterable(map(dict.values, own)), np.int64)
         self.matcher = matcher(np.full(len(self.keys), ABSENT, np.int64), [record] * len(self.keys))
         self._counts = counts
         self.native: tuple[Callable[[], bool], Callable[[], bool]] | None = (

@@ -53,8 +53,11 @@ class Entries(State):
         self.stand_ins: dict[int, dict[str, Any]] = {t.index: {} for t in tensors if not t.shard.owner}
         # State made before a first step, with its version then. That step starts it anew, unless it was written.
         self.ahead = WeakIdKeyDictionary() if ahead is None else ahead
-        self.count_names = [groups[tensor.group].count_names[hidden:] for tensor in tensors]
-        self._tensors, self._hidden, self._matcher, self._record = tensors, hidden, matcher, count_record(matcher)
+        # Each group's key for each layer's count, and each tensor's distinct keys with a column that holds each.
+        self._layer_keys = [own.count_names[hidden:][:1] * hidden + own.count_names[hidden:] for own in groups]
+        columns = [{name: column for column, name in enumerate(own)} for own in self._layer_keys]
+        self.count_names = [columns[tensor.group] for tensor in tensors]
+        self._tensors, self._matcher, self._record = tensors, matcher, count_record(matcher)
         self._keys: CountKeys | None = None
         self._shared: dict[object, tuple[str, Slot]] = {}  # the slots of the model's extent
 
@@ -82,9 +85,7 @@ class Entries(State):
             states[-len(self.stand_ins) :] = self.stand_ins.values()
         keys = self._keys
         if not keys or keys.indices is not indices:
-            keys = self._keys = CountKeys(
-                indices, self.count_names, self._hidden, step.counts, self._matcher, self._record
-            )
+            keys = self._keys = CountKeys(indices, self.count_names, step.counts, self._matcher, self._record)
         values = list(map(dict.get, map(states.__getitem__, keys.owners), keys.keys))
         native, keys.native = keys.native, None  # until the matcher has vouched for its addresses
         if step.counts.words[-1]:  # a first step waits for no compiler
@@ -102,23 +103,23 @@ class Entries(State):
         """Check these tensors' counts, and copy them into `counts`."""
         for index in indices:
             own = self.of(params, tensor := self._tensors[index])
-            found = [count_in(own.get(name), name, tensor) for name in self.count_names[index]]
-            for place, count in enumerate(found[:1] * self._hidden + found, index * counts.depth):
+            found = [count_in(own.get(name), name, tensor) for name in self._layer_keys[tensor.group]]
+            for place, count in enumerate(found, index * counts.depth):
                 if counts.words[place] != count:
                     counts.words[place], counts.version = count, counts.version + 1
 
     def _advance(self, params: list[Any], counts: Counts, indices: Sequence[int]) -> None:
         for index in indices:
             own = self.dict_of(params, self._tensors[index])
-            for place, name in enumerate(self.count_names[index], index * counts.depth + self._hidden):
+            for name, column in self.count_names[index].items():
+                place = index * counts.depth + column
                 move_count(own, name, int(counts.moves[place]), counts.words[place])
 
     def recount(self, params: list[Any], before: np.ndarray, now: np.ndarray) -> None:
         for index in (before != now).any(axis=1).nonzero()[0].tolist():
             own, names = self.of(params, tensor := self._tensors[index]), self.count_names[index]
-            for name, old, new in zip(
-                names, *(row[index, self._hidden :].tolist() for row in (before, now)), strict=False
-            ):
+            for name, column in names.items():
+                old, new = int(before[index, column]), int(now[index, column])
                 if count_in(own.get(name), name, tensor) == old:  # one that the user has written meanwhile stays
                     move_count(self.dict_of(params, tensor), name, new - old, new)
             if not now[index].any() and own.keys() <= set(names):

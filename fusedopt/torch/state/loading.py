@@ -96,7 +96,7 @@ def take_over(runtime: TorchRuntime, notes: Groups, optional: Collection[str]) -
                 own[key] = value.clone() if isinstance(value, torch.Tensor) else value
             elif isinstance(value, torch.Tensor):
                 raise ValueError(f'"{tensor.name}" has the state {key!r}, which this rule does not keep.')
-        numbers = step.counts.by_tensor[tensor.index, len(runtime.groups[home].count_names) - len(counts) :].tolist()
+        numbers = step.counts.by_tensor[tensor.index, list(counts.values())].tolist()
         state.renew(params, tensor, dict(zip(counts, map(new_count, numbers), strict=False)))
     narrow = {tensor.group for tensor in runtime.tensors if tensor.is_narrow}
     for home, note in enumerate(notes):

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from ...language.rule import Definition, Rule, as_rule, layers_of, title_of
+from ...language.rule import Definition, Rule, as_rule, layers_of, saved_layers, title_of
 from ...runtime.options import DEFAULT_ROUNDING, Options
 from ..distributed.homes import cut_up
 from ..runtime import Groups, TorchRuntime
@@ -84,7 +84,7 @@ def add_notes(saved: dict[str, Any], groups: Groups, rule: Rule, steps: int) -> 
 
 
 def title_in(group: Mapping[str, Any], rule: Rule) -> str:
-    return title_of(layers_of(as_rule(group.get("rule", rule))))
+    return title_of(saved_layers(layers_of(as_rule(group.get("rule", rule)))))
 
 
 def with_record(saved: dict[str, Any], options: Options) -> dict[str, Any]:
