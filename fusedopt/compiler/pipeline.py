@@ -74,6 +74,12 @@ class Pipeline:
         self._phases: dict[Hashable, Phases] = {}
         self._plans: dict[Kind, Plan] = {}
 
+    @functools.cached_property
+    def for_tensors(self) -> "Pipeline":
+        """Without the stages that run once for the whole model, which a step in parts leaves for its end."""
+        stages = [stage for stage in self.stages if stage.extent != MODEL]
+        return Pipeline(self.title, self.mode, stages, self._hoisted)
+
     def plan(self, kind: Kind) -> "Plan":
         if (plan := self._plans.get(kind)) is None:
             sections = {each: self._planned(each, kind) for each in self.stages if isinstance(each, Section)}

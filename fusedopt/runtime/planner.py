@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import operator
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -35,6 +35,7 @@ class Client(Owner, Protocol):
 
     backend: Backend
     links: Links | None
+    in_parts: bool
 
     def check_paths(self, step: Step, paths: Mapping[Tensor, Path]) -> None: ...
 
@@ -107,7 +108,7 @@ class Planner:
             found = self._provide(step, {tensors[i]: paths[i] for i in lost}, arrays, client) if lost else {}
             for i, (tensor, own) in zip(lost, found.items(), strict=True):
                 stores[tensor], located[i] = own, locate(tensor, own, self.layouts)
-            entries = self._entries(tensors, paths, arrays, list(map(_layout, located)))
+            entries = self._entries(tensors, paths, arrays, list(map(_layout, located)), client)
             program = self._program(
                 step, dict(zip(tensors, paths, strict=True)), entries, scalars, arrays, space, client
             )
@@ -176,7 +177,7 @@ class Planner:
         return list(dict.fromkeys(owners.tolist()))
 
     def _entries(
-        self, tensors: list[Tensor], paths: list[Path], arrays: Arrays, states: list[StateLayout]
+        self, tensors: list[Tensor], paths: list[Path], arrays: Arrays, states: list[StateLayout], client: Client
     ) -> list[Entry]:
         keys = list(zip(map(arrays.layouts.__getitem__, arrays.present), states, strict=True))
         entries: list[Any] = list(map(dict.get, map(_entries, paths), keys))
@@ -190,6 +191,8 @@ class Planner:
                 blocks, scaled = state.has_blocks, {} if tensor.index in arrays.sparse else dict(state.scaled)
                 stages = lambda: plan_step(path.trace, *flags, blocks, scaled)  # noqa: B023, E731
                 pipeline = path.pipeline((mode, blocks, *scaled.items()), mode, stages)
+                if client.in_parts:
+                    pipeline = pipeline.for_tensors
                 path.entries[keys[i]] = Entry(tensor, path, pipeline, arrays, state, options.rounding)
             entries[i] = path.entries[keys[i]]
         return entries
@@ -263,14 +266,17 @@ class Planner:
         stores: Stores,
         client: Client,
         outputs: Sequence[Any] = (),
-    ) -> None:
-        """Run a pipeline that needs no gradient for each of some tensors."""
+        prepare: Callable[[Program], object] = id,
+    ) -> Selection:
+        """Run a pipeline that needs no gradient for each of some tensors. `prepare` may fill in the model's totals."""
         arrays, given = self._without_gradients(step, pipelines, client, outputs)
         selection = self._select_once(step, pipelines, paths, stores, arrays, client)
         selection.load(step, arrays)
+        prepare(selection.program)
         with running(selection.program, given):
             for action in selection.program.writing:
                 action()
+        return selection
 
     def _without_gradients(
         self, step: Step, tensors: Any, client: Client, outputs: Sequence[Any] = ()
@@ -306,7 +312,7 @@ class Planner:
             locate(t, {n: stores[t][n] for n in self._state.slots_of(t, paths[t])}, self.layouts).layout for t in paths
         ]
         (scalars := Scalars(arrays.present, own, step)).evaluate(step)
-        entries = self._entries(tensors, own, arrays, states)
+        entries = self._entries(tensors, own, arrays, states, client)
         program = self._program(step, paths, entries, scalars, arrays, Workspace(), client)
         return Selection(step, arrays, tensors, own, scalars, program, self._state.options)
 

@@ -83,6 +83,7 @@ class Program:
         self.instructions: list[Instruction] = []
         self.writes_from = 0
         self.writers: dict[object, tuple[int, str]] = {}  # for each slot of the model's state, who writes it
+        self.totals: dict[Hashable, Total] = {}  # those of the model that it computes
         self._tensors, self._oldest, self._links = tensors, {entries[i].pipeline: i for i in oldest}, links
         self._tables: dict[Backend, Table] = {}
         self._members: dict[Pipeline, dict[Entry, list[int]]] = {pipeline: {} for pipeline in self._oldest}
@@ -129,6 +130,7 @@ class Program:
 
     def _assemble(self, state: State) -> None:
         parts: dict[Hashable, list[_Part]] = {}
+        writes: list[tuple[int, str]] = []
         for ready, finished in turns(list(self._members)):
             sections, jobs = {stage for _, stage in ready if isinstance(stage, Section)}, Jobs()
             for passes, after in self._batches.turns(sections) if sections else ():
@@ -141,15 +143,19 @@ class Program:
                     members, table = {entry: [i]}, self._tables[entry.backend]
                     for name in stage.stores:  # all tensors read the old value, so the next waits aside
                         table.nexts[i, name] = table.reserve(8)
-                        key = state.key_of(self._tensors[i], name, entry.state.stores[name].slot)
-                        self.writers.setdefault(key, (i, name))
+                        writes.append((i, name))
+                    for key in pipeline.needs[stage] - table.totals.keys() - {NONFINITE}:  # from earlier parts
+                        table.totals[key] = table.reserve(8)
                 jobs += [(stage, entry, self._tables[entry.backend], own) for entry, own in members.items()]
             self._add_stages(jobs, finished, parts)
             if NONFINITE in finished:
                 self.writes_from = len(self.instructions)
         if any(isinstance(key, PerTensor) for key in parts):
             self.tensor_reports = [TensorReports(table, parts) for table in self._tables.values()]
-        calls = _Calls()
+        calls, by_age = _Calls(), list(self._oldest.values())
+        for i, name in sorted(writes, key=lambda write: by_age.index(write[0])):
+            key = state.key_of(self._tensors[i], name, self.entries[i].state.stores[name].slot)
+            self.writers.setdefault(key, (i, name))
         for i, name in self.writers.values():
             table = self._tables[self.entries[i].backend]
             call = _add(calls, table, utility_job(table.backend.target, 0, ("copy",), (1,), 0, table.nexts[i, name]))
@@ -178,7 +184,7 @@ class Program:
     def _total(self, calls: _Calls, key: Hashable, parts: list[_Part]) -> Total:
         """Lay the partial results of a total of the model side by side, and add up those that are split alike."""
         kind = parts[0][3].kind
-        total = Total(kind, 1, [], None, [], any(stage.extent != MODEL for stage, *_ in parts))
+        total = self.totals[key] = Total(kind, 1, [], None, [], any(stage.extent != MODEL for stage, *_ in parts))
         may_repeat = kind == "max" or key == NONFINITE  # a part that is counted twice changes nothing
         first = next((i for stage, _, i, _ in parts if stage.extent == MODEL), None)
         # In the order of the tensors: any order that depends on history would let a load change the last bit.

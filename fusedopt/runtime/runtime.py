@@ -46,6 +46,7 @@ class Runtime(ABC):
 
     inner: str | None = None  # the attribute in which some of the arrays hold the plain arrays that are stepped
     links: Links | None = None  # unless all tensors are on one device of one process
+    in_parts = False  # whether steps are applied in parts, whose owner runs the model's own stages at the end
     asks_others = False  # whether each step must `agree`
     refusal: str | None = None  # why no step may be taken now
 

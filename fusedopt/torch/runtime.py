@@ -77,7 +77,7 @@ class TorchRuntime(Runtime):
         """
         if any(group.get("differentiable") for group in groups):
             raise ValueError(DIFFERENTIABLE)
-        self.setup, self.dicts, self._densifies = setup, groups, densifies
+        self.setup, self.dicts, self._densifies, self.in_parts = setup, groups, densifies, setup.in_backward
         self.devices: Devices = earlier.devices if earlier else Devices(setup.offload)
         self.flattening: Flattening = earlier.flattening if earlier else Flattening()
         self.captured: dict[tuple[int, str], Any] = {}  # the state that CUDA graphs step
@@ -245,7 +245,7 @@ class TorchRuntime(Runtime):
 
     def take_part(self, step: Step, grads: list[Any], ends: bool) -> None:
         """Apply some of a step's gradients."""
-        self.devices.cpu.threads = torch.get_num_threads()
+        self.devices.cpu.team.threads = min(torch.get_num_threads(), MOST_THREADS)
         self.apply(step, self.with_others(step.params, grads)[1] if self.inner else grads, ends)
         torch.autograd.graph.increment_version(step.stepped)
         self.after_others(step)

@@ -574,6 +574,13 @@ def in_backward():
     assert_alike(*outcomes, tolerance=0)
     assert all(param.grad is None for param in model.parameters())
 
+    rule, alone = fo.rules.prodigy_plus(d0=0.01), network()
+    train(alone, ft.Optimizer(alone.parameters(), rule), 5)
+    with mock.patch.object(backward, "BUCKET_BYTES", 1):
+        model = fully_shard(network(), mesh=mesh())
+        train_my_part(model, ft.Optimizer(model.parameters(), rule, in_backward=True), 5)
+    assert_alike(map(whole, model.parameters()), alone.parameters())
+
     for steps_before in (0, 1):
         optimizer = ft.AdamW((model := network()).parameters(), in_backward=True)
         train(model, optimizer, steps_before)

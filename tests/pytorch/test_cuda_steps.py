@@ -240,6 +240,23 @@ class TestGraphs:
 
 
 class TestInBackward:
+    def test_a_total_for_the_next_step_is_added_up_without_waiting(self, gpu, monkeypatch):
+        @fo.rule
+        def by_last_norm(p, g, s):
+            s.init(norm=1.0, per="model")
+            p, s.norm = p - g / s.norm, fo.norm(g, per="model")
+            return p
+
+        monkeypatch.setattr(backward, "BUCKET_BYTES", 0)
+        params = on("cuda:0", [(9,), (16,)])
+        optimizer = ft.Optimizer(params, by_last_norm, in_backward=True)
+        ones = [torch.ones(param.shape, device="cuda") for param in params]
+        for step in range(3):
+            with gpu.without_waiting(step == 2):
+                torch.autograd.backward(params, ones)
+                optimizer.step()
+        torch.testing.assert_close(params[0].detach().cpu(), noise((9,), 0) - 1 - 2 / 5)
+
     @pytest.mark.parametrize("offload", [False, True])
     def test_it_gives_the_bits_of_an_ordinary_step_and_does_not_wait(self, gpu, monkeypatch, offload):
         monkeypatch.setattr(backward, "BUCKET_BYTES", 100 / backward.GPU_BUCKETS)

@@ -127,6 +127,90 @@ def test_reports_cover_the_whole_step():
     assert dict(optimizer.report) == {"values": sum(p.numel() for p in model.layers.parameters()), "lr": 0.5}
 
 
+@fo.rule
+def remembering(p, g, s, *, lr=0.1, decay=0.5):
+    """Each kind of total, for the next step. The count and a hyperparameter go into the model's state too."""
+    s.init(scale=1.0, per="model")
+    p = p - lr * g / s.scale
+    s.scale = decay * s.scale + fo.norm(g, per="model") + fo.amax(g, per="model") + fo.mean(p**2, per="model") / s.t
+    s.report("scale", s.scale)
+    return p
+
+
+WITH_TOTALS = {
+    "prodigy_plus": fo.rules.prodigy_plus(d0=1e-3),
+    "element-wise prodigy_plus": fo.rules.prodigy_plus(d0=1e-3, slice_p=1),
+    "running norm": fo.rules.clip_by_running_norm(fo.rules.sgd(lr=0.1), warmup_steps=2, max_norm=0.01),
+    "own": remembering(),
+}
+
+
+def assert_close_but_for_sums(a, b):
+    """The buckets' totals are added in another order."""
+    torch.testing.assert_close(a, b, rtol=1e-6, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", WITH_TOTALS)
+def test_a_total_for_a_later_step_is_that_of_an_ordinary_step(name):
+    outcomes = []
+    for in_backward in (False, True):
+        model = Net()
+        optimizer = ft.Optimizer(model.parameters(), WITH_TOTALS[name], in_backward=in_backward)
+        for step in range(6):
+            train(model, optimizer, 1)  # the same batch, so that d grows
+            if step == 3:
+                optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+        outcomes.append((model.state_dict(), optimizer.state_dict()["state"], dict(optimizer.report)))
+    assert_close_but_for_sums(*outcomes)
+    assert "prodigy" not in name or outcomes[1][1][0]["d"] > 1.3e-3
+
+
+@pytest.mark.parametrize("bucket", [1, 2**30])
+def test_the_oldest_tensor_writes_the_models_state_whichever_bucket_it_is_in(bucket, monkeypatch):
+    """The first group joins late, and the last bucket has another rule."""
+    monkeypatch.setattr(backward, "BUCKET_BYTES", bucket)
+    outcomes = []
+    for in_backward in (False, True):
+        model = Net()
+        own = [{"decay": 0.1}, {"decay": 0.2}, {"decay": 0.3}, {"rule": fo.rules.sgd(lr=0.1)}]
+        groups = [{"params": model.layers[i].parameters()} | more for i, more in zip((2, 3, 4, 1), own, strict=True)]
+        optimizer = ft.Optimizer(groups, remembering(), in_backward=in_backward)
+        for is_trained in (False, True):
+            model.layers[2].requires_grad_(is_trained)
+            train(model, optimizer, 2)
+        outcomes.append((model.state_dict(), optimizer.state_dict()["state"], dict(optimizer.report)))
+    assert_close_but_for_sums(*outcomes)
+
+
+def test_after_an_error_the_models_state_has_the_totals_of_what_was_stepped(monkeypatch):
+    monkeypatch.setattr(backward, "BUCKET_BYTES", 1)
+    params = [nn.Parameter(torch.ones(2)) for _ in range(2)]
+    optimizer = ft.Optimizer(params, remembering(lr=0.0), in_backward=True)
+    (params[0] @ torch.tensor([3.0, 4.0])).backward()
+    with pytest.raises(RuntimeError, match="second gradient"):
+        params[0].sum().backward()
+    assert optimizer.state[params[0]]["scale"] == 0.5 + 5 + 4 + 1
+
+
+@fo.rule
+def too_soon(p, g, s, *, use="state"):
+    total = fo.norm(g, per="model")
+    if use == "state":
+        s.init(last=0.0, per="tensor")
+        s.last = total
+    elif use == "start":
+        s.init(first=total, per="model")
+    else:
+        s.report("share", g / total if use == "report" else fo.amax(g / total, per="model"))
+    return p - g
+
+
+@pytest.mark.parametrize("use", ["state", "start", "report", "total"])
+def test_a_total_that_each_tensor_would_need_is_refused(use):
+    with pytest.raises(ValueError, match=r"in_backward cannot be used with too_soon.*test_in_backward.py"):
+        ft.Optimizer(Net().parameters(), too_soon(use=use), in_backward=True)
+
+
 @pytest.mark.parametrize("how", ["closure", "copy", "resume", "unfreeze", "new group", "newer optimizer"])
 def test_what_scripts_do_between_steps(how):
     outcomes = []
@@ -252,7 +336,7 @@ def test_a_dropped_optimizer_leaves_the_gradients_alone():
 )
 def test_what_needs_all_gradients_is_refused_at_construction(options):
     model = Net()
-    with pytest.raises(ValueError, match="in_backward cannot be used with"):
+    with pytest.raises(ValueError, match=r"in_backward cannot be used with.*clip_by_running_norm"):
         ft.Optimizer(model.parameters(), in_backward=True, **options)
     optimizer = ft.Optimizer(model.layers.parameters(), fo.rules.sgd(), in_backward=True)
     if len(options) == 1:
@@ -356,7 +440,7 @@ def test_a_change_of_applied_gradients_is_refused_and_training_can_go_on(edit):
     optimizer = ft.SGD(model.parameters(), in_backward=True)
     run_backward(model)
     edit([p for p in model.parameters() if p.grad is not None], norm)
-    with pytest.raises(RuntimeError, match="one step went unclipped"):
+    with pytest.raises(RuntimeError, match=r"one step went unclipped.*clip_by_running_norm"):
         optimizer.step()
     train(model, optimizer, 1)
 

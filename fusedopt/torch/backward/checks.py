@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from ...compiler.plan import is_total
 from ...language.errors import RuleError
-from ...language.extents import MODEL
+from ...language.extents import MODEL, STEP
+from ...language.graph import live
 from ...runtime.paths import Path
 from ...runtime.runtime import Runtime
 from ...runtime.step import Counts
@@ -19,7 +21,7 @@ from ..distributed.flattening import FSDP1, managed_by_fsdp1
 from ..instances import Instances, holding
 
 STEPS_LOOKED_AT = 32
-HOW_TO_CLIP = "To guard against spikes, clip inside the rule, with a wrapper such as fusedopt.rules.adaptive_clip."
+HOW_TO_CLIP = "To guard against spikes, wrap the rule in fusedopt.rules.clip_by_running_norm."
 PARTLY_APPLIED = (
     "With in_backward, earlier gradients of this step were applied: the parameters whose .grad is None have been "
     "stepped, and the others have not. That step is over: call zero_grad() before the next."
@@ -117,13 +119,22 @@ def versions(groups: Sequence[Mapping[str, Any]]) -> list[tuple[str, torch.Tenso
 
 
 def refuse_totals(paths: Iterable[Path]) -> None:
+    """A total over the model is known only when the step ends. Then only the model's state and reports can use it."""
     for path in set(paths):
         trace = path.trace
-        if trace.shared or any(slot.extent == MODEL for slot in trace.slots.values()):
-            where = f" ({trace.shared[0].origin})" if trace.shared else ""
+        values = [*trace.stores.values(), *(node for _, node in trace.reports), *(n.args[0] for n in trace.shared)]
+        of_tensors = [trace.result, *(node for node in values if node.extent not in (STEP, MODEL))]
+        of_tensors += [node for name, node in trace.stores.items() if trace.slots[name].extent != MODEL]
+        for total in filter(is_total, live(of_tensors)):
             raise ValueError(
-                f'in_backward cannot be used with {path.title}, which has a value with per="model"{where}: that '
-                f"needs all gradients before any is applied. Leave in_backward out. {HOW_TO_CLIP}"
+                f'in_backward cannot be used with {path.title}, which uses a total with per="model" ({total.origin}) '
+                "in the same step: that needs all gradients before any is applied. Only a report, or state with "
+                f'per="model" for a later step, can take one, as in prodigy_plus. Leave in_backward out. {HOW_TO_CLIP}'
+            )
+        for name in (name for name in trace.starts if trace.slots[name].extent == MODEL):
+            raise ValueError(
+                f'in_backward cannot be used with {path.title}, whose state {name!r} has per="model" and starts from '
+                f"a computed value ({trace.starts[name].origin}). Start it from a number, or leave in_backward out."
             )
 
 

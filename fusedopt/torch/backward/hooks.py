@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from ...language.extents import STEP
 from ...runtime.hyper import alike
-from ...runtime.report import Report
+from ...runtime.report import NOTHING_TO_REPORT, Report
 from ...runtime.step import Step
 from ..devices import cuda
 from ..distributed.meshes import is_dtensor
 from ..private import private
 from . import checks
 from .applied import Applied
+from .totals import Totals
 
 BUCKET_BYTES = 4 * 2**20  # enough that a launch is worth its cost, and little beside a model
 GPU_BUCKETS = 16  # a GPU's bucket is this many times as large: it steps 4 MiB far sooner than Python can ask for more
@@ -44,7 +44,7 @@ class Backward:
         self._applied, self._are_intact = Applied(), True
         self._step: Step | None = None
         self._runtime: Any = None  # between steps it may be replaced, and its state must then be freed
-        self._has_applied = False
+        self._has_applied, self._totals = False, Totals()
         self._callback: Callable[[], object] | None = None  # a weak reference to it, until the backward pass ends
         self._seen: set[int] = set()  # the `id` of each parameter that has had its gradient in this step
         self._bucket: dict[int, torch.Tensor] | None = {}  # None stands for all that have one
@@ -147,7 +147,6 @@ class Backward:
             self._begin(*self._optimizer._current())
             self._given = [group.given for group in self._runtime.groups]
             self._versions = checks.versions(self._given)
-            self._once: set[str] = set()  # the reports that are the same for all tensors
 
     def _begin(self, runtime: Any, params: list[Any]) -> None:
         if self._step is None and not runtime.counts.words[-1]:
@@ -164,9 +163,17 @@ class Backward:
             param.grad = None
 
     def _abandon(self) -> None:
-        if self._has_applied:
-            self._runtime.end(self._step)
-        self.close()
+        try:
+            if self._has_applied:
+                self._end()
+        finally:
+            self.close()
+
+    def _end(self) -> Report:
+        assert self._step
+        self._totals.finish(self._runtime, self._step, self._places)
+        report: Report = self._runtime.end(self._step)
+        return report
 
     @contextlib.contextmanager
     def _abandoning(self) -> Iterator[None]:
@@ -197,14 +204,8 @@ class Backward:
         for key, param in (self._bucket or {}).items():
             grads[self._places[key]] = param.grad
         runtime.take_part(step, grads, ends=self._bucket is None)
-        for path in set(runtime.latest.paths if runtime.latest else ()):
-            self._once.update(name for name, node in path.trace.reports if node.extent == STEP)
-        if self._bucket is not None:
-            return Report({}, False)
-        for name in self._once & step.totals.keys():
-            del step.totals[name][1:]
-        report: Report = runtime.end(step)
-        return report
+        self._totals.add(runtime, step)
+        return self._end() if self._bucket is None else NOTHING_TO_REPORT
 
 
 def _weakly(method: Callable[..., None]) -> Callable[..., None]:
