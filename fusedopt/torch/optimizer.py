@@ -12,7 +12,6 @@ from torch.optim.optimizer import ParamsT
 from .. import inspection
 from ..inspection.words import MOST_ITEMS, Verdict, paragraphs, section, some
 from ..runtime.hyper import hyperparameters_of, is_per_tensor
-from ..runtime.keywords import with_values
 from ..runtime.options import Options
 from ..runtime.storage import dtype_names
 from . import graphs, keys
@@ -24,6 +23,7 @@ from .devices.gpu import OutOfMemoryError
 from .distributed.meshes import is_dtensor
 from .distributed.zero import enclosing_zero
 from .evaluation import Evaluating
+from .group_rules import params_and_rule
 from .runtime import Groups, Setup
 from .scaling import unscale_gradients
 from .wrappers import KeptByOriginal, hand_on, inherits_options, on_original
@@ -33,8 +33,11 @@ class Optimizer(Checkpointing, Evaluating):
     """Steps CPU and CUDA parameters by `rule`, whose hyperparameters are the keys of `param_groups`.
 
     Keywords set them. A wrapper's may go by its bare name, here or in a group, if no other has that name.
-    A group may name its own `"rule"`. `max_grad_norm` clips all gradients together, in the step, and leaves them as
-    they are. With `in_backward`, gradients are applied and freed during `backward()`, and `step()` ends the step.
+    A group may name its own `"rule"`. If all do, as those of `param_groups` do, leave `rule` out. It may also be a dict
+    of patterns over the parameters' names to rules. In both cases a keyword goes to every rule that takes it.
+
+    `max_grad_norm` clips all gradients together, in the step, and leaves them as they are.
+    With `in_backward`, gradients are applied and freed during `backward()`, and `step()` ends the step.
     With `offload`, the state of CUDA parameters is kept in pinned host memory. With `fused`, a `GradScaler` leaves
     unscaling and skipping to the step. With `capturable`, a step can be captured in a CUDA graph.
     The other options are those of `fusedopt.Optimizer`.
@@ -49,7 +52,7 @@ class Optimizer(Checkpointing, Evaluating):
     def __init__(
         self,
         params: ParamsT,
-        rule: Any,
+        rule: Any = None,
         *,
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None,
@@ -70,7 +73,8 @@ class Optimizer(Checkpointing, Evaluating):
             raise ValueError(f"max_grad_norm must be above 0, or None for no clipping, not {max_grad_norm!r}.")
         if not isinstance(offload, bool):
             raise TypeError(f"offload must be True or False, not {offload!r}.")
-        self._setup = Setup(with_values(rule, hyper), options, None if max_grad_norm is None else float(max_grad_norm))
+        params, rule = params_and_rule(params, rule, hyper)
+        self._setup = Setup(rule, options, None if max_grad_norm is None else float(max_grad_norm))
         self._setup.in_backward, self._setup.offload, self._setup.fused = bool(in_backward), offload, bool(fused)
         self._prepare()
         self._add_groups(params)
