@@ -207,12 +207,12 @@ class _Lowering:
         return value.apply("fold", value).named("g_summed") if self._body.sparse else value
 
     def _input(self, node: Node, dtype: str) -> Value:
-        format = dict(self._storage.inputs)[node.attr]
+        format, label = dict(self._storage.inputs)[node.attr], node.label or node.attr
         if format in FLOATS:
-            operands = _operands("input", node.attr, FLOATS[format], ELEMENT)
-            return self._decoded(self._float(format), *operands).to(dtype)
+            operand = Operand("input", node.attr, FLOATS[format].stored, node.extent, label)
+            return self._decoded(self._float(format), operand).to(dtype)
         bits = 8 if format == "bool" else int(format.strip("uint"))
-        whole = self._body.read(Operand("input", node.attr, f"uint{bits}", ELEMENT, node.attr))
+        whole = self._body.read(Operand("input", node.attr, f"uint{bits}", node.extent, label))
         if format == "bool":
             return whole.to("uint32").ne(0)
         whole = whole.to("uint64")

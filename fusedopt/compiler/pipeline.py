@@ -5,6 +5,7 @@ Nothing here knows a tensor's addresses or which others take part, so all tensor
 
 import functools
 import math
+import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from .lower import Storage, lower
 from .phases import Phases, plan_phases
 from .plan import NONFINITE, Section, Stage, model_key
 from .shard import Shard
-from .strides import reshaped
+from .strides import laid_along, reshaped
 
 FILL, RUN, TOTAL = range(3)  # the waves of a stage: the jobs of one wave are independent
 NOISE_KEY = ("noise_key", 0)  # the one field that differs between tensors of a kind
@@ -39,6 +40,7 @@ class Kind(NamedTuple):
     strides: tuple[tuple[Hashable, Shape], ...]  # of each array, by its operand's role, name and buffer
     placement: Placement | None = None  # for a rule over matrices
     shapes: tuple[Shape, ...] = ()  # likewise, of each array
+    inputs: tuple[tuple[Hashable, Shape], ...] = ()  # the name and shape of each input that is not laid out as p is
 
 
 class Job(NamedTuple):
@@ -46,7 +48,7 @@ class Job(NamedTuple):
 
     looped: Looped
     layout: Layout
-    words: list[int]  # its row of a table, with 0 for its first tile, and for each stream only an offset into scratch
+    words: list[int]  # its row of a table, with 0 for its first tile, and each stream's offset from its address
     values: int  # how many it loops over
     wave: int
     stage: Stage | None = None
@@ -121,6 +123,7 @@ class Plan:
 
     def _add(self, stage: Stage, body: Body) -> None:
         target, shape, shard, given = self.kind.target, self.kind.shape, self.kind.shard, dict(self.kind.strides)
+        starts: dict[Operand, int] = {}  # in bytes, of a shard's part of an array that each process has whole
         if isinstance(stage, Pass) and stage.shape:  # a loop of its own over whole values, which only their home runs
             if not shard.is_home:
                 totals = [(kind, o.name) for o, (kind, _) in body.sums.items() if is_models(o)]
@@ -130,6 +133,10 @@ class Plan:
             arrays = zip(self.kind.strides, self.kind.shapes, strict=True)
             given = {key: found for (key, strides), own in arrays if (found := _along(shape, own, strides))}
         strides = {o: given[key] for o in body.operands if (key := (o.role, o.name, o.buffer)) in given}
+        inputs = {} if isinstance(stage, Pass) and stage.shape else dict(self.kind.inputs)
+        for operand in (o for o in body.operands if o.role == "input" and o.name in inputs):
+            strides[operand] = laid_along(operand.extent, shard.shape, inputs[operand.name], strides[operand])
+            starts[operand] = np.dtype(operand.dtype).itemsize * sum(map(operator.mul, shard.offset, strides[operand]))
         strides |= {o: o.name.strides for o in body.operands if isinstance(o.name, Access) and o.name.strides}
         positions = dense_strides(shard.shape if shape is self.kind.shape else shape)
         layout = lay_out(body, shape, strides | {POSITION: positions}, target)
@@ -150,7 +157,7 @@ class Plan:
                 self.sums[stage].append(Sum(kind, node, kept, offset))
         if layout.tiles:
             looped = _loops(body, layout)
-            offsets = [self._offset(operand.name) for operand in looped.streams]
+            offsets = [starts.get(operand, 0) + self._offset(operand.name) for operand in looped.streams]
             fields = [layout.fields[key] if key in layout.fields else _field(key, shard) for key in looped.fields]
             values = math.prod(domain(stage.extent, shape))
             self.jobs.append(Job(looped, layout, [0, *offsets, *fields], values, RUN, stage))

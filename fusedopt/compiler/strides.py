@@ -9,7 +9,8 @@ import math
 from collections.abc import Set
 from typing import Any
 
-from ..language.extents import Shape
+from ..language.extents import Shape, domain
+from ..language.shapes import long_axes
 from .layout import dense_strides
 
 
@@ -63,6 +64,12 @@ def reshaped(shape: Shape, strides: Shape, new: Shape) -> Shape | None:
 def broadcast_to(shape: Shape, strides: Shape, new: Shape) -> Shape:
     own = tuple(stride * (length != 1) for length, stride in zip(shape, strides, strict=True))
     return ((0,) * len(new) + own)[len(own) :]
+
+
+def laid_along(extent: int, parameter: Shape, shape: Shape, strides: Shape) -> Shape:
+    """An array's strides along the parameter's axes. Apart from lengths of 1, it has the shape of that extent."""
+    own = dict(zip(long_axes(domain(extent, parameter)), (strides[axis] for axis in long_axes(shape)), strict=True))
+    return tuple(own.get(axis, 0) for axis in range(len(parameter)))
 
 
 def viewed(op: str, attr: Any, shape: Shape, strides: Shape) -> tuple[Shape, int] | None:

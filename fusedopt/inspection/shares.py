@@ -99,9 +99,7 @@ class Share:
         if op in ("param", "grad", "state"):
             return self.weight() if op == "param" else self.gradient(dtype) if op == "grad" else self.state(node.attr)
         if op == "input":
-            return self.listed(
-                tensor.backend.fetch(runtime.convert(tensor, ("input", node.attr), self.inputs[node.attr]))
-            )
+            return self._input(node)
         if op == "size":
             return math.prod(domain(node.attr, self.shape))
         if op in ("uniform", "normal"):
@@ -111,6 +109,17 @@ class Share:
         if op == "count":
             return runtime.counts.by_tensor[tensor.index, node.attr]
         return 1.0 if op == "grad_scale" else node.attr
+
+    def _input(self, node: Node) -> np.ndarray:
+        tensor = self.tensor
+        values = tensor.backend.fetch(self.runtime.convert(tensor, ("input", node.attr), self.inputs[node.attr]))
+        if node.shape is not None:
+            return values
+        if self.trace.inputs[node.attr] is not None or values.shape != tensor.shape:
+            sides = enumerate(zip(tensor.shard.offset, tensor.shape, strict=True))
+            part = [slice(at, at + n) if varies(node.extent, axis) else slice(None) for axis, (at, n) in sides]
+            values = values.reshape(domain(node.extent, tensor.shard.shape))[(*part, ...)]
+        return self.listed(values, node.extent)
 
     def _noise(self, node: Node) -> np.ndarray:
         whole, shape = (self.tensor.shape, self.shape) if node.shape is None else (node.shape, node.shape)

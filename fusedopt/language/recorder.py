@@ -17,6 +17,7 @@ from . import extents
 from .errors import Origin, is_users, origin_of, rule_error, user_frame
 from .extents import ELEMENT, MODEL, STEP, TENSOR, Per, Shape
 from .graph import Graph, Node, live
+from .inputs import Inputs
 from .ops import LOGICAL, OPS
 from .shapes import SUMMED, broadcast, integers, is_array, shape_of
 
@@ -48,6 +49,7 @@ class Recorder:
         self.shape = shape
         self.eps = eps
         self.graph = Graph(MAX_OPERATIONS)
+        self.inputs = Inputs(self.graph, shape)
         self.values: dict[Node, Any] = {}
         self.guards: dict[Node, bool] = {}
         self.contrary: tuple[int, ...] = ()  # the numbers of the guards to take the wrong way
@@ -81,8 +83,33 @@ class Recorder:
             node.extent = extents.canonical(node.extent, len(self.shape))
         else:
             node.shape = shape
-            self.use_shapes()
+            if (op in OPS or op == "reshape") and self.inputs.can_move(op, args, shape):
+                self.read(Reads.SHAPE)
+                self.inputs.movable.add(node)
+            else:
+                self.use_shapes()
         return node
+
+    def aligned(self, node: Node) -> Node:
+        """A value made from arrays of hyperparameters, along the parameter's axes if it broadcasts to them."""
+        if node not in self.inputs.movable:
+            return node
+        self.read(Reads.SHAPE)
+        aligned = self.inputs.aligned(node)
+        copies = self.inputs.copies.items()
+        self.varying_hypers.update([copy for (given, _), copy in copies if copy and given in self.varying_hypers])
+        return aligned
+
+    def refuse_misfit_inputs(self, problem: str, nodes: tuple[Node, ...]) -> None:
+        """Shapes that do not fit are the fault of the caller's arrays, and not of the rule, if any went into them."""
+        if names := self.inputs.behind(node for node in nodes if node.shape is not None):
+            self.just_assumed = False
+            arrays = " and ".join(f'{name} for "{self.name}" has shape {self.inputs.shapes[name]}' for name in names)
+            raise ValueError(
+                f"{arrays} but the parameter has {self.shape}. At {origin_of(user_frame())}, {problem}. Lengths must "
+                "be equal or 1, from the last axis back: reshape the array, or give a dict with one for each "
+                "parameter. Nothing was updated."
+            )
 
     def use_shapes(self) -> None:
         self.read(Reads.SHAPE)
@@ -144,6 +171,9 @@ class Recorder:
             args = (condition, self.number(a), self.number(b))
         else:
             args = tuple(map(self.number, args))
+        if self.inputs.movable and any(arg.shape is None and is_array(arg) for arg in args):
+            aligned = tuple(map(self.aligned, args))
+            args = aligned if all(arg.shape is None for arg in aligned) else args
         node = self.add(op, args, "bool" if OPS[op].gives_condition else "float", None, *self._broadcast(args))
         if node.extent == STEP:
             self.values[node] = OPS[op].on_host(*(self.values[arg] for arg in args))
@@ -156,9 +186,11 @@ class Recorder:
         shapes = [self.shape_of(arg) for arg in args]
         shape = broadcast(*shapes)
         if shape is None:
+            problem = f"values of shapes {' and '.join(str(own) for own in shapes if own)} do not broadcast"
+            self.refuse_misfit_inputs(problem, args)
             raise rule_error(
-                f"values of shapes {' and '.join(str(own) for own in shapes if own)} do not broadcast. Lengths must be "
-                "equal or 1, from the last axis back: reshape one, or add an axis with x[:, None]."
+                f"{problem}. Lengths must be equal or 1, from the last axis back: reshape one, or add an axis with "
+                "x[:, None]."
             )
         if shape == self.shape and any(arg.shape is None and arg.extent == ELEMENT for arg in args):
             return ELEMENT, None
@@ -217,6 +249,8 @@ class Recorder:
 
         A caller that only counts the axes says so with `reads`, and the trace then holds for other lengths.
         """
+        if node.extent in (STEP, MODEL):
+            return ()
         parameter = self.read(reads)
         if node.extent != TENSOR:
             return shape_of(node, parameter)
@@ -315,7 +349,9 @@ class Recorder:
 
     def spread(self, node: Node, extent: int, shape: Shape | None = None, what: str = "the parameter") -> Node:
         """`node` for each value of `extent`, or of `shape`, so that a sum over it counts them all."""
-        if node.shape == shape and node.extent == extent:
+        if shape is None and (aligned := self.aligned(node)).shape is None and extents.within(aligned.extent, extent):
+            node = aligned
+        if node.shape == shape and node.extent == extent and node not in self.inputs.movable:
             return node
         if node.shape is None and shape is None:
             return self.add("spread", (node,), "float", extent, extent)
@@ -325,7 +361,9 @@ class Recorder:
         if broadcast(given, wanted) != (1,) * extra + wanted:
             origin = node.origin if what == "the new p" else None  # the rule has returned
             advice = f" Reshape it, or declare s.init({what[2:]}=0.0, shape={given})." * what.startswith("s.")
-            raise rule_error(f"{what} has shape {wanted}, but is given a value of shape {given}.{advice}", origin)
+            problem = f"{what} has shape {wanted}, but is given a value of shape {given}"
+            self.refuse_misfit_inputs(problem, (node,))
+            raise rule_error(f"{problem}.{advice}", origin)
         if extra:
             node = self.view("reshape", node, given[extra:], given[extra:])
         return self.add("spread", (node,), "float", extent if shape is None else (extent, shape), extent, shape)

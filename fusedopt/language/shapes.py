@@ -58,6 +58,11 @@ def shape_of(node: Node, parameter: Shape) -> Shape:
     return domain(node.extent, parameter) if is_array(node) else ()
 
 
+def long_axes(shape: Shape) -> tuple[int, ...]:
+    """Those that do not broadcast, as their length is not 1."""
+    return tuple(axis for axis, length in enumerate(shape) if length != 1)
+
+
 def broadcast(*shapes: Shape) -> Shape | None:
     try:
         return tuple(np.broadcast_shapes(*shapes))

@@ -40,7 +40,9 @@ def reshape(recorder: Recorder, x: Node, wanted: object) -> Node:
     known = -math.prod(given)
     new = tuple(math.prod(old) // known if n == -1 and known else n for n in given)
     if -1 in new or math.prod(new) != math.prod(old):
-        raise rule_error(f"a value of shape {old} cannot be reshaped to {given}: the numbers of elements differ.")
+        problem = f"a value of shape {old} cannot be reshaped to {given}: the numbers of elements differ"
+        recorder.refuse_misfit_inputs(problem, (x,))
+        raise rule_error(f"{problem}.")
     x = x.args[0] if x.op == "reshape" else x
     return x if x.shape == new else recorder.view("reshape", x, new, new)
 

@@ -11,10 +11,12 @@ from .recorder import Reads
 
 
 @dataclass(frozen=True)
-class PerElement:
-    """Stands for a hyperparameter that is an array."""
+class Input:
+    """Stands for a hyperparameter, or an item of one, that is an array."""
 
+    name: str  # as in "lr" or "betas[0]"
     dtype: str
+    shape: Shape | None  # None for the parameter's, so that tensors of all shapes share a trace
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Situation:
     name: str
     shape: Shape
     eps: float
-    hyper: Mapping[str, Any]  # a float, a tuple of floats, a `PerElement` or a static value, by full name
+    hyper: Mapping[str, Any]  # a float, an `Input`, a static value or a tuple of those, by full name
     counts: Sequence[int]  # of each layer, before this step
     grad_scale: float = 1.0
     evaluating: bool = False
@@ -74,5 +76,6 @@ class Trace:
     guards: dict[Node, bool]  # the trace holds while each of these step-wide conditions has this outcome
     ran: tuple[bool, ...]  # by layer
     reads: Reads
+    inputs: dict[str, Shape | None]  # the shape of each `Input`
     shape: Shape  # of the parameter that it was traced for
     shaped: Origin | None  # the first line that gave a value a shape of its own, if any did

@@ -15,12 +15,12 @@ from .extents import ELEMENT, MODEL, STEP, TENSOR, Per, Shape
 from .formula import name_of
 from .generators import refusing_draws
 from .graph import Node, live
-from .recorder import ACTIVE, Recorder, Undecided
+from .recorder import ACTIVE, Reads, Recorder, Undecided
 from .rewording import mismatch_of, reworded
 from .rule import Layer, suggest
 from .shaping import lengths
 from .state import Inner, State
-from .trace import PerElement, PerTensor, Situation, Slot, Trace
+from .trace import Input, PerTensor, Situation, Slot, Trace
 
 MAX_NEARBY_PATHS = 64
 
@@ -167,8 +167,19 @@ class Tracer:
             ran=tuple(depth in effects.results for depth in range(len(self._layers))),
             reads=recorder.reads,
             shape=recorder.shape,
-            shaped=recorder.first_shaped,
+            inputs=recorder.inputs.shapes,
+            shaped=recorder.first_shaped or self._first_unaligned(result),
         )
+
+    def _first_unaligned(self, result: Node) -> Origin | None:
+        """The first line that uses an array of hyperparameters in its own shape, as a sum of it does."""
+        recorder, effects = self._recorder, self._effects
+        roots = [result, *effects.stores.values(), *(node for _, node in effects.reports), *recorder.shared]
+        if not recorder.inputs.movable or recorder.inputs.movable.isdisjoint(nodes := live(roots)):
+            return None
+        recorder.read(Reads.SHAPE)
+        users = (node.origin for node in nodes if not recorder.inputs.movable.isdisjoint(node.args))
+        return next(users, None) or self._layers[0].definition.origin
 
     @property
     def has_read_shape(self) -> bool:
@@ -374,9 +385,9 @@ class Tracer:
             return tuple(self._trace_hyper(f"{name}_{i}", item) for i, item in enumerate(value))
         if isinstance(value, float):
             return self._expr(self._recorder.leaf("hyper", next(self._numbers), STEP, name, value))
-        if isinstance(value, PerElement):
+        if isinstance(value, Input):
             dtype = "bool" if value.dtype == "bool" else "float"
-            return self._override(self._expr(self._recorder.leaf("input", name, ELEMENT, name, dtype=dtype)))
+            return self._override(self._expr(self._recorder.inputs.leaf(value.name, dtype, value.shape, name)))
         return value
 
     def _override(self, value: object) -> object:
@@ -426,6 +437,9 @@ class Tracer:
             for name, value in frame.f_locals.items():
                 if isinstance(value, Expr) and value._node.args:
                     value._node.label = value._node.label or name
+        for (node, _), copy in self._recorder.inputs.copies.items():
+            if copy:
+                copy.label = copy.label or node.label
 
     def _number(self, value: object) -> Node:
         return self._recorder.number(node_of(value, self._recorder))

@@ -2,7 +2,7 @@
 
 from ..language import Expr, State, lerp, maximum, mean, minimum, rsqrt, rule, sqrt, where
 from .checks import at_least, checked_betas, checked_rate, fraction, positive, require
-from .terms import times_square, with_l2
+from .terms import is_used, times_square, with_l2
 
 
 @rule
@@ -57,7 +57,7 @@ def rmsprop(
         s.grad_avg = lerp(s.grad_avg, g, 1 - alpha)
         variance = where(variance > s.grad_avg**2, variance - s.grad_avg**2, variance)
     direction = g / (sqrt(variance) + eps)
-    if momentum:
+    if is_used(momentum):
         direction = s.momentum_buffer = momentum * s.momentum_buffer + direction
     return p - lr * direction
 

@@ -1,8 +1,8 @@
 """Adam and its descendants."""
 
-from ..language import Expr, State, lerp, maximum, rsqrt, rule, sign, sqrt, where
+from ..language import Expr, State, lerp, maximum, rsqrt, rule, shape, sign, sqrt, where
 from .checks import at_least, checked_betas, checked_rate, positive
-from .terms import times_square, with_l2
+from .terms import times_square, varying_as, with_l2
 
 
 @rule
@@ -121,7 +121,7 @@ def nadam(
     lr = checked_rate(lr)
     at_least(0, eps=eps, weight_decay=weight_decay, momentum_decay=momentum_decay)
     b1, b2 = checked_betas(betas)
-    s.init(mu_product=1.0, per="tensor")
+    s.init(mu_product=1.0, per=varying_as(p, b1, momentum_decay))
     g = -g if maximize else g
     if decoupled_weight_decay:
         p = (1 - lr * weight_decay) * p
@@ -157,10 +157,12 @@ def radam(
     step_size = lr / (1 - b1**s.t)
     rho_inf = 2 / (1 - b2) - 1
     rho = rho_inf - 2 * s.t * b2**s.t / (1 - b2**s.t)
-    if rho > 5:
-        rectifier = sqrt((rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho))
-        return p - step_size * rectifier * sqrt(1 - b2**s.t) * s.exp_avg / (sqrt(s.exp_avg_sq) + eps)
-    return p - step_size * s.exp_avg
+    plain = step_size * s.exp_avg
+    if not shape(rho) and not rho > 5:
+        return p - plain
+    rectifier = sqrt((rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho))
+    rectified = step_size * rectifier * sqrt(1 - b2**s.t) * s.exp_avg / (sqrt(s.exp_avg_sq) + eps)
+    return p - (where(rho > 5, rectified, plain) if shape(rho) else rectified)
 
 
 @rule

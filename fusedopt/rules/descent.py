@@ -1,8 +1,8 @@
 """Gradient descent and its kinds of momentum."""
 
-from ..language import Expr, State, lerp, maximum, rule, where
+from ..language import Expr, State, lerp, maximum, rule, shape, where
 from .checks import a_number, at_least, checked_rate, require
-from .terms import with_l2
+from .terms import is_used, varying_as, with_l2
 
 
 @rule
@@ -21,8 +21,8 @@ def sgd(
         require(momentum > 0, "momentum", momentum, "above 0 with nesterov")
         require(dampening == 0, "dampening", dampening, "0 with nesterov")
     g = with_l2(-g if maximize else g, p, weight_decay)
-    if momentum:
-        s.momentum_buffer = momentum * s.momentum_buffer + where(s.t == 1, 1, 1 - dampening) * g
+    if is_used(momentum):
+        s.momentum_buffer = momentum * s.momentum_buffer + where((s.t == 1) | (momentum == 0), 1, 1 - dampening) * g
         g = g + momentum * s.momentum_buffer if nesterov else s.momentum_buffer
     return p - lr * g
 
@@ -49,9 +49,10 @@ def powerball(p: Expr, g: Expr, s: State, *, lr: float = 0.01, gamma: float = 0.
     """
     lr = checked_rate(lr)
     at_least(0, gamma=gamma, momentum=momentum)
-    size = abs(g) ** 0.5 if gamma == 0.5 else abs(g) ** gamma  # a constant half is a square root, which is far quicker
+    is_root = not shape(gamma) and gamma == 0.5  # a constant half is a square root, which is far quicker
+    size = abs(g) ** (0.5 if is_root else gamma)
     step = where(g >= 0, -lr, lr) * size
-    if momentum:
+    if is_used(momentum):
         step = s.velocity = momentum * s.velocity + step
     return p + step
 
@@ -69,7 +70,8 @@ def asgd(
     at_least(0, weight_decay=weight_decay)
     a_number(lambd=lambd, alpha=alpha)
     require(t0 == t0, "t0", t0, "a number")
-    s.init(eta=lr, mu=1.0, per="tensor")
+    s.init(eta=lr, per=varying_as(p, lr, lambd, alpha))
+    s.init(mu=1.0, per=varying_as(p, t0))
     s.init(ax=p)
     if s.evaluating:
         return s.ax

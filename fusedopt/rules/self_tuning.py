@@ -2,9 +2,9 @@
 
 from math import inf
 
-from ..language import Expr, State, lerp, maximum, mean, minimum, rsqrt, rule, sqrt, sum, where
+from ..language import Expr, State, lerp, maximum, mean, minimum, rsqrt, rule, shape, sqrt, sum, where
 from .checks import a_number, at_least, checked_betas, checked_rate, decay_rate, positive, whole
-from .terms import times_square, with_l2
+from .terms import is_used, times_square, with_l2
 
 
 @rule
@@ -101,12 +101,13 @@ def prodigy(
     s.d_max = maximum(s.d_max, d_hat)
     s.d = minimum(s.d_max, growth_rate * where(d == d0, maximum(d, d_hat), d))
 
-    if b1:
+    if is_used(b1):
         s.exp_avg = b1 * s.exp_avg + d * (1 - b1) * g
     s.exp_avg_sq = b2 * s.exp_avg_sq + times_square(d**2 * (1 - b2), g)
     rate = where(d_denominator == 0, 0, rate)
     p = (1 - rate * weight_decay) * p if decouple else p
-    return p - rate * (s.exp_avg if b1 else s.d * g) / (sqrt(s.exp_avg_sq) + s.d * eps)
+    mean = where(b1 == 0, s.d * g, s.exp_avg) if shape(b1) else s.exp_avg if b1 else s.d * g
+    return p - rate * mean / (sqrt(s.exp_avg_sq) + s.d * eps)
 
 
 @rule

@@ -5,9 +5,20 @@ from typing import cast
 
 import numpy as np
 
-from ..language import Expr, where
+from ..language import Expr, shape, where
 
 zeros_like = cast(Callable[[Expr], Expr], np.zeros_like)  # NumPy's, which traces
+
+
+def is_used(weight: float) -> bool:
+    """Whether a term with this weight is needed: it is not 0, or it is an array, which an `if` cannot look into."""
+    return bool(shape(weight) or weight)
+
+
+def varying_as(p: Expr, *values: float) -> str | tuple[int, ...]:
+    """The `per` for state that follows these hyperparameters: the tensor, or the axes along which any is an array."""
+    axes = {p.ndim - back for value in values for back, n in enumerate(shape(value)[::-1], 1) if n != 1}
+    return tuple(sorted(axis for axis in axes if axis >= 0)) or "tensor"
 
 
 def with_l2(g: Expr, p: Expr, weight_decay: float) -> Expr:

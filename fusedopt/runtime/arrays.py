@@ -163,9 +163,8 @@ def _check(view: View, tensor: Tensor, role: Role, zero_grads: bool, sparse: boo
     if role is PARAM and (view.dtype, view.shape) != (tensor.dtype, tensor.shape):
         was = f"{tensor.dtype} of shape {tensor.shape}"
         fault = f"was {was}, and is now {view.dtype} of shape {view.shape}. Make a new optimizer."
-    elif view.shape != tensor.shape and not sparse and role is not OUTPUT:
+    elif view.shape != tensor.shape and not sparse and role is not OUTPUT and role[0] != "input":
         fault = f"has shape {view.shape} but the parameter has {tensor.shape}."
-        fault += " Give an array of the parameter's shape, or a tree of them." * (role is not GRAD)
     elif role is GRAD and (view.dtype not in FLOATS or (view.dtype == "float64") != (tensor.dtype == "float64")):
         fault = f'is {view.dtype} but the parameter is {tensor.dtype}. Use .astype("{tensor.dtype}").'
         raise TypeError(f"{_name(role, tensor)} {fault} Nothing was updated.")

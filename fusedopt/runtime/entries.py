@@ -12,8 +12,8 @@ from ..compiler.buffers import Placement
 from ..compiler.lower import Storage
 from ..compiler.pipeline import Kind, Pipeline
 from ..compiler.strides import is_dense
-from ..language.extents import ELEMENT, MODEL
-from .arrays import GRAD, Arrays
+from ..language.extents import ELEMENT, MODEL, Shape
+from .arrays import GRAD, Arrays, Role
 from .paths import Path
 from .storage import has_same_blocks
 from .tensors import Store, Tensor
@@ -88,14 +88,30 @@ class Entry:
         held |= {("state", n, i): view for n, store in stores for i, view in enumerate(store.walked(tensor.shape))}
         shape = (index.capacity, *tensor.shape[1:]) if index else tensor.shape
         strides = tuple([(key, view.strides) for key, view in held.items()])
-        kind = Kind(tensor.backend.target, storage, shape, tensor.shard, strides)
+        inputs = _whole_inputs(tensor, path.trace.inputs, views) if path else {}
+        kind = Kind(tensor.backend.target, storage, shape, tensor.shard, strides, inputs=tuple(inputs.items()))
         if path and path.trace.shaped:
             shapes = tuple([view.shape for view in held.values()])
-            kind = kind._replace(placement=_placement(tensor, state, held), shapes=shapes)
+            kind = kind._replace(placement=_placement(tensor, state, held, bool(inputs)), shapes=shapes)
         self.plan = pipeline.plan(kind)
 
 
-def _placement(tensor: Tensor, state: StateLayout, views: Mapping[Hashable, View]) -> Placement:
+def _whole_inputs(tensor: Tensor, traced: Mapping[str, Shape | None], views: Mapping[Role, View]) -> dict[Any, Shape]:
+    """The shapes of the inputs that are not simply cut as the parameter is. Kernels rely on this check of them."""
+    shapes = {}
+    for name, own in traced.items():
+        shape, expected = views["input", name].shape, tensor.shard.shape if own is None else own
+        if own is not None or shape != tensor.shape:
+            if shape != expected:
+                raise ValueError(
+                    f'{name} for "{tensor.name}" has shape {shape}, but was given with {expected}. If it was resized, '
+                    "give a new array. If it is not sharded as its parameter is, give all of it. Nothing was updated."
+                )
+            shapes[name] = shape
+    return shapes
+
+
+def _placement(tensor: Tensor, state: StateLayout, views: Mapping[Hashable, View], has_inputs: bool) -> Placement:
     formats = [store.format.name for store in state.stores.values() if store.slot.extent == ELEMENT]
     is_whole = tensor.shard.owner and not tensor.shard.axes
     return Placement(
@@ -103,7 +119,7 @@ def _placement(tensor: Tensor, state: StateLayout, views: Mapping[Hashable, View
         wide=tensor.backend.target.wide,
         bfloat16=tensor.backend.routines.bfloat16,
         # A shard's own arrays are read only along its own axes. So all ranks plan alike, whatever their strides.
-        strided=is_whole and not all(is_dense(view.shape, view.strides) for view in views.values()),
+        strided=not all(is_dense(view.shape, view.strides) for view in views.values()) if is_whole else has_inputs,
         local=None if is_whole else tensor.shape,
         is_home=tensor.shard.is_home,
     )

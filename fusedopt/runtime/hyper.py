@@ -15,7 +15,7 @@ import numpy as np
 
 from ..language.containers import builtin
 from ..language.rule import Rule, as_rule, count_names, layers_of, saved_layers, suggest, title_of
-from ..language.trace import PerElement
+from ..language.trace import Input
 from ..trees import MAX_DEPTH, name_of
 from .tensors import Tensor
 
@@ -61,7 +61,7 @@ class Values:
             self.floats.append(value)
             self._form.append(float)
             return value
-        if value is None or isinstance(value, (bool, str, PerElement)):
+        if value is None or isinstance(value, (bool, str, Input)):
             self._form.append(value)
             return value
         if isinstance(value, (tuple, list)):
@@ -89,6 +89,8 @@ class Group:
         self.title, self.defaults = title_of(self.layers), hyperparameters_of(rule)
         self.count_names = count_names(self.layers)  # the outermost wrapper's first
         self.saved_title = title_of(saved_layers(self.layers))
+        usual = {layer.prefix + n: value for layer in self.layers for n, value in layer.definition.defaults.items()}
+        self.tuples = {name for name, value in usual.items() if isinstance(value, tuple | list)}
         self.given: dict[str, Any] = dict.fromkeys(self.defaults, ...)  # a frozen copy of those that were last read
 
 
@@ -97,7 +99,7 @@ class _Choices(NamedTuple):
 
     distinct: list[dict[str, Any]]
     which: list[int]  # of those, for each of its tensors
-    inputs: dict[tuple[str, int], Any]  # the arrays with a value for each element, by name and tensor
+    inputs: dict[tuple[str, int], Any]  # the arrays that kernels read, by name and tensor
 
 
 class Settings(NamedTuple):
@@ -105,7 +107,7 @@ class Settings(NamedTuple):
 
     values: list[Values]
     which: list[int]  # of `values`, for each tensor. It is the same list for as long as it is equal.
-    inputs: tuple[str, ...]  # the names of those that have a value for each element
+    inputs: tuple[str, ...]  # the names of the arrays that kernels read
     arrays: list[Any]  # for each of those names, each tensor's array or None
     varies: bool  # whether any is a schedule or an array of one number
 
@@ -152,7 +154,7 @@ class Hyperparameters:
         return list(dicts.values())
 
     def _choose(self, group: Group, given: Mapping[str, Any]) -> _Choices:
-        trees = {name: _tree(value) for name, value in given.items() if is_per_tensor(value)}
+        trees = {name: _tree(value, name in group.tuples) for name, value in given.items() if is_per_tensor(value)}
         matches = {name: (list(tree.values()), self._matches(tuple(tree), what=name)) for name, tree in trees.items()}
         choices, found = _Choices([], [], {}), dict[object, int]()
         for tensor in map(self._tensors.__getitem__, group.indices):
@@ -160,10 +162,7 @@ class Hyperparameters:
             for name, (leaves, chosen) in matches.items():
                 if (i := chosen[tensor.index]) is None and not tensor.is_idle:
                     raise ValueError(f'{name} has no value for "{tensor.name}". Add one, or "*" for all the others.')
-                leaf: Any = None if i is None else leaves[i]
-                own[name] = leaf
-                if _is_array(leaf) and (is_per_tensor(leaf) or tuple(leaf.shape) == tensor.shard.shape):
-                    choices.inputs[name, tensor.index], own[name] = leaf, PerElement(dtype_name(leaf.dtype))
+                own[name] = None if i is None else _with_inputs(name, leaves[i], tensor, choices.inputs)
             choices.which.append(found.setdefault(_identity(tuple(own.values())), len(found)))
             choices.distinct.extend([own] * (len(found) > len(choices.distinct)))
         return choices._replace(distinct=choices.distinct or [dict.fromkeys(trees)])
@@ -182,6 +181,16 @@ class Hyperparameters:
                 (inputs.get(name) or inputs.setdefault(name, [None] * len(which)))[index] = array
         which = before.which if before and before.which == which else which
         return Settings(flat, which, tuple(inputs), list(itertools.chain(*inputs.values())), varies)
+
+
+def _with_inputs(name: str, value: Any, tensor: Tensor, arrays: dict[tuple[str, int], Any]) -> Any:
+    """A tensor's value with an `Input` in place of each array that kernels read, which goes into `arrays`."""
+    if isinstance(value, tuple) and is_per_tensor(value):
+        return tuple([_with_inputs(f"{name}[{i}]", item, tensor, arrays) for i, item in enumerate(value)])
+    if not _is_array(value) or not ((shape := tuple(value.shape)) == tensor.shard.shape or is_per_tensor(value)):
+        return value
+    arrays[name, tensor.index] = value
+    return Input(name, dtype_name(value.dtype), None if shape == tensor.shard.shape else shape)
 
 
 def _changed(group: Group, now: list[Any]) -> dict[str, Any]:
@@ -288,22 +297,31 @@ def _is_array(value: Any) -> bool:
 
 
 def is_per_tensor(value: Any) -> bool:
-    """Whether it is a dict or a tree, or an array of other than one number."""
+    """Whether it is a dict or a tree, or is or holds an array of other than one number. A mask of one row is none."""
     if isinstance(value, (tuple, list)):
         return any(map(is_per_tensor, value))
     if type(value) is float:
         return False
-    return isinstance(value, Mapping) or (_is_array(value) and math.prod(value.shape) != 1)
+    if not _is_array(value):
+        return isinstance(value, Mapping)
+    return math.prod(value.shape) != 1 or (len(value.shape) > 0 and dtype_name(value.dtype) == "bool")
 
 
-def _tree(value: Any) -> dict[str, Any]:
-    return {"*": value} if _is_array(value) else dict(_leaves(value, ()))
+def _tree(value: Any, is_tuple: bool) -> dict[str, Any]:
+    return {"*": value} if _is_one_value(value, is_tuple) else dict(_leaves(value, (), is_tuple))
 
 
-def _leaves(tree: Any, path: tuple[object, ...]) -> Iterator[tuple[str, Any]]:
+def _is_one_value(value: Any, is_tuple: bool) -> bool:
+    """A tuple of arrays is a tree of them, unless the hyperparameter `is_tuple` by default, as `betas` is."""
+    if is_tuple and isinstance(value, tuple):
+        return all(_is_array(item) or not is_per_tensor(item) for item in value)
+    return _is_array(value) or not is_per_tensor(value)
+
+
+def _leaves(tree: Any, path: tuple[object, ...], is_tuple: bool = False) -> Iterator[tuple[str, Any]]:
     """The leaves of a tree by name, as for parameters, except that a tuple of numbers is one value."""
-    if _is_array(tree) or not is_per_tensor(tree) or len(path) > MAX_DEPTH:
+    if _is_one_value(tree, is_tuple) or len(path) > MAX_DEPTH:
         yield name_of(path), tree
     else:
         for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from _leaves(child, (*path, key))
+            yield from _leaves(child, (*path, key), is_tuple)

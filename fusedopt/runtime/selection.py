@@ -75,7 +75,7 @@ class Selection:
             addresses.arrays[:] = arrays.positions.take(self._places)
             ends = addresses.reaches + addresses.positions
             ends.sort()
-            if np.count_nonzero(ends[0, 1:] < ends[1, :-1]):
+            if np.count_nonzero(ends[0, 1:] < ends[1, :-1]) and not self._only_inputs_meet(arrays):
                 self._refuse_overlap(arrays)
             for table in self.program.tables:
                 np.add(table.words, addresses.words.take(table.sources), table.rows)
@@ -88,6 +88,15 @@ class Selection:
                 mailbox.words[: len(self._counted)] = step.counts.all.take(self._counted)
             if table.backend.queued:
                 mailbox.send()
+
+    def _only_inputs_meet(self, arrays: Arrays) -> bool:
+        """A quick answer for one array that serves many tensors, which is no fault: inputs are only read."""
+        ends = self.program.addresses.reaches + self.program.addresses.positions
+        is_input = np.zeros(ends.shape[1], bool)
+        is_input[: len(self._places)] = np.repeat([role == "input" for role, _ in arrays.roles], len(self.indices))
+        (lows, highs), (firsts, lasts) = np.sort(ends[:, ~is_input]), ends[:, is_input]
+        meet_others = lows.searchsorted(lasts) > highs.searchsorted(firsts, "right")
+        return not (np.count_nonzero(lows[1:] < highs[:-1]) or np.count_nonzero(meet_others))
 
     def _refuse_overlap(self, arrays: Arrays) -> None:
         addresses, entries = self.program.addresses, zip(self.tensors, self.program.entries, strict=True)

@@ -134,7 +134,10 @@ class Standalone(Runtime):
         with self.lock:
             dicts = self.hyper.changed(changes, groups)
             if any(map(is_per_tensor, changes.values())):
-                self.planner.check_arrays(self.look_ahead(settings=self.hyper.read(dicts, keep=False)), self)
+                step = self.look_ahead(settings=self.hyper.read(dicts, keep=False))
+                self.planner.check_arrays(step, self)
+                if step.settings.inputs:  # only the rule knows which shapes fit
+                    self.planner.paths_of(step)
             self.hyper.read(dicts)
 
     def resume(self, stores: Stores, counts: Counts, dicts: Sequence[Mapping[str, Any]], options: Options) -> None:

@@ -93,6 +93,17 @@ class Param(Tensor):
         grad = _real((grad.to_dense() if grad.is_sparse else grad).resolve_conj())
         return grad.flatten(0, self.merged - 1) if self.merged > 1 else grad
 
+    def check_broadcast(self, name: str, array: Any) -> None:
+        """Refuse a hyperparameter of another shape than the parameter's where kernels would misread it."""
+        fault = None
+        if self.is_complex or self.merged > 1:
+            kind = "is complex" if self.is_complex else f"has a gradient with {self.merged} sparse axes"
+            fault = f"cannot be broadcast, as the parameter {kind}. Give a number, or the shape {self.shard.shape}."
+        elif is_dtensor(array) and not all(at.is_replicate() for at in array.placements):
+            fault = "is sharded, but has not the parameter's shape. Pass its .full_tensor() on every rank."
+        if fault:
+            raise ValueError(f'{name} for "{self.name}" {fault} Nothing was updated.')
+
     def outward(self, state: torch.Tensor, slot: Slot, buffer: Buffer) -> torch.Tensor:
         """Local state, in the form in which torch's optimizers keep it."""
         if slot.shape is not None or buffer.is_flat or (buffer.split and not self.mesh):

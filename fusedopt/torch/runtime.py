@@ -186,6 +186,10 @@ class TorchRuntime(Runtime):
                     f'{path.title} works on whole matrices of real numbers, but "{tensor.name}" is complex. '
                     "Give it an element-wise rule. Nothing was updated."
                 )
+            for name, shape in path.trace.inputs.items():
+                if shape is not None:
+                    at = step.settings.inputs.index(name) * len(self.tensors) + tensor.index
+                    tensor.check_broadcast(name, step.settings.arrays[at])
         if self.setup.in_backward:
             refuse_totals(paths.values())
         self.flattening.check(self, step.params[: len(self.tensors) - len(self.stand_ins)], paths)
