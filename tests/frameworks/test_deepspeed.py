@@ -21,6 +21,32 @@ def test_element_wise_rules_match_one_process(ranks, stage):
     ranks.run("element_wise", stage)
 
 
+@every_stage
+@pytest.mark.parametrize("offload", [False, True])
+def test_it_trains_and_resumes_as_torch_does(ranks, tmp_path, stage, offload):
+    bfloat16 = (stage == 2) == offload
+    sizes = ranks.run("beside_torch", tmp_path, stage, offload, bfloat16, None, 1e-2 if bfloat16 else 1e-4)
+    assert sizes[0] == pytest.approx([8, 8], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("stage", "offload", "state_dtype", "size", "tolerance"),
+    [(2, True, "bfloat16", 4, 0.01), (1, False, "int8", 2, 0.05), (3, True, "int8", 2, 0.05)],
+)
+def test_narrow_state_stays_narrow_and_resumes_exactly(ranks, tmp_path, stage, offload, state_dtype, size, tolerance):
+    sizes = ranks.run("beside_torch", tmp_path, stage, offload, True, state_dtype, tolerance)
+    assert sizes[0] == pytest.approx([size, size], abs=0.3)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_schedule_counts_the_steps_of_all_pieces_as_one(ranks, tmp_path, stage):
+    ranks.run("schedule_in_the_rule", tmp_path, stage)
+
+
+def test_the_manuals_config_trains(ranks):
+    ranks.run("as_the_manual_says")
+
+
 def test_without_zero_any_rule_matches_one_process(ranks):
     ranks.run("without_zero")
 
