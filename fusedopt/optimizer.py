@@ -114,8 +114,16 @@ class Optimizer:
         return inspection.kernels(self._runtime)
 
     def explain(self) -> str:
-        """The plan of a step, in words."""
+        """The plan of a step, in words. A notebook shows it as a picture."""
         return inspection.explain(self._runtime)
+
+    def profile(self) -> AbstractContextManager[inspection.Profile]:
+        """Time each pass, call and transfer of the steps in a `with` block. Print what it gives."""
+        return inspection.profile(self._runtime, self._runtime, "step", "apply")
+
+    def peek(self, name: str, grads: Any) -> dict[str, Any]:
+        """Each variable of the rule, as a NumPy array, on the coming step of one parameter. It changes nothing."""
+        return inspection.peek(self._runtime, name, self._read(grads))
 
     def diagnose(self, grads: Any) -> Any:
         """What would go wrong in a step from `grads`, such as the first line to give NaN. Changes nothing."""

@@ -5,5 +5,7 @@ from .diagnosis import diagnose
 from .emitting import emit
 from .explanation import explain
 from .listing import kernels
+from .peeking import peek
+from .profiling import Profile, profile
 
-__all__ = ["check", "diagnose", "emit", "explain", "kernels"]
+__all__ = ["Profile", "check", "diagnose", "emit", "explain", "kernels", "peek", "profile"]

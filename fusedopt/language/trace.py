@@ -1,7 +1,7 @@
 """What goes into tracing a rule, and what comes out."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .errors import Origin
@@ -79,3 +79,4 @@ class Trace:
     inputs: dict[str, Shape | None]  # the shape of each `Input`
     shape: Shape  # of the parameter that it was traced for
     shaped: Origin | None  # the first line that gave a value a shape of its own, if any did
+    variables: dict[str, Node] = field(default_factory=dict)  # the last value of each, by its name in the rule

@@ -1,5 +1,6 @@
 """Runs a nest of rules on traced values, and collects what it does to its state."""
 
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,7 @@ from .rule import Layer, suggest
 from .shaping import lengths
 from .state import Inner, State
 from .trace import Input, PerTensor, Situation, Slot, Trace
+from .variables import variables_of
 
 MAX_NEARBY_PATHS = 64
 
@@ -94,6 +96,12 @@ def trace_and_assumptions(
             assumed.append(not failing[0])
 
 
+def _as_written(slot: str) -> str:
+    """As in `s.m`, or `ema.s.average` for a wrapper's."""
+    wrapper, dot, name = slot.rpartition(".")
+    return f"{wrapper}{dot}s.{name}"
+
+
 @dataclass
 class _Effects:
     """What a rehearsal of an inner rule must leave as it found."""
@@ -105,6 +113,7 @@ class _Effects:
     called: set[int] = field(default_factory=set)
     inited: set[str] = field(default_factory=set)
     first_reads: dict[str, Origin] = field(default_factory=dict)
+    variables: dict[str, Node] = field(default_factory=dict)
 
 
 class Tracer:
@@ -169,6 +178,7 @@ class Tracer:
             shape=recorder.shape,
             inputs=recorder.inputs.shapes,
             shaped=recorder.first_shaped or self._first_unaligned(result),
+            variables=effects.variables | {_as_written(slot): node for slot, node in stores.items()},
         )
 
     def _first_unaligned(self, result: Node) -> Origin | None:
@@ -298,7 +308,7 @@ class Tracer:
         if layer.definition.wraps:
             arguments.append(Inner(self, depth + 1))
         outer_scope, recorder.scope = recorder.scope, layer.name
-        function = self._functions[depth]
+        function, first = self._functions[depth], len(recorder.frames)
         try:
             with refusing_draws(function, layer.definition.origin):
                 returned = function(*arguments, **{n: self._hyper[layer.prefix + n] for n in layer.hyper})
@@ -308,6 +318,8 @@ class Tracer:
                 raise
             raise explained from error
         recorder.scope = outer_scope
+        own = {"p": p, "g": g} | variables_of(function, sys._getframe(), islice(recorder.frames, first, None))
+        effects.variables |= {layer.prefix + name: node for name, node in own.items()}
         if not isinstance(returned, Expr | Real):
             raise rule_error(
                 f"{layer.definition.name} must return the new p, but it returned {type(returned).__name__}. "

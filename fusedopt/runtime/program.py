@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ..backends.protocol import ITEMSIZE, Backend, Launch, View
@@ -60,10 +61,21 @@ class Links(Protocol):
 Instruction = KernelCall | LibraryCall | Transfer | Exchange
 
 
+class Observer(ABC):
+    """Sees each instruction run, as a profiler does."""
+
+    steps = 0  # that it has seen
+
+    @abstractmethod
+    def wrap(self, program: "Program", instruction: Instruction, action: Action) -> Action:
+        """What to run in place of the instruction's own `action`."""
+
+
 class Program:
     """The instructions for tensors with these entries. A skipped step omits those from `writes_from` on."""
 
     watch: Any = None  # the state's own notes on how to match it
+    observers: Mapping[str, Observer] = {}
 
     def __init__(
         self,
@@ -92,8 +104,11 @@ class Program:
         self._assemble(state)
         self.tables = list(self._tables.values())
         self.calls = [each for each in self.instructions if isinstance(each, KernelCall)]
-        self.reading, self.writing = self._link(memories)
-        self.is_native = all(backend.native for backend in self._tables) and len(self.calls) == len(self.instructions)
+        self._launches: dict[Instruction, Launch] = {}
+        for table in self.tables:
+            calls = [call for call in self.calls if call.table is table]
+            self._launches.update(zip(calls, table.fill(calls, self.addresses, memories), strict=True))
+        self._link()
         totals = {key: (table.backend, table.view(at)) for table in self.tables for key, at in table.totals.items()}
         self.reports: dict[Any, tuple[Backend, View]] = {key: totals[key] for key in totals if isinstance(key, str)}
         self.checks_gradients = NONFINITE in totals
@@ -110,6 +125,14 @@ class Program:
         """The step-wide values that the host passes to matrix products."""
         calls = (call for each in self.instructions if isinstance(each, LibraryCall) for call in each.calls.values())
         return {node for call in calls for node in (*call.alpha.times, *call.beta.times)}
+
+    def observe(self, observers: Mapping[str, Observer], ends_step: bool) -> None:
+        """Have just these observers see the run that is coming."""
+        if observers != self.observers:
+            self.observers = dict(observers)
+            self._link()
+        for observer in observers.values():
+            observer.steps += ends_step
 
     def _enter(self) -> None:
         by_entry: dict[Entry, list[int]] = {}
@@ -212,26 +235,32 @@ class Program:
                     _add(calls, table, job)
         return total
 
-    def _link(self, memories: dict[Backend, Memory]) -> tuple[list[Action], list[Action]]:
-        """What carries out the instructions. Neighbouring calls on one back end become one, native on a CPU."""
-        launches: dict[Instruction, Launch] = {}
-        for table in self.tables:
-            calls = [call for call in self.calls if call.table is table]
-            launches.update(zip(calls, table.fill(calls, self.addresses, memories), strict=True))
+    def _link(self) -> None:
+        """Make the instructions' actions. Unobserved, neighbouring calls on one back end are one, native on a CPU."""
         halves: tuple[list[Action], list[Action]] = [], []
         sides = self.instructions[: self.writes_from], self.instructions[self.writes_from :]
         for actions, instructions in zip(halves, sides, strict=True):
             for own, run in itertools.groupby(instructions, lambda each: getattr(each, "table", None)):
-                if own:
-                    actions.append(own.backend.prepare([launches[call] for call in run], own.memory.table))
+                if own and not self.observers:
+                    actions.append(own.backend.prepare([self._launches[call] for call in run], own.memory.table))
                 else:
-                    actions += map(self._prepared, run)
-        return halves
+                    actions += map(self._observed, run)
+        self.reading, self.writing = halves
+        is_kernels = len(self.calls) == len(self.instructions) and not self.observers
+        self.is_native = is_kernels and all(backend.native for backend in self._tables)
+
+    def _observed(self, instruction: Instruction) -> Action:
+        action = self._prepared(instruction)
+        for observer in self.observers.values():
+            action = observer.wrap(self, instruction, action)
+        return action
 
     def _prepared(self, instruction: Instruction) -> Callable[[], object]:
+        if isinstance(instruction, KernelCall):
+            return instruction.table.backend.prepare([self._launches[instruction]], instruction.table.memory.table)
         if isinstance(instruction, LibraryCall):
             return instruction.prepare()
-        assert self._links and not isinstance(instruction, KernelCall)
+        assert self._links
         if isinstance(instruction, Exchange):
             return self._links.exchange(instruction.totals)
         return self._links.transfer(instruction.parts())

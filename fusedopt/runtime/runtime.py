@@ -23,7 +23,7 @@ from .interrupts import new_lock, uninterrupted
 from .options import Options
 from .paths import Path
 from .planner import Planner, running
-from .program import Links, Program
+from .program import Links, Observer, Program
 from .replays import Replays, refuse_decompositions
 from .report import NOTHING_TO_REPORT, Report
 from .selection import Selection, Workspace
@@ -59,6 +59,7 @@ class Runtime(ABC):
         self.planner: Planner = Planner(tensors, state, self.counts, earlier.planner if earlier else None)
         self.layouts = self.planner.layouts
         self.lock: Any = earlier.lock if earlier else new_lock()
+        self.observers: dict[str, Observer] = earlier.observers if earlier else {}
         self.latest: Selection | None = None  # of the last step that was taken
         self.replays: Replays | None = None
         self._workspace: Workspace = earlier._workspace if earlier else Workspace()
@@ -204,6 +205,8 @@ class Runtime(ABC):
             selection = self.planner.select(step, arrays, space, self)
         if self._holders and needs_true_values(step, selection, self._may_replay) and step.stop_guessing():
             selection = self.planner.select(step, arrays, space, self)
+        if self.observers or selection.program.observers:
+            selection.program.observe(self.observers, ends and not step.is_trial)
         selection.load(step, arrays)
         self.counts.moves[-1] = ends and step.advances
         may_decide = self._holders or selection.program.checks_gradients or selection.sparse or step.skipped

@@ -14,11 +14,11 @@ from ..runtime.interrupts import new_lock
 from ..runtime.report import NOTHING_TO_REPORT, Report
 from . import graphs, keys
 from .backward.hooks import Backward
+from .profiler import FLAG, STATUS
 from .runtime import Groups, Setup, TorchRuntime
 from .wrappers import on_original
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
-_PROFILER = vars(torch.autograd.profiler)
 # Where torch has no such name, there may always be hooks.
 _GLOBAL_HOOKS = [
     getattr(sys.modules["torch.optim.optimizer"], f"_global_optimizer_{w}_hooks", True) for w in ("pre", "post")
@@ -44,9 +44,9 @@ class Base(torch.optim.Optimizer):
         @functools.wraps(step)
         def choose(self: Any, *args: Any, **kwargs: Any) -> Any:
             has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
-            return (wrapped if has_hooks or _PROFILER["_is_profiler_enabled"] else step)(self, *args, **kwargs)
+            return (wrapped if has_hooks or STATUS[FLAG] else step)(self, *args, **kwargs)
 
-        return choose if "_is_profiler_enabled" in _PROFILER else wrapped
+        return choose if FLAG in STATUS else wrapped
 
     def _prepare(self, steps: int = 0) -> None:
         self.report = NOTHING_TO_REPORT

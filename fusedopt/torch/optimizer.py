@@ -24,6 +24,7 @@ from .distributed.meshes import is_dtensor
 from .distributed.zero import enclosing_zero
 from .evaluation import Evaluating
 from .group_rules import params_and_rule
+from .profiler import FLAG, STATUS, toggle
 from .runtime import Groups, Setup
 from .scaling import unscale_gradients
 from .wrappers import KeptByOriginal, hand_on, inherits_options, on_original
@@ -181,6 +182,8 @@ class Optimizer(Checkpointing, Evaluating):
                 runtime, params = self._current()
                 if self._before_step:
                     self._before_step(runtime, params)
+                if (FLAG in STATUS and STATUS[FLAG]) != (FLAG in runtime.observers):
+                    toggle(runtime.observers)
                 scale, skip = vars(self).get("grad_scale"), vars(self).get("found_inf")
                 self.report = part.apply(runtime, params) if part else runtime.step(params, hyper, scale, skip)
                 if runtime.replays and runtime.replays.backend.is_capturing():
@@ -214,9 +217,32 @@ class Optimizer(Checkpointing, Evaluating):
 
     @on_original
     def explain(self) -> str:
-        """The plan of a step, in words."""
+        """The plan of a step, in words. A notebook shows it as a picture."""
         with self._lock:
             return inspection.explain(self._inspected())
+
+    @on_original
+    def profile(self) -> contextlib.AbstractContextManager[inspection.Profile]:
+        """Time each pass, call and transfer of the steps in a `with` block. Print what it gives."""
+        with self._lock:
+            return inspection.profile(self._inspected(), self, "_take")
+
+    @on_original
+    def peek(self, name: str | torch.Tensor) -> dict[str, Any]:
+        """Each variable of the rule, as a NumPy array, on the coming step of one parameter. It changes nothing.
+
+        Give the parameter or its name, after `backward()`.
+        """
+        with self._lock:
+            runtime, params = self._inspected(), params_in(self.param_groups)
+            if self._before_step:
+                self._before_step(runtime, params)
+            if isinstance(name, torch.Tensor):
+                names = [tensor.name for tensor, param in zip(runtime.tensors, params, strict=False) if param is name]
+                if not names:
+                    raise ValueError("that tensor is not a parameter of this optimizer. Give one, or its name.")
+                name = names[0]
+            return inspection.peek(runtime, name, [param.grad for param in params] + [None] * len(runtime.stand_ins))
 
     @on_original
     def diagnose(self) -> Any:
