@@ -13,13 +13,14 @@ import numpy as np
 
 from ..language.extents import ELEMENT, MODEL, TENSOR, Shape, along, domain, varies
 from ..language.graph import Node
+from .bodies import Bodies, Lowered
 from .body import POSITION, Body, Operand, utility
 from .buffers import Access, Buffer, Pass, Phase, Placement
 from .hoist import Hoisted
 from .kernel import Target
 from .layout import Layout, dense_strides, lay_out
 from .loops import Looped, build_loops
-from .lower import Storage, lower
+from .lower import Storage
 from .phases import Phases, plan_phases
 from .plan import NONFINITE, Section, Stage, model_key
 from .shard import Shard
@@ -66,13 +67,21 @@ class Sum(NamedTuple):
 class Pipeline:
     """The stages that one purpose takes, such as a path's step or the start of its state, and their plans."""
 
-    def __init__(self, title: str, mode: str, stages: Sequence[Stage], hoisted: Hoisted | None = None) -> None:
+    def __init__(
+        self,
+        title: str,
+        mode: str,
+        stages: Sequence[Stage],
+        hoisted: Hoisted | None = None,
+        bodies: Bodies | None = None,
+    ) -> None:
         self.title, self.mode, self.stages, self._hoisted = title, mode, stages, hoisted
+        self._shared = bodies or Bodies()
         # The model's totals that each stage adds to, and that it waits for.
         self.gives = {stage: [model_key(n) for n in stage.reductions if n.extent == MODEL] for stage in stages}
         self.needs = {stage: _needs(stage) for stage in stages}
         self.spans_tensors = any(self.gives.values()) or any(stage.extent == MODEL for stage in stages)
-        self._bodies: dict[Hashable, Body] = {}
+        self._bodies: dict[Hashable, Lowered] = {}
         self._phases: dict[Hashable, Phases] = {}
         self._plans: dict[Kind, Plan] = {}
 
@@ -98,15 +107,17 @@ class Pipeline:
             self._phases[key] = plan_phases(*key)
         return self._phases[key]
 
-    def _body(self, stage: Stage, kind: Kind) -> Body:
+    def _body(self, stage: Stage, kind: Kind) -> Lowered:
         key = stage, kind.storage, kind.target
         if key not in self._bodies:
-            self._bodies[key] = lower(self.title, stage, self.mode, kind.storage, self._hoisted, kind.target)
+            self._bodies[key] = self._shared.lower(
+                self.title, stage, self.mode, kind.storage, self._hoisted, kind.target
+            )
         return self._bodies[key]
 
 
 class Plan:
-    def __init__(self, bodies: Sequence[tuple[Stage, Body]], kind: Kind, sections: Mapping[Section, Phases]) -> None:
+    def __init__(self, bodies: Sequence[tuple[Stage, Lowered]], kind: Kind, sections: Mapping[Section, Phases]) -> None:
         self.kind = kind
         self.phases: dict[Stage, list[Phase]] = {section: own.phases for section, own in sections.items()}
         self.signature: Hashable = None
@@ -121,12 +132,13 @@ class Plan:
             self._add(stage, body)
             self.numbers[stage] = range(first, len(self.jobs))
 
-    def _add(self, stage: Stage, body: Body) -> None:
+    def _add(self, stage: Stage, lowered: Lowered) -> None:
+        body, names = lowered.body, {operand: own.name for operand, own in lowered.operands.items()}
         target, shape, shard, given = self.kind.target, self.kind.shape, self.kind.shard, dict(self.kind.strides)
         starts: dict[Operand, int] = {}  # in bytes, of a shard's part of an array that each process has whole
         if isinstance(stage, Pass) and stage.shape:  # a loop of its own over whole values, which only their home runs
             if not shard.is_home:
-                totals = [(kind, o.name) for o, (kind, _) in body.sums.items() if is_models(o)]
+                totals = [(kind, names[o]) for o, (kind, _) in body.sums.items() if is_models(o)]
                 self.sums[stage] += [Sum(kind, node, 0) for kind, node in totals if isinstance(node, Node)]
                 return
             shape, shard = stage.shape, shard._replace(offset=(0,) * len(shape), axes=())
@@ -137,14 +149,15 @@ class Plan:
         for operand in (o for o in body.operands if o.role == "input" and o.name in inputs):
             strides[operand] = laid_along(operand.extent, shard.shape, inputs[operand.name], strides[operand])
             starts[operand] = np.dtype(operand.dtype).itemsize * sum(map(operator.mul, shard.offset, strides[operand]))
-        strides |= {o: o.name.strides for o in body.operands if isinstance(o.name, Access) and o.name.strides}
+        strides |= {o: name.strides for o, name in names.items() if isinstance(name, Access) and name.strides}
         positions = dense_strides(shard.shape if shape is self.kind.shape else shape)
         layout = lay_out(body, shape, strides | {POSITION: positions}, target)
         for node in stage.temporaries:
             self._reserve(node, math.prod(domain(node.extent, shape)))
         for operand, (kind, _) in body.sums.items():
-            assert isinstance(operand.name, Node)
-            node, parts = operand.name, layout.parts[operand] if layout.tiles else 0
+            total, parts = names[operand], layout.parts[operand] if layout.tiles else 0
+            assert isinstance(total, Node)
+            node = total
             if node.extent == MODEL:
                 self.sums[stage].append(Sum(kind, node, parts))
                 continue
@@ -156,7 +169,7 @@ class Plan:
             if shard.reduced(stage.extent, node.extent) and 0 not in domain(node.extent, shard.shape):
                 self.sums[stage].append(Sum(kind, node, kept, offset))
         if layout.tiles:
-            looped = _loops(body, layout)
+            looped = lowered.loops(layout.pattern)
             offsets = [starts.get(operand, 0) + self._offset(operand.name) for operand in looped.streams]
             fields = [layout.fields[key] if key in layout.fields else _field(key, shard) for key in looped.fields]
             values = math.prod(domain(stage.extent, shape))

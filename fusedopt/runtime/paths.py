@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from ..compiler.bodies import Bodies
 from ..compiler.control import DeviceMath
 from ..compiler.hoist import Hoisted
 from ..compiler.moments import second_moments
@@ -27,12 +28,18 @@ class Path:
     """One way through a rule."""
 
     def __init__(
-        self, layers: list[Layer], functions: Sequence[Callable[..., Any]], situation: Situation, form: Hashable
+        self,
+        layers: list[Layer],
+        functions: Sequence[Callable[..., Any]],
+        situation: Situation,
+        form: Hashable,
+        bodies: Bodies,
     ) -> None:
         self._given = given = layers, functions, situation
         self.title, self.trace, self.form = title_of(layers), trace(*given), form
         self._is_check = functools.cache(functools.partial(is_range_check, *given))
         self.hoisted = Hoisted(self.trace)
+        self._bodies = bodies if self.trace.reads == Reads.SHAPE else None  # other shapes have the same stages
         self._pipelines: dict[Hashable, Pipeline] = {}
         self.entries: dict[Hashable, Any] = {}  # what has been planned for it, by the layouts of arrays and state
         self.maths: dict[Hashable, DeviceMath] = {}  # its step-wide math on a device, by the values that are there
@@ -62,7 +69,7 @@ class Path:
     def pipeline(self, key: Hashable, mode: str, stages: Callable[[], list[Stage]]) -> Pipeline:
         """Made once for each key."""
         if key not in self._pipelines:
-            self._pipelines[key] = Pipeline(self.title, mode, stages(), self.hoisted)
+            self._pipelines[key] = Pipeline(self.title, mode, stages(), self.hoisted, self._bodies)
         return self._pipelines[key]
 
     def prepare(self, values: Values, grad_scale: float) -> Any:
@@ -86,6 +93,7 @@ class Paths:
         self._layers = layers
         self._functions = [snapshot(layer.definition.function) for layer in layers]
         self._known: dict[Hashable, list[Path]] = {}
+        self._bodies = Bodies()
 
     def find(self, tensor: Tensor, step: Step) -> Path | None:
         """The path that the tensor takes, if it has been traced."""
@@ -101,7 +109,7 @@ class Paths:
         values, shape = step.values_for(tensor), tensor.shard.shape
         counts, eps = step.counts.by_tensor[tensor.index].tolist(), FLOATS[tensor.dtype]
         situation = Situation(tensor.name, shape, eps, values.named, counts, step.grad_scale, step.evaluating)
-        path = Path(self._layers, self._functions, situation, values.form)
+        path = Path(self._layers, self._functions, situation, values.form, self._bodies)
         known = self._known.setdefault(((values.form, tensor.dtype, step.evaluating), path.trace.reads.of(shape)), [])
         known[:] = [path, *known[: MAX_PATHS - 1]]
         return path
