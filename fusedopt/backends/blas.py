@@ -20,6 +20,7 @@ from .protocol import View
 from .routines import ArrayRoutines
 
 _WORK_FOR_A_THREAD = 1 << 21  # in multiplications: less takes about as long as waking one
+_STRIP = 128  # the fewest rows of a triangle that are worth a product of their own
 _PANEL = 256  # rows of a product that one thread takes, where there are too few matrices to go round
 
 
@@ -57,6 +58,9 @@ class BlasRoutines(ArrayRoutines):
     def __init__(self, array: Callable[[View], np.ndarray], threads: Callable[[], int]) -> None:
         super().__init__(np, array)
         self._threads = threads
+
+    def _strips(self, out: Any, length: int, precision: str | None) -> int:
+        return min(length // _STRIP, 8)
 
     def _products(
         self, pieces: list[list[Any]], precision: str | None, symmetric: bool, alpha: float = 1.0, beta: float = 1.0

@@ -1,6 +1,7 @@
 """The matrix routines that a back end gives as `backend.routines`, and those of any library that is like NumPy."""
 
 import functools
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from ..language.shapes import DECOMPOSITIONS
 from .protocol import ITEMSIZE, View
 
 Run = Callable[[], object]
+Triangles = tuple[str | None, str | None]
 
 
 class Product(Protocol):
@@ -38,12 +40,15 @@ class Routines(ABC):
 
     @abstractmethod
     def matmul(
-        self, out: View, a: View, b: View, c: View | None = None, precision: str | None = None, symmetric: bool = False
-    ) -> Product:
+        self, out: View, a: View, b: View, c: View | None = None, precision: str | None = None, symmetric: bool = False,
+        triangles: Triangles = (None, None),
+    ) -> Product:  # fmt: skip
         """`out = alpha * (a @ b) + beta * c`. As in NumPy, a factor of 0 does not hide a NaN.
 
         The precision "bfloat16" allows float32 operands and results to be rounded to it, which is cheapest if the
         views are bfloat16 already. `symmetric` promises that the result is, so that one triangle may be mirrored.
+        `triangles` has "upper" or "lower" for each of `a` and `b` that is square and zero elsewhere. Those zeros may be
+        skipped.
         """
 
     @abstractmethod
@@ -74,6 +79,9 @@ class Routines(ABC):
 def stacks(views: Sequence[View], ranks: Sequence[int]) -> Iterator[list[View]]:
     """The same elements, in as few pieces as can each have one batch axis before their last `ranks` axes."""
     batch = views[0].shape[: len(views[0].shape) - ranks[0]]
+    if len(batch) == 1 and 0 not in views[0].shape:
+        yield list(views)
+        return
     axes = [axis for axis, length in enumerate(batch) if length != 1]
     inner = axes[-1:]
     for axis in reversed(axes[:-1]):
@@ -100,6 +108,25 @@ def _transposed(view: View) -> View:
     return view._replace(shape=(*batch, columns, rows), strides=(*strides, across, down))
 
 
+def strips_of(length: int, count: int) -> list[slice]:
+    """At most `count` ranges that cover a side, each but the last a whole number of vectors."""
+    height = -(-length // (32 * count)) * 32
+    return [slice(first, min(first + height, length)) for first in range(0, length, height)]
+
+
+def _tiles(count: int, triangles: Triangles, out: Any, a: Any, b: Any, *addend: Any) -> Iterator[list[Any]]:
+    """A product as smaller ones, which leave out most of the zeros of its triangular factors."""
+    (left, right), length = triangles, a.shape[2]
+    for rows, columns in itertools.product(
+        *(strips_of(length, count) if side else [slice(None)] for side in triangles)
+    ):
+        first = max(rows.start if left == "upper" else 0, columns.start if right == "lower" else 0)
+        end = min(rows.stop if left == "lower" else length, columns.stop if right == "upper" else length)
+        inner = slice(first, max(first, end))
+        yield [out[:, rows, columns], a[:, rows, inner], b[:, inner, columns], *(c[:, rows, columns] for c in addend)]
+
+
+_OPPOSITE = {"upper": "lower", "lower": "upper", None: None}
 _RANKS = {"qr": (2, 2), "eigh": (1, 2), "svd": (2, 1, 2), "cholesky": (2,)}  # of the results for one matrix
 _DECOMPOSED_BYTES = 8 << 20  # at a time, as a library allocates several times as much for its results and its work
 _SOLVED_ROWS = 48  # at a time, by a general solver. Products do the rest of a triangular solve
@@ -115,12 +142,16 @@ class ArrayRoutines(Routines):
         self._array = array
 
     def matmul(
-        self, out: View, a: View, b: View, c: View | None = None, precision: str | None = None, symmetric: bool = False
-    ) -> Product:
+        self, out: View, a: View, b: View, c: View | None = None, precision: str | None = None, symmetric: bool = False,
+        triangles: Triangles = (None, None),
+    ) -> Product:  # fmt: skip
         views = [out, a, b] if c is None else [out, a, b, c]
         if out.strides[-2] == 1 < min(out.strides[-1], out.shape[-2]):  # libraries are fast only at writing rows
             views = [_transposed(view) for view in (out, b, a, *views[3:])]
+            triangles = _OPPOSITE[triangles[1]], _OPPOSITE[triangles[0]]
         pieces = self._pieces(views, [2] * len(views))
+        if any(triangles) and pieces and (count := self._strips(pieces[0][0], a.shape[-1], precision)) > 1:
+            pieces, symmetric = [tile for arrays in pieces for tile in _tiles(count, triangles, *arrays)], False
         return functools.partial(self._products, pieces, precision, symmetric)
 
     def decompose(self, kind: str, outs: Sequence[View], x: View) -> Run:
@@ -139,6 +170,10 @@ class ArrayRoutines(Routines):
 
     def put(self, out: View, x: View, indices: View, values: View) -> Run:
         return functools.partial(self._each, self._put, self._pieces([out, x, indices, values], (1, 1, 1, 1)))
+
+    def _strips(self, out: Any, length: int, precision: str | None) -> int:
+        """How many strips to cut a triangle's side into. A GPU would gain too little for the launches."""
+        return 1
 
     def _small_pieces(self, views: Sequence[View], ranks: Sequence[int]) -> list[list[Any]]:
         largest = max(math.prod(view.shape[-rank:]) for view, rank in zip(views, ranks, strict=True))

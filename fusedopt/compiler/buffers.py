@@ -32,7 +32,6 @@ class Buffer:
     label: str
     local: bool = False  # it has the parameter's axes, and of a sharded one only this process's part
     total: Node | None = None  # the reduction that leaves it, in memory of its own
-    symmetric: bool = False
     batched: bool = False  # a call uses it, so those of all the tensors in a batch lie side by side
     offset: int = 0  # in bytes, among the tensor's buffers that are batched or among those that are not
 
@@ -103,6 +102,7 @@ class Call:
     alpha: Factor
     beta: Factor
     symmetric: bool = False  # whether the result is
+    triangles: tuple[str | None, str | None] = (None, None)  # "upper" or "lower" for a factor that is triangular
 
     @property
     def op(self) -> str:

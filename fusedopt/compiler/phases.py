@@ -36,8 +36,8 @@ class Phases(NamedTuple):
         """Plain values that are equal for tensors whose calls can be made as one."""
         calls = [phase.call for phase in self.phases if phase.call]
         return self.batched, [
-            (call.op, call.precision, call.options, call.symmetric, [*map(_place, (*call.inputs, *call.outputs))])
-            for call in calls
+            (c.op, c.precision, c.options, c.symmetric, c.triangles, [*map(_place, (*c.inputs, *c.outputs))])
+            for c in calls
         ]
 
 

@@ -18,7 +18,8 @@ from .buffers import Buffer, Call, Move, Placement, Ref
 from .layout import dense_strides
 from .plan import Section, is_total
 from .products import Routine, find_routines
-from .strides import broadcast_to, cuts_of, is_dense, nest, viewed
+from .strides import broadcast_to, cuts_of, nest, viewed
+from .structure import Structure
 
 ARRAYS = ("param", "grad", "state", "input")
 
@@ -52,6 +53,7 @@ class Tasks:
         self.parameter, self._placement = section.shape, placement
         nodes = section.nodes()
         self._routines = find_routines(nodes, section.roots, section.shape)
+        self._structure = Structure(nodes, section.shape, placement.bfloat16)
         self._late: set[Node] = set()  # what a call has gone into
         for node in nodes:
             if node.op == "arange" and placement.wide == "float32" and node.attr > 2**24:
@@ -233,6 +235,11 @@ class Tasks:
         self.makers |= {ref.buffer: [call] for ref in outputs}
         if len(inputs) > 1:
             _line_up(call)
+        if node.op == "matmul":
+            (a, b, *_), known = routine.operands, self._structure
+            call.symmetric, call.triangles = result in known.symmetric, (known.triangles.get(a), known.triangles.get(b))
+            if inputs[0] == inputs[1] and a in known.symmetric:
+                inputs[1] = _transposed(inputs[0])  # which is how a library tells
         return call
 
     def _fuse(self, task: Task) -> None:
@@ -286,23 +293,13 @@ def _label(node: Node) -> str | None:
 
 
 def _line_up(call: Call) -> None:
-    """Give a call's inputs the batch axes of its result, and see whether a product is symmetric."""
+    """Give a call's inputs the batch axes of its result."""
     out = call.outputs[0]
     for i, ref in enumerate(call.inputs):
         own = 1 if call.op in ("take", "put") else 2
         shape = out.shape[:-own] + ref.shape[-own:]
         call.inputs[i] = ref._replace(shape=shape, strides=broadcast_to(ref.shape, ref.strides, shape))
-    if call.op == "matmul":
-        a, b, *addend = call.inputs
-        if a == b and _is_symmetric(a):
-            b = call.inputs[1] = _transposed(a)  # which is how a library tells
-        call.symmetric = out.buffer.symmetric = b == _transposed(a) and all(map(_is_symmetric, addend))
 
 
 def _transposed(ref: Ref) -> Ref:
     return ref._replace(shape=(*ref.shape[:-2], *ref.shape[:-3:-1]), strides=(*ref.strides[:-2], *ref.strides[:-3:-1]))
-
-
-def _is_symmetric(ref: Ref) -> bool:
-    is_all = ref.shape == ref.buffer.shape and not ref.offset
-    return ref.buffer.symmetric and is_all and any(is_dense(*own[1:3]) for own in (ref, _transposed(ref)))

@@ -15,6 +15,7 @@ def call_lines(call: Call) -> list[str]:
             f" + {_times(call.beta)}{c}" for c in names[2:]
         )
         notes = [" by ".join(shapes[:2]), *["symmetric"] * call.symmetric]
+        notes += [f"{name} is {side} triangular" for name, side in zip(names, call.triangles, strict=False) if side]
         notes += ["stored as bfloat16" if call.outputs[0].buffer.dtype == "bfloat16" else ""]
     else:
         formula, notes = (

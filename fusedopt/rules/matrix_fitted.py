@@ -86,7 +86,8 @@ def _factors(s: State, p: Expr, longest: int) -> tuple[dict[int, Expr], dict[int
     for axis, n in enumerate(sides):
         start: dict[str, Any] = {f"q_{axis}": eye(n) if axis in axes else 1.0}
         s.init(**start | ({"shape": (n, n)} if axis in axes else {"per": each[axis]}))
-    return {axis: getattr(s, f"q_{axis}") for axis in axes}, {axis: getattr(s, f"q_{axis}") for axis in each}, each
+    triangles = {axis: triu(getattr(s, f"q_{axis}")) for axis in axes}  # so that products skip the zeros
+    return triangles, {axis: getattr(s, f"q_{axis}") for axis in each}, each
 
 
 def _largest_eigenvalue(a: Expr) -> Expr:

@@ -64,7 +64,8 @@ class LibraryCall:
         )
         if call.op == "matmul":
             a, b, *addend = inputs
-            return routines.matmul(outputs[0], a, b, addend[0] if addend else None, call.precision, call.symmetric)
+            c = addend[0] if addend else None
+            return routines.matmul(outputs[0], a, b, c, call.precision, call.symmetric, call.triangles)
         return routines.prepare(call.op, outputs, inputs, **call.options)
 
 

@@ -111,6 +111,18 @@ def test_a_symmetric_product_has_both_triangles(library, n, layout):
     assert_close(library.get(out), 2 * x.astype("d") @ x.mT - 3 * (c + c.mT), 1e-5)
 
 
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+def test_a_product_may_skip_the_zeros_of_triangles(library, layout):
+    cut = {"upper": np.triu, "lower": np.tril, None: np.asarray}
+    for left, right in itertools.product(cut, cut):
+        m, n = 270 if left else 9, 270 if right else 11
+        a, b, c = cut[left](normal(2, m, 270)), cut[right](normal(2, 270, n)), normal(2, m, n)
+        for addend in (None, library.put(c)):
+            out = library.empty((2, m, n), "f", layout)
+            library.routines.matmul(out, library.put(a), library.put(b), addend, triangles=(left, right))(2, -3)
+            assert_close(library.get(out), 2 * a.astype("d") @ b - 3 * c * bool(addend), 1e-5)
+
+
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("layout", ["rows", "columns", "gaps"])
 @pytest.mark.parametrize("shape", [(1, 1), (3, 7, 4), (2, 2, 4, 7)])

@@ -17,11 +17,11 @@ def products(monkeypatch):
     """The arguments of each product that the library is asked to run."""
     made, prepare = [], BlasRoutines.matmul
 
-    def matmul(self, out, a, b, c=None, precision=None, symmetric=False):
-        run = prepare(self, out, a, b, c, precision, symmetric)
+    def matmul(self, out, a, b, c=None, precision=None, symmetric=False, triangles=(None, None)):
+        run = prepare(self, out, a, b, c, precision, symmetric, triangles)
         dtypes = {view.dtype for view in (out, a, b, c) if view}
         about = {"batch": out.shape[0], "adds": c is not None, "symmetric": symmetric, "dtypes": dtypes}
-        return lambda *factors: (made.append(about | {"factors": factors}), run(*factors))
+        return lambda *factors: (made.append(about | {"factors": factors, "triangles": triangles}), run(*factors))
 
     monkeypatch.setattr(BlasRoutines, "matmul", matmul)
     return made
@@ -153,7 +153,7 @@ def test_totals_over_the_model_come_before_and_after_calls(backend, limit, monke
 
 
 def test_only_what_a_rule_lets_a_product_round_is_stored_as_bfloat16(products, monkeypatch):
-    def stored(self, out, a, b, c=None, precision=None, symmetric=False):
+    def stored(self, out, a, b, c=None, precision=None, symmetric=False, triangles=(None, None)):
         """As a library that has such products would run them."""
         products.append({view.dtype for view in (out, a, b, c) if view})
         out, *inputs = (self._array(view) for view in (out, a, b, c) if view)

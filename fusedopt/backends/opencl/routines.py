@@ -13,7 +13,7 @@ from pyopencl.array import Array
 from ...codegen.render import template
 from ..numpy import NumpyBackend
 from ..protocol import ITEMSIZE, View
-from ..routines import Product, Routines, Run, stacks
+from ..routines import Product, Routines, Run, Triangles, stacks
 from . import devices, memory
 from .programs import Program, program_of
 from .timeline import Timeline
@@ -28,8 +28,9 @@ class OpenclRoutines(Routines):
         self._host.threads = os.cpu_count() or 1
 
     def matmul(
-        self, out: View, a: View, b: View, c: View | None = None, precision: str | None = None, symmetric: bool = False
-    ) -> Product:
+        self, out: View, a: View, b: View, c: View | None = None, precision: str | None = None, symmetric: bool = False,
+        triangles: Triangles = (None, None),
+    ) -> Product:  # fmt: skip
         queue, number = self._timeline.queue, np.dtype(out.dtype).type
         team = devices.target_of(queue.device).team
         program = _product(queue, out.dtype, 8 if team == 1 else 1 << (team.bit_length() - 1) // 2)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +10,13 @@ import torch
 
 from ...backends.llvm.jit import host
 from ...backends.protocol import View
-from ...backends.routines import ArrayRoutines
+from ...backends.routines import ArrayRoutines, strips_of
 from .float32 import full_float32
 
 
 def is_cpu_fast_in_bfloat16() -> bool:
     """Without instructions for it, or without oneDNN, torch emulates its products, which is slower than float32."""
-    features, mkldnn = host().features.split(","), torch.backends.mkldnn
+    features, mkldnn = host().features, torch.backends.mkldnn
     is_native = "+avx512bf16" in features or "+bf16" in features
     return is_native and mkldnn.is_available() and bool(mkldnn.enabled) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
@@ -28,8 +29,8 @@ class TorchRoutines(ArrayRoutines):
         self.bfloat16 = bfloat16
 
     def _each(self, function: Callable[..., None], pieces: list[list[Any]]) -> None:
-        for tensors in pieces:
-            with torch.inference_mode():  # which may write any tensor. Autocast leaves calls with `out` alone
+        with torch.inference_mode():  # which may write any tensor. Autocast leaves calls with `out` alone
+            for tensors in pieces:
                 function(*tensors)
 
     def _products(
@@ -50,48 +51,66 @@ class TorchRoutines(ArrayRoutines):
 
         self._each(apart, pieces)
 
+    def _is_narrow(self, out: Any, precision: str | None) -> bool:
+        return self.bfloat16 and precision == "bfloat16" and out.dtype != torch.float64
+
+    def _strips(self, out: Any, length: int, precision: str | None) -> int:
+        """Each must be tall enough to keep all threads busy."""
+        height = max(256 if self._is_narrow(out, precision) else 64, 32 * torch.get_num_threads())
+        return min(length // height, max(8, length // 192)) if out.is_cpu and length >= 192 else 1
+
     def _multiply(self, precision: str | None, symmetric: bool, out: Any, *operands: Any, **factors: float) -> None:
-        narrow = self.bfloat16 and precision == "bfloat16" and out.dtype != torch.float64
-        dtype = torch.bfloat16 if narrow else torch.promote_types(out.dtype, torch.float32)
-        a, b, *addend = (operand.to(dtype) for operand in operands)
+        dtype = torch.bfloat16 if self._is_narrow(out, precision) else torch.promote_types(out.dtype, torch.float32)
+        a, b, *addend = [operand if operand.dtype == dtype else operand.to(dtype) for operand in operands]
         factors["beta"] *= len(addend)
-        # Each strip must be tall enough to keep all threads busy. A GPU gains too little for the launches.
-        height = max(256 if narrow else 128, 32 * torch.get_num_threads())
-        strips = out.shape[1] // height if symmetric and out.is_cpu and out.shape[1] >= 384 else 0
+        is_worth_strips = symmetric and a.shape[2] >= 192 and a.shape[1] * a.shape[2] >= 2**17
+        count = self._strips(out, out.shape[1], precision) if is_worth_strips else 1
         with full_float32(out.device.type) if dtype == torch.float32 else contextlib.nullcontext():
-            if strips > 1 and a.shape[2] >= 256:
-                for i in range(len(out)):
-                    _by_strips(min(strips, 8), out[i], a[i], b[i], addend[0][i] if addend else None, factors)
+            if count < 2:
+                _add_product(out, a, b, *addend, **factors)
                 return
-            # Into memory with gaps, torch's bfloat16 product is hundreds of times slower.
-            result = out if out.dtype == dtype and out.is_contiguous() else a.new_empty(out.shape)
-            torch.baddbmm(addend[0] if addend else result, a, b, out=result, **factors)
-        if result is not out:
-            out.copy_(result)
+            # torch has no symmetric product. One matrix at a time, the strips find their operands in the cache.
+            for i, rows in itertools.product(range(len(out)), strips_of(out.shape[1], count)):
+                one, left = slice(i, i + 1), slice(rows.stop)
+                strip = out[one, rows, left]
+                _add_product(strip, a[one, rows], b[one, :, left], *(c[one, rows, left] for c in addend), **factors)
+                out[one, : rows.start, rows] = strip[:, :, : rows.start].mT
 
     def _substitute(self, lower: bool, out: Any, a: Any, b: Any, sound: Any) -> None:
-        out.copy_(torch.linalg.solve_triangular(a, b, upper=not lower))
+        if out.is_contiguous():  # torch then solves the transposed system in place, which MKL does twice as fast
+            torch.linalg.solve_triangular(a, b, upper=not lower, out=out)
+        else:
+            out.copy_(torch.linalg.solve_triangular(a, b, upper=not lower))
 
     def _argsort(self, out: Any, x: Any) -> None:
         out.copy_(torch.argsort(x, dim=-1, stable=True))
 
     def _take(self, out: Any, x: Any, indices: Any) -> None:
-        out.copy_(torch.gather(x, -1, self._clamped(indices, x)))
+        if _picks_rows(indices, out, x):
+            torch.index_select(x.mT, 0, self._clamped(indices, x)[0], out=out.mT)
+        else:
+            out.copy_(torch.gather(x, -1, self._clamped(indices, x)))
 
     def _put(self, out: Any, x: Any, indices: Any, values: Any) -> None:
-        out.copy_(x).scatter_(-1, self._clamped(indices, x), values)
+        if _picks_rows(indices, out):
+            out.copy_(x).mT.index_copy_(0, self._clamped(indices, x)[0], values.mT)
+        else:
+            out.copy_(x).scatter_(-1, self._clamped(indices, x), values)
 
     def _clamped(self, indices: Any, x: Any) -> Any:
         own = indices if indices.stride(0) else indices[:1]
         return own.long().clamp(0, x.shape[-1] - 1).expand_as(indices)
 
 
-def _by_strips(strips: int, out: Any, a: Any, b: Any, c: Any, factors: dict[str, float]) -> None:
-    """A symmetric product, from its lower triangle. torch has no routine for that."""
-    height = -(-len(out) // (32 * strips)) * 32
-    for top in range(0, len(out), height):
-        end = min(top + height, len(out))
-        strip = a.new_empty((end - top, end))
-        torch.addmm(strip if c is None else c[top:end, :end], a[top:end], b[:, :end], out=strip, **factors)
-        out[top:end, :end] = strip
-        out[:top, top:end] = strip[:, :top].mT
+def _add_product(out: Any, a: Any, b: Any, c: Any = None, **factors: float) -> None:
+    # Into memory with gaps, torch's bfloat16 product is hundreds of times slower.
+    is_direct = out.dtype == a.dtype and (out.is_contiguous() or (out.dtype != torch.bfloat16 and out.stride(2) == 1))
+    result = out if is_direct else a.new_empty(out.shape)
+    torch.baddbmm(result if c is None else c, a, b, out=result, **factors)
+    if not is_direct:
+        out.copy_(result)
+
+
+def _picks_rows(indices: Any, *arrays: Any) -> bool:
+    """Whether the whole batch shares its indices, and each picks one run of memory."""
+    return indices.stride(0) == 0 and all(array.mT.is_contiguous() for array in arrays)
