@@ -1,6 +1,7 @@
 """Reads and advances the counts where users keep them: each is a tensor of its own in `optimizer.state`."""
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from ...runtime.step import Counts
 from ..devices.cpu import view_of
 
 _IN_PLACE = torch.float64, torch.float32, torch.int64, torch.int32
+
+Native = tuple[Callable[[], bool], Callable[[], bool]]  # what says whether any count differs, and what advances them
 
 
 class CountKeys:
@@ -29,23 +32,27 @@ class CountKeys:
         """`names` has each tensor's keys, each with its column in `counts`."""
         self.indices, own = indices, list(map(names.__getitem__, indices))
         self.keys = list(itertools.chain.from_iterable(own))
-        self.owners: Sequence[int] = range(len(indices))
+        owners: Sequence[int] = range(len(indices))
         self.places: np.ndarray = np.array(indices, np.int64) * counts.depth
         if len(self.keys) > len(indices):
-            self.owners = [i for i, keys in enumerate(own) for _ in keys]
-            self.places = self.places[self.owners]
+            owners = [i for i, keys in enumerate(own) for _ in keys]
+            self.places = self.places[owners]
         self.places += np.fromiter(itertools.chain.from_iterable(map(dict.values, own)), np.int64)
+        self.owners = picker(owners)
         self.matcher = matcher(np.full(len(self.keys), ABSENT, np.int64), [record] * len(self.keys))
         self._counts = counts
-        self.native: tuple[Callable[[], bool], Callable[[], bool]] | None = (
-            None  # whether any differs; what advances them
-        )
+        self.native: Native | None = None
 
-    def find(self) -> tuple[Callable[[], bool], Callable[[], bool]] | None:
+    def find(self) -> Native | None:
         """The native code for them, if the matcher has found them all as float64."""
         if np.count_nonzero(self.matcher.positions & 7):  # as `ABSENT` and `UNSEEN` have
             return None
         return native_counts(self.matcher.positions, self.places, self._counts.all, self._counts.moves)
+
+
+def picker(indices: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """A quick function that gives a list's items at these indices. One more follows, so that it is always a tuple."""
+    return operator.itemgetter(*indices, 0) if indices else tuple
 
 
 def new_count(number: float) -> torch.Tensor:

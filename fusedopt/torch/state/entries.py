@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ from ...runtime.tensors import Request, Store
 from ..devices.cpu import view_of
 from ..devices.gpu import copy
 from ..distributed.meshes import local_of
-from .counts import CountKeys, count_record, move_count
+from .counts import CountKeys, count_record, move_count, picker
 from .encoded import Coding, Encoded, suffixes_of, warn_of_copy
 from .reading import count_in, read_slot, slot_of
 
@@ -79,14 +80,18 @@ class Entries(State):
         return own
 
     def read(self, step: Step, indices: list[int]) -> None:
-        step.stepped = list(map(step.params.__getitem__, indices))
-        step.states = states = list(map(self.entries.get, step.stepped, itertools.repeat(_NONE)))
+        params, entries = step.params, self.entries
+        step.stepped = params = params if len(indices) == len(params) else list(map(params.__getitem__, indices))
+        is_in_order = len(entries) == len(params) and all(map(operator.is_, entries, params))  # hashing takes longer
+        step.states = states = list(
+            entries.values() if is_in_order else map(entries.get, params, itertools.repeat(_NONE))
+        )
         if self.stand_ins:
             states[-len(self.stand_ins) :] = self.stand_ins.values()
         keys = self._keys
         if not keys or keys.indices is not indices:
             keys = self._keys = CountKeys(indices, self.count_names, step.counts, self._matcher, self._record)
-        values = list(map(dict.get, map(states.__getitem__, keys.owners), keys.keys))
+        values = list(map(dict.get, keys.owners(states), keys.keys))
         native, keys.native = keys.native, None  # until the matcher has vouched for its addresses
         if step.counts.words[-1]:  # a first step waits for no compiler
             keys.native = keys.find() if keys.matcher.match(values) or not native else native
@@ -129,7 +134,7 @@ class Entries(State):
         if not program.watch:
             program.watch = _Watch(program, self._matcher)
         watch = program.watch
-        values = list(map(dict.get, map(step.states.__getitem__, watch.owners), watch.names))
+        values = list(map(dict.get, watch.owners(step.states), watch.names))
         if watch.suffixes:
             values = list(map(getattr, values, watch.suffixes, values))
         if self.inner:
@@ -281,7 +286,7 @@ class _Watch:
 
     def __init__(self, program: Any, matcher: type[Matcher]) -> None:
         states = [entry.state for entry in program.entries]
-        self.owners = [i for i, state in enumerate(states) for _ in state.buffers]
+        self.owners = picker([i for i, state in enumerate(states) for _ in state.buffers])
         self.names = [name for state in states for name, _ in state.buffers]
         self.suffixes = []
         if any(state.has_blocks for state in states):
