@@ -78,7 +78,7 @@ class Selection:
             if np.count_nonzero(ends[0, 1:] < ends[1, :-1]) and not self._only_inputs_meet(arrays):
                 self._refuse_overlap(arrays)
             for table in self.program.tables:
-                np.add(table.words, addresses.words.take(table.sources), table.rows)
+                np.add(table.words, addresses.words.take(table.sources), table.filled)
                 if table.backend.queued:
                     table.memory.table.send()
             self.arrays_version = arrays.version

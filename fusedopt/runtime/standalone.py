@@ -81,7 +81,7 @@ class Standalone(Runtime):
         self.params, self.named = list(arrays.values()), {tensor.name: tensor for tensor in tensors}
         self.evaluators: set[object] = set()  # see evaluation.py
         self.backups: list[Any] | None = None  # the training weights, while the parameters hold others
-        self._turns = contextlib.nullcontext() if options.hogwild else self.lock
+        self._step_lock = contextlib.nullcontext() if options.hogwild else self.lock
         self.hyper.read([{}] * len(self.groups))
         self.planner.check_arrays(step := self.look_ahead(), self)
         self.planner.paths_of(step)
@@ -99,7 +99,7 @@ class Standalone(Runtime):
         self, grads: list[Any], grad_scale: Any = 1.0, overrides: Mapping[str, Any] | None = None, skip: Any = None
     ) -> Report:
         """Take a whole step, with `overrides` in force for it alone."""
-        with self._turns:
+        with self._step_lock:
             settings = self.hyper.read(self.hyper.changed(overrides), keep=False) if overrides else self.hyper.settings
             self.apply(step := self.begin(self.params, settings, grad_scale, skip), grads)
             return self.end(step)

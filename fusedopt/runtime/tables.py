@@ -1,4 +1,4 @@
-"""Lays out the table that kernels read: a row of words for each job, with its addresses left open.
+"""Lays out the table that kernels read: a few words for each job, with its addresses left open.
 
 A program's tensors go by their numbers: 0 for the first that takes part, and so on.
 """
@@ -36,7 +36,7 @@ class Addresses:
         self.firsts = {role: i * count for i, role in enumerate(roles)}  # of the run of one word for each tensor
         self.firsts |= {role: end + i * count for i, role in enumerate(others)}
         self.starts = np.array(starts, np.int64)  # of each tensor's state
-        self.used: set[str] = set()  # the names of the runs that some row reads
+        self.used: set[str] = set()  # the names of the runs that some job reads
         reaches = np.frombuffer(b"".join([entry.state.reaches for entry in entries]), np.int64)
         self.reaches = np.concatenate((np.zeros((2, size), np.int64), reaches.reshape(-1, 2).T), axis=1)
 
@@ -59,7 +59,7 @@ class KernelCall:
 
 
 class Memory:
-    """What one thread's programs take turns to use on one back end."""
+    """The table and the scratch memory that one thread's programs share on one back end."""
 
     def __init__(self, backend: Backend, words: int, scratch: int) -> None:
         self.table, self.scratch = backend.mailbox(words), backend.allocate([scratch])[0]
@@ -103,14 +103,14 @@ class Table:
         return self.memory.scratch.part(offset, self.backend.target.wide, (size,), (1,))
 
     def fill(self, calls: Sequence[KernelCall], addresses: Addresses, memories: dict[Backend, Memory]) -> list[Launch]:
-        """Give each call its rows, and return their launches. A row is `words` plus the addresses at `sources`."""
+        """Give each call its jobs, and return their launches. The table is `words` plus the addresses at `sources`."""
         size = sum(call.kernel.job_words * sum(len(own) or 1 for _, own in call.work) for call in calls)
         memory, needed = memories.get(self.backend), (size + 1, self.scratch_bytes)
         had = (len(memory.table.words), memory.scratch.nbytes) if memory else needed
         if memory is None or any(map(int.__gt__, needed, had)):
             larger = [max(n, min(2 * old, old + 2**16)) if n > old else old for n, old in zip(needed, had, strict=True)]
             memory = memories[self.backend] = Memory(self.backend, *larger)
-        self.memory, self.rows = memory, memory.table.words[:size]
+        self.memory, self.filled = memory, memory.table.words[:size]
         self.words, self.sources = np.empty((2, size), np.int64)
         launches, start = [], 0
         for call in calls:

@@ -166,12 +166,12 @@ def _checksum(values: torch.Tensor) -> torch.Tensor:
 def take_from(state: dict[Any, Any], groups: Groups, notes: Groups) -> dict[torch.Tensor, torch.Tensor]:
     """Copies of the training weights in loaded state. It, and the notes that list them, are left without them."""
     found = {}
-    for home, (group, note) in enumerate(zip(groups, notes, strict=True)):
+    for index, (group, note) in enumerate(zip(groups, notes, strict=True)):
         for param in (p for p in group["params"] if isinstance(state.get(p), dict) and KEY in state[p]):
             weights = state[param].pop(KEY)
             is_whole = isinstance(weights, torch.Tensor) and not weights.is_meta and weights.layout == torch.strided
             if not is_whole or weights.shape != param.shape or weights.is_complex() != param.is_complex():
-                raise ValueError(f"its {KEY!r} in group {home} do not fit a parameter of shape {tuple(param.shape)}.")
+                raise ValueError(f"its {KEY!r} in group {index} do not fit a parameter of shape {tuple(param.shape)}.")
             found[param] = _placed_as(param, weights.detach().clone())
             if not state[param]:
                 del state[param]

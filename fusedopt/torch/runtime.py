@@ -86,8 +86,8 @@ class TorchRuntime(Runtime):
             names_of(zero.param_groups if zero else groups, first),
         )
         self.peers = Peers([zero.process_group], True) if zero else Peers.sharing(params)
-        homes = [i for i, group in enumerate(groups) for _ in group["params"]]
-        tensors: list[Any] = [self._described(i, names[id(p)].pop(0), homes[i], p) for i, p in enumerate(params)]
+        group_of = [i for i, group in enumerate(groups) for _ in group["params"]]
+        tensors: list[Any] = [self._described(i, names[id(p)].pop(0), group_of[i], p) for i, p in enumerate(params)]
         self.stand_ins = zeros.add_stand_ins(zero, len(groups), tensors, self.devices) if zero else []
         self._gpus = (
             [p.device if p.is_cuda and not unsupported(p) else None for own in zero.param_groups for p in own["params"]]
