@@ -6,29 +6,44 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from ..backends.protocol import Backend
-from ..compiler.buffers import Call, Move, Pass
-from ..compiler.plan import NONFINITE, Stage, model_key
-from ..language.extents import ELEMENT, MODEL, STEP, TENSOR, canonical, describe
+from ..language.errors import Origin
+from ..language.extents import ELEMENT, TENSOR, canonical, describe
 from ..language.formula import formula, place_of
-from ..language.graph import Node, live
+from ..language.graph import live
 from ..rules import checks
 from ..runtime.batches import LibraryCall
-from ..runtime.entries import Entry
 from ..runtime.journal import branch, some_names
 from ..runtime.paths import Path
-from ..runtime.program import Exchange, Program
+from ..runtime.program import Program
 from ..runtime.runtime import Runtime
 from ..runtime.selection import Selection
 from ..runtime.tables import KernelCall
 from ..runtime.tensors import Store, Tensor
-from .calls import call_lines, instruction_line, move_line
 from .listing import calls_by_kernel, is_pass
+from .outline import MADE_UP, Block, outline_of, spelled
+from .picture import page
 from .words import MOST_ITEMS, Text, counted, paragraphs, section, size, some, table
+from .work import work_of
+
+MOST_KERNELS, MOST_INSTRUCTIONS, MOST_BLOCKS = 6, 12, 48  # that are listed one by one
 
 
-def explain(runtime: Runtime) -> Text:
+class Explanation(Text):
+    """The plan of a step. It is a string, which a notebook shows as a picture."""
+
+    plans: Sequence[tuple[str, list[Block]]] = ()
+
+    def _repr_html_(self) -> str:
+        return page(self.plans, self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Text, (str(self),)
+
+
+def explain(runtime: Runtime) -> Explanation:
     """Of the latest step or, before any, of the next."""
     with runtime.lock:
         selection, tensors = runtime.preview(), [tensor for tensor in runtime.tensors if not tensor.is_idle]
@@ -40,19 +55,21 @@ def explain(runtime: Runtime) -> Text:
             f"The {'latest' if runtime.latest else 'next'} step, with {' and '.join(map(_backend, backends))}.",
         ]
         plans = _plans(selection)
-        return Text(
+        explanation = Explanation(
             paragraphs(
                 opening,
-                *plans[:MOST_ITEMS],
+                *_told(selection, plans[:MOST_ITEMS]),
                 [f"And {counted(len(plans) - MOST_ITEMS, 'more plan')}."] * (len(plans) > MOST_ITEMS),
-                section("Kernels, in the order of kernels():", some(_kernels(selection), 32)),
-                section("The program:", some(_instructions(selection), 32)),
+                section("Kernels, in the order of kernels():", _kernels(selection)),
+                _program(selection),
                 section("Memory:", _memory(runtime, selection, state)),
                 section("State that is kept wider than state_dtype asks:", some(_widened(state), 16)),
                 section("State that may be larger than it needs to be:", some(_oversized(selection))),
                 section("Slow paths:", list(some(_slow_paths(runtime, selection))) or ["none"]),
             )
         )
+    explanation.plans = [(plan.title, plan.blocks) for plan in plans[:MOST_ITEMS]]
+    return explanation
 
 
 def _backend(backend: Backend) -> str:
@@ -62,148 +79,156 @@ def _backend(backend: Backend) -> str:
 
 def bytes_moved(program: Program) -> float:
     """By the passes of one step. For sparse rows it is the most that the step has room for."""
-    return sum(
-        job.values * len(own) * call.kernel.bytes_per_element for call in program.calls for job, own in call.work
-    )
+    return sum(work_of(call).nbytes for call in program.calls)
 
 
 def _values(tensors: Sequence[Tensor]) -> int:
     return sum(math.prod(tensor.shape) for tensor in tensors)
 
 
-def _plans(selection: Selection) -> list[list[str]]:
-    """Tensors whose plans read alike are listed together, with the hoisted values of the first."""
-    alike: dict[object, list[int]] = {}
-    texts: dict[object, tuple[str, ...]] = {}
-    entries, scalars, plans = selection.program.entries, selection.scalars, []
-    for i, (tensor, path, entry) in enumerate(zip(selection.tensors, selection.paths, entries, strict=True)):
+class _Plan(NamedTuple):
+    title: str
+    blocks: list[Block]  # of the first of its tensors
+    tensors: list[int]
+
+
+def _plans(selection: Selection) -> list[_Plan]:
+    """Tensors share a plan if theirs differ only in sizes, numbers and transposes."""
+    alike: dict[object, tuple[list[Block], list[int]]] = {}
+    known: dict[object, list[int]] = {}
+    for i, (tensor, path) in enumerate(zip(selection.tensors, selection.paths, strict=True)):
+        entry = selection.program.entries[i]
+        if (kind := (tensor.group, path, len(tensor.shape), entry.plan.kind.placement)) not in known:
+            assert path
+            blocks = outline_of(entry, path.trace)
+            branches = [(guard.origin, outcome) for guard, outcome in path.trace.guards.items()]
+            key = path.title, tensor.group, *(block.key for block in blocks), *dict.fromkeys(branches)
+            known[kind] = alike.setdefault(key, (blocks, []))[1]
+        known[kind].append(i)
+    plans = []
+    for blocks, own in alike.values():
+        tensors, path = _in_order(selection, own), selection.paths[own[0]]
         assert path
-        if (key := (path, len(tensor.shape), entry.plan.kind.placement)) not in texts:
-            texts[key] = (*_stages(entry), *_branches(path))
-        alike.setdefault((tensor.group, texts[key]), []).append(i)
-    for own in alike.values():
-        path, cases = selection.paths[own[0]], {scalars.case_of[i] for i in own}
-        assert path
-        whose = f' (as for "{selection.tensors[own[0]].name}")' if len(cases) > 1 else ""
-        hoisted = _hoisted(path, scalars.numbers[scalars.offsets[scalars.case_of[own[0]]] :])
-        lines = [
-            *_stages(entries[own[0]]),
-            *section(f"Hoisted out of the loops, once a step in float64{whose}:", hoisted),
-            *section("This plan holds while:", some([[line] for line in _branches(path)], 16)),
-        ]
-        plans.append(section(f"{path.title} for {some_names(_in_order(selection, own))}:", lines))
+        has_sizes = path.trace.shaped and len({tensor.shard.shape for tensor in tensors}) > 1
+        title = f"{path.title} for {some_names(tensors)}" + f', with the sizes of "{tensors[0].name}"' * bool(has_sizes)
+        plans.append(_Plan(title, blocks, own))
     return plans
 
 
-def _stages(entry: Entry) -> Iterator[str]:
-    ndim, stages = len(entry.plan.kind.shape), entry.pipeline.stages
-    work = [each for stage in stages for each in _taken_apart(entry, stage)]
-    loaded = {model_key(n) or n for each in work if isinstance(each, Stage) for n in each.nodes() if n.op == "reduce"}
-    yield from some([_described(each, loaded, ndim) for each in work], 48)
-    if not stages:
-        yield "No pass: this step changes nothing."
+def _told(selection: Selection, plans: Sequence[_Plan]) -> Iterator[list[str]]:
+    """Nothing is said twice: not a line of the rule, nor what a plan has in common with the one before it."""
+    scalars, quoted, said = selection.scalars, set[Origin](), set[tuple[str, ...]]()
+    for before, (title, blocks, own) in zip([None, *plans], plans, strict=False):
+        path, cases = selection.paths[own[0]], {scalars.case_of[i] for i in own}
+        assert path
+        earlier = before.blocks if before and before.title.split()[0] == title.split()[0] else []
+        head = _common(blocks, earlier)
+        tail = _common(blocks[head:][::-1], earlier[head:][::-1])
+        lines = [f"As above, for the first {counted(_length(blocks[:head]), 'operation')}."] * bool(head)
+        lines += some([_block(block, quoted) for block in blocks[head : len(blocks) - tail]], MOST_BLOCKS)
+        lines += [f"As above, for the last {counted(_length(blocks[-tail:]), 'operation')}."] * bool(tail)
+        lines += ["No pass: this step changes nothing."] * (not blocks)
+        whose = f' (as for "{selection.tensors[own[0]].name}")' if len(cases) > 1 else ""
+        hoisted = _hoisted(path, scalars.numbers[scalars.offsets[scalars.case_of[own[0]]] :])
+        lines += section(f"Hoisted out of the loops, once a step in float64{whose}:", hoisted)
+        conditions = tuple(_branches(path, set()))
+        holds = section("This plan holds while:", some([[line] for line in _branches(path, quoted)]))
+        lines += ["It holds under the same conditions."] * bool(holds) if conditions in said else holds
+        said = {conditions}
+        yield section(f"{title}:", lines)
 
 
-def _taken_apart(entry: Entry, stage: Stage) -> list[Stage | Call | Move]:
-    phases = entry.plan.phases.get(stage)
-    return [each for phase in phases for each in (*phase.before, phase.call) if each] if phases else [stage]
+def _common(blocks: Sequence[Block], others: Sequence[Block]) -> int:
+    """How many start both lists, if they are enough to be worth leaving out."""
+    pairs = itertools.takewhile(lambda pair: pair[0].key == pair[1].key, zip(blocks, others, strict=False))
+    return count if (count := len(list(pairs))) > 2 else 0
 
 
-def _described(work: Stage | Call | Move, loaded: set[object], ndim: int) -> list[str]:
-    if not isinstance(work, Stage):
-        return call_lines(work) if isinstance(work, Call) else [move_line(work)]
-    if work.extent == ELEMENT or (isinstance(work, Pass) and work.shape):
-        leaves = [node for node in work.nodes() if not node.args and (node.extent == ELEMENT or isinstance(work, Pass))]
-        leaves = [node for node in leaves if node.extent != STEP]
-        title = f"Pass {work.number} reads {', '.join(node.label for node in leaves if node.label) or 'nothing'}:"
-    else:
-        title = f"A small stage, with one value {_for_each(work.extent, ndim)}:"
-    return section(title, _work(work, loaded, ndim))
+def _length(blocks: Sequence[Block]) -> int:
+    return sum(len(block.operations) for block in blocks)
 
 
-def _work(stage: Stage, loaded: set[object], ndim: int) -> Iterator[str]:
-    for node in stage.reductions:
-        if node.extent == MODEL and model_key(node) == NONFINITE:
-            yield "looks for NaN and infinity, as skip_nonfinite must know of them before anything is written"
-        elif (model_key(node) or node) in loaded or node.extent != MODEL:
-            is_shaped = isinstance(node.attr[1], tuple)
-            each = f"in shape {node.attr[1]}" if is_shaped else _for_each(node.attr[1], ndim)
-            yield f"finds {_spelled(node)} {each}, which later work must wait for"
-            yield from [f"  {place_of(node.origin)}"] if node.origin else []
-        else:
-            yield f'adds up the report "{node.label}"'
-    if stage.temporaries:
-        yield f"works out {', '.join(map(_spelled, stage.temporaries))} once, and not for each element"
-    if isinstance(stage, Pass) and stage.buffers:
-        yield f"leaves {', '.join(access.buffer.label for access in stage.buffers)} in scratch memory"
-    scales = [f"the scales of {slot}'s columns" for slot in stage.columns if stage.extent != ELEMENT]
-    if written := ["p"] * (stage.result is not None) + [*stage.stores, *scales]:
-        yield f"writes {', '.join(written)}"
-    if stage.clears:
-        yield "zeroes g"
-
-
-def _for_each(extent: int, ndim: int) -> str:
-    return "for the model" if extent == MODEL else f"for each {describe(extent, ndim)}"
-
-
-def _spelled(node: Node, depth: int = 3) -> str:
-    return f"{node.label} = {formula(node, depth)}" if node.label else formula(node, depth)
+def _block(block: Block, quoted: set[Origin]) -> list[str]:
+    lines = []
+    for each in block.operations:
+        lines += [f"{each.title}: {each.detail}", *(f"  {place_of(line)}" for line in each.lines if line not in quoted)]
+        quoted.update(each.lines)
+    return section(f"{block.loop}:", lines) if block.loop else lines
 
 
 def _hoisted(path: Path, values: Sequence[float]) -> Iterator[str]:
     computed = [(node, i) for node, i in path.hoisted.scalars.items() if node.args and node.dtype == "float"]
-    return some([[f"{_spelled(node, 6)} = {values[i]:.6g}"] for node, i in computed], 24)
+    return some([[f"{spelled(node, 6)} = {values[i]:.6g}"] for node, i in computed])
 
 
-def _branches(path: Path) -> list[str]:
-    """The built-in range checks are left out: on their other side lies an error, not a kernel."""
-    guards = path.trace.guards
-    return [
-        branch(guard, outcome)
-        for guard, outcome in guards.items()
-        if not (guard.origin and guard.origin.file == checks.require.__code__.co_filename)
-        and any(node.op != "const" for node in live([guard]) if not node.args)
-    ]
+def _branches(path: Path, quoted: set[Origin]) -> Iterator[str]:
+    """Range checks are left out: on their other side lies an error, not a kernel. So is an unused `grad_scale`."""
+    for guard, outcome in path.trace.guards.items():
+        sources, origin = {node.op for node in live([guard]) if not node.args} - {"const"}, guard.origin
+        is_built_in = origin and origin.file == checks.require.__code__.co_filename
+        if sources and not is_built_in and (sources != {"grad_scale"} or outcome) and not path.is_range_check(guard):
+            text = branch(guard, outcome)
+            if origin and "..." in formula(guard):
+                names = sorted({node.label for node in live([guard]) if node.label and not node.args})
+                text = f"the outcome for {', '.join(names)} is the same at {place_of(origin)}"
+            yield text.removesuffix(f"   {origin.text}") if origin in quoted and origin else text
 
 
-def _kernels(selection: Selection) -> list[list[str]]:
-    blocks = []
-    for number, calls in enumerate(calls_by_kernel(selection.program)):
-        kernel = calls[0].kernel
-        moved = f", {kernel.bytes_per_element:g} bytes an element" * bool(kernel.bytes_per_element)
-        title, tensors = f"[{number}] {kernel.name}, {kernel.notes[0]}{moved}", _tensors(selection, calls)
-        users = f"{'shared by' if len(tensors) > 1 else 'used by'} {some_names(tensors, 6)}"
-        blocks.append(section(title, [*kernel.notes[1:], users]) if tensors else [title])
-    return blocks
+def _kernels(selection: Selection) -> list[str]:
+    """By the dtypes and options that they are made for."""
+    kernels, by_key = calls_by_kernel(selection.program), dict[str, list[tuple[int, list[KernelCall]]]]()
+    for number, calls in enumerate(kernels):
+        if calls[0].work[0][0].stage:
+            by_key.setdefault(f"{calls[0].kernel.name}, {calls[0].kernel.notes[1]}", []).append((number, calls))
+    lines = []
+    for key, own in list(by_key.items())[:MOST_ITEMS]:
+        if len(kernels) > MOST_KERNELS:
+            lines.append(f"{key}: {counted(len(own), 'kernel')}, {_users(selection, [c for _, cs in own for c in cs])}")
+            continue
+        lines.append(key)
+        for number, calls in own:
+            kernel = calls[0].kernel
+            moved = [f"{kernel.bytes_per_element:g} bytes an element"] * bool(kernel.bytes_per_element)
+            lines.append(
+                f"  [{number}] {', '.join([kernel.notes[0], *moved, *kernel.notes[2:]])}, {_users(selection, calls)}"
+            )
+    others = [f"[{number}]" for number, calls in enumerate(kernels) if not calls[0].work[0][0].stage]
+    lines += [f"and {len(by_key) - MOST_ITEMS:,} more keys"] * (len(by_key) > MOST_ITEMS)
+    return lines + [f"{', '.join(others)} bookkeeping between passes"] * bool(others)
 
 
-def _instructions(selection: Selection) -> list[list[str]]:
+def _users(selection: Selection, calls: Sequence[KernelCall]) -> str:
+    tensors = _tensors(selection, calls)
+    return f"{'shared by' if len(tensors) > 1 else 'used by'} {some_names(tensors, 3)}"
+
+
+def _program(selection: Selection) -> list[str]:
+    """Its instructions in order or, if they are many, how many there are of each kind."""
     program = selection.program
     numbers = {call: number for number, calls in enumerate(calls_by_kernel(program)) for call in calls}
     lines = [f"Scalars: the hoisted values, in {counted(len(selection.scalars.cases), 'row')}"]
+    batches: dict[str, list[int]] = {}
     for i, each in enumerate(program.instructions):
         lines += ["Unless a gradient is not finite:"] * (i == program.writes_from and program.checks_gradients)
-        if isinstance(each, KernelCall):
-            lines.append(f"Kernel [{numbers[each]}]")
-        elif isinstance(each, Exchange):
-            lines.append(f"Exchange: {counted(len(each.totals), 'total')}")
-        elif isinstance(each, LibraryCall):
-            lines.append(instruction_line(each))
-        else:
-            lines.append(f"Transfer: {counted(len(each.moves), 'value')} between the shards and their homes")
-    lines.append("Commit: advances the counts")
-    runs = [(line, len(list(run))) for line, run in itertools.groupby(lines)]
-    return [
-        [
-            line
-            if times == 1
-            else f"{line}, in {times:,} launches"
-            if line.startswith("Kernel")
-            else f"{line}, {times:,} times"
-        ]
-        for line, times in runs
-    ]
+        kind = "Kernel" if isinstance(each, KernelCall) else type(each).__name__
+        kind = f"Call {next(iter(each.calls.values())).op}" if isinstance(each, LibraryCall) else kind
+        batches.setdefault(kind, []).append(len(each.calls) if isinstance(each, LibraryCall) else 0)
+        lines.append(
+            f"Kernel [{numbers[each]}]" if isinstance(each, KernelCall) else _batched(kind, batches[kind][-1:])
+        )
+    runs = [_repeated(line, len(list(run))) for line, run in itertools.groupby([*lines, "Commit: advances the counts"])]
+    if len(runs) <= MOST_INSTRUCTIONS:
+        return section("The program:", runs)
+    return section("The program, in all:", [_repeated(_batched(kind, own), len(own)) for kind, own in batches.items()])
+
+
+def _batched(kind: str, sizes: Sequence[int]) -> str:
+    smaller = f" or as few as {min(sizes):,}" * (min(sizes) < max(sizes))
+    return f"{kind}, a batch of {counted(max(sizes), 'tensor')}{smaller}" if sizes[0] else kind
+
+
+def _repeated(line: str, times: int) -> str:
+    return line if times == 1 else f"{line}, {times:,} times"
 
 
 def _tensors(selection: Selection, calls: Sequence[KernelCall]) -> list[Tensor]:
@@ -281,7 +306,9 @@ def _slow_paths(runtime: Runtime, selection: Selection) -> list[list[str]]:
     reasons: dict[str, list[int]] = {}
     for job, own in (item for call in selection.program.calls for item in call.work):
         if is_pass(job) and job.layout.slow:
-            reasons.setdefault(job.layout.slow, []).extend(own)
+            made_up = {o.label for o in job.looped.streams if o.role == "buffer" and MADE_UP.fullmatch(o.label)}
+            words = ["a scratch array" if word in made_up else word for word in job.layout.slow.split()]
+            reasons.setdefault(" ".join(words), []).extend(own)
     lines = [f"{some_names(_in_order(selection, own), 6)}: {reason}" for reason, own in reasons.items()]
     if runtime.backend.name == "numpy":
         lines.append('all tensors: backend="numpy" interprets the kernels, and is meant for debugging')

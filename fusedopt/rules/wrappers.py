@@ -173,7 +173,7 @@ def monitor(p: Expr, g: Expr, s: State, inner: Inner) -> Expr:
     """
     moved, count = inner(p, g), maximum(sum(ones_like(p)), 1)
     for name, value in {"grad_rms": g, "update_rms": moved - p, "weight_rms": p}.items():
-        s.report(name, norm(value) / sqrt(count), per="tensor")  # a norm squares in float64, so it keeps 1e-30
+        s.report(name, norm(value) / sqrt(count), per="tensor")
     return moved
 
 

@@ -1,6 +1,7 @@
 """`opt.explain` and `opt.kernels`."""
 
 import re
+from xml.etree import ElementTree
 
 import ml_dtypes  # noqa: F401
 import numpy as np
@@ -25,8 +26,8 @@ def test_passes_hoisting_keys_and_memory(backend):
     opt.step(backend.put({"a": zeros(500), "b": zeros(10, 50)}))
     text = opt.explain()
     assert text == before.replace("The next step", "The latest step") == repr(text)
-    assert re.search(r"Pass 1 reads g:\n +finds sum\(square\(g\)\) for the model.*\n.*grad_norm = norm\(g", text)
-    assert re.search(r"Pass 2 reads p, g, exp_avg, exp_avg_sq:\n +writes p, exp_avg, exp_avg_sq", text)
+    assert re.search(r"Pass 1 reads g: finds sum\(square\(g\)\) for the model\n.*grad_norm = norm\(g", text)
+    assert "Pass 2 reads p, g, exp_avg, exp_avg_sq: writes p, exp_avg, exp_avg_sq\n" in text
     assert "step_size = lr / (1 - betas_0 ** t) = 5\n" in text
     assert "key: p float32, g float32, exp_avg float32, exp_avg_sq float32" in text and 'shared by "a", "b"' in text
     assert row(text, "state") == ["8.0 kB", "8 bytes an element"]
@@ -48,8 +49,8 @@ def test_narrow_formats_and_sparse_rows(backend):
 
 def test_small_stages_and_branches():
     text = fo.Optimizer({"w": zeros(200, 300), "b": zeros(3)}, {"w": fo.rules.adafactor, "b": fo.rules.radam}).explain()
-    assert "A small stage, with one value for each column:\n    writes col_var" in text
-    assert re.search(r'radam for "b":(.*\n)* +5 < rho is false at adam_family.py:\d+   if rho > 5:', text)
+    assert "A small stage, with one value for each column: writes col_var" in text
+    assert re.search(r'radam for "b":(.*\n)* +5 < rho is false at adam_family.py:\d+   if .*rho > 5:', text)
 
 
 def test_a_slow_tensor_is_named_with_its_reason():
@@ -91,7 +92,47 @@ def test_stays_short_for_many_tensors():
         return p - g / p.size
 
     text = fo.Optimizer([zeros(n) for n in range(3, 103)], by_size).explain()
-    assert "and 94 more" in text and len(text.splitlines()) < 40
+    assert "and 97 more" in text and len(text.splitlines()) < 40
+
+
+def test_a_plan_is_told_once_for_all_shapes_with_its_loop_folded_and_the_rules_names():
+    shapes = [(192, 64), (64, 64), (256, 64), (64, 256)]
+    text = fo.Optimizer([zeros(*shape) for shape in shapes], fo.rules.dion2()).explain()
+    assert len(text.splitlines()) < 60 and text.count("dion2 for") == 1
+    assert re.search(r"^  5 times, from x.\d = x.\d .*:\n(    Call: .* @ .*\n){3}  \w", text, re.MULTILINE)
+    assert "top = argsort(top.1)" in text and not re.search(r"value_\d|product_\d", text)
+
+
+def test_a_users_loop_is_folded_but_like_work_on_other_state_is_not():
+    @fo.rule
+    def twice(p, g, s):
+        for _ in range(3):
+            gram = g @ g.mT
+            g = gram @ g
+        g = fo.qr(g)[0] if p.shape[0] > 4 else g
+        return p - g
+
+    text = fo.Optimizer([zeros(4, 4), zeros(5, 5)], twice).explain()
+    assert re.search(r"3 times, .*\n +Call: gram = (\S+) @ \1.mT .*\n.*\n +Call: \1 = gram @ \1 ", text)
+    assert len(re.findall(r"py:\d+   gram = ", text)) == 1 and "qr(" in text.partition('twice for "1"')[2]
+    assert "times, from" not in (text := fo.Optimizer(zeros(4, 4), fo.rules.soap()).explain())
+    assert "eigh(covariance_0_new)" in text and "eigh(covariance_1_new)" in text
+
+
+def test_a_notebook_gets_a_picture_in_which_the_users_text_stays_text():
+    @fo.rule
+    def marked(p, g, s):
+        gram = g @ g.mT  # </text><script>alert(1)</script>
+        s.report("<i>&", gram)
+        return p - gram @ g
+
+    plan = fo.Optimizer({'<b>"w': zeros(3, 4)}, marked).explain()
+    page = ElementTree.fromstring(plan._repr_html_())
+    assert not {"script", "i"} & {element.tag for element in page.iter()}
+    assert page.find("p/b").text == 'marked for "<b>"w"' and page.find("details/pre").text == plan
+    drawn = [text.text for text in page.findall("svg/text")]
+    assert {"p", "g", "gram"} <= set(drawn) and "<script>" in "".join(drawn) and '"<i>&"' in "".join(drawn)
+    assert len(page.findall("svg/rect")) == len(re.findall(r"^  (Pass|Call:|A small)", plan, re.MULTILINE))
 
 
 def test_a_kernel_is_highlighted_in_a_notebook_and_its_text_stays_text(backend):

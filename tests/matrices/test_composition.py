@@ -182,7 +182,7 @@ def test_torch_steps_saves_and_resumes_state_of_any_shape():
 
 def test_explain_lists_passes_calls_and_batches():
     text = fo.Optimizer(randoms(SHAPES), traced(newton_schulz)).explain()
-    assert "Pass 2 reads g, m, total:" in text and "in scratch memory" in text and "writes p, m" in text
+    assert "Pass 2 reads g, m, x.1:" in text and "in scratch memory" in text and "writes p, m" in text
     assert "(4 x 6 by 6 x 4, symmetric)" in text and "= 2.0315 * a @ a.mT + -4.775 * a" in text
     assert "x = 3.4445 * x + (-4.775 * a + 2.0315 * a @ a) @ x" in text
     assert "Call matmul, a batch of 2 tensors" in text
