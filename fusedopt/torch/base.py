@@ -59,7 +59,7 @@ class Base(torch.optim.Optimizer):
         self._runtimes: list[tuple[list[Any], TorchRuntime]] = []  # with their arrangements of groups; `_runtime` first
         self._backward = Backward(self) if self._setup.in_backward else None
         self._listed: set[int] = set()  # the `id` of each parameter that has been added
-        self._is_made = False
+        self._is_made, self._most_groups = False, 0
 
     @property
     @on_original
@@ -91,9 +91,12 @@ class Base(torch.optim.Optimizer):
     def _current(self) -> tuple[TorchRuntime, list[Any]]:
         """The runtime for the groups as they are now, with their hyperparameters read, and their parameters."""
         groups, params, arrangement, runtime = self.param_groups, list[Any](), list[Any](), self._runtime
+        # DeepSpeed shows some of the groups at a time. Megatron shows them all, but as new dicts on each step.
+        is_whole = len(groups) >= self._most_groups
+        self._most_groups = len(groups) if is_whole else self._most_groups
         for group in groups:
             params += group["params"]
-            arrangement += id(group), len(params), id(group.get("rule")), id(group.get("param_names"))
+            arrangement += is_whole or id(group), len(params), id(group.get("rule")), id(group.get("param_names"))
             arrangement.append(group.get("differentiable"))
             if "max_momentum" in group and "rule" in group:
                 keys.follow_cycled_momentum(group, self.defaults)

@@ -40,7 +40,7 @@ DIFFERENTIABLE = (
     "differentiable=True is not supported: fusedopt.torch steps tensors in place, outside autograd. "
     "Leave it out, or use torch.optim."
 )
-_CUT = "FSDP1 or DeepSpeed has cut the parameters up, so a report would cover only this rank's part. Use FSDP2."
+_CUT = "FSDP1, DeepSpeed or Megatron has cut the parameters up, so a report would cover only a part. Use FSDP2."
 
 _grad, _placements = operator.attrgetter("grad"), operator.attrgetter("_spec.placements")
 

@@ -1,6 +1,6 @@
-"""Refuses a rule that would go wrong on parameters that DeepSpeed's ZeRO or FSDP1 has flattened and cut.
+"""Refuses a rule that would go wrong on parameters that DeepSpeed's ZeRO, FSDP1 or Megatron has flattened and cut.
 
-Both hand the optimizer plain vectors, which tell neither the real shapes nor which ranks hold the rest.
+They hand the optimizer plain vectors, which tell neither the real shapes nor which ranks hold the rest.
 """
 
 import inspect
@@ -36,6 +36,7 @@ class Flattener(NamedTuple):
 _CLIP = "To clip, leave out max_grad_norm and"
 DEEPSPEED = Flattener("DeepSpeed's ZeRO", f'{_CLIP} set "gradient_clipping" in DeepSpeed\'s config.')
 FSDP1 = Flattener("FullyShardedDataParallel", f"{_CLIP} call the model's own clip_grad_norm_.")
+MEGATRON = Flattener("Megatron's optimizer", f"{_CLIP} set Megatron's clip_grad.")
 
 
 class Flattening:
@@ -51,10 +52,12 @@ class Flattening:
         self._by_name: set[object] = set()
         self._wrappers = Instances()
 
-    def check(self, runtime: Runtime, params: Sequence[Any], paths: Mapping[Tensor, Path]) -> None:
+    def check(self, runtime: Any, params: Sequence[Any], paths: Mapping[Tensor, Path]) -> None:
         """Call it when the groups change, and with the `paths` that tensors take for the first time."""
         if is_under_deepspeed(params):
             flattened = dict.fromkeys(range(len(params)), DEEPSPEED)
+        elif runtime.dicts and "cpu_optimizer_cls" in runtime.dicts[0]:  # a key of `HybridDeviceOptimizer`
+            flattened = dict.fromkeys(range(len(params)), MEGATRON)
         else:
             flattened = flattened_by_fsdp1(params, self._wrappers)
         keys = {} if paths and not flattened else self._remember(runtime)
