@@ -10,7 +10,7 @@ A rule over matrices is only split where it needs a total over the model, into s
 
 import math
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..language.extents import ELEMENT, MODEL, STEP, Shape, has_axes
 from ..language.graph import Node, live
@@ -19,6 +19,7 @@ from ..language.trace import PerTensor, Trace
 from .scales import column_scales
 
 NONFINITE = ("nonfinite",)  # the key of the total that is NaN if any gradient is not finite
+SQUARES = ("squares",)  # the key of the sum of all gradients' squares
 
 Time = tuple[int, float]  # how many passes come first, then how many small stages since
 
@@ -87,6 +88,12 @@ def _is_temporary(node: Node, reader: int) -> bool:
 
 def _total(node: Node, key: Hashable, kind: str, label: str, index: int) -> Node:
     return Node("reduce", (node,), (kind, MODEL, key), "float", MODEL, index, node.origin, label)
+
+
+def with_squares(trace: Trace) -> Trace:
+    """The trace, and the total `SQUARES`. A pass that reads the gradient anyway takes it almost for free."""
+    total = _total(trace.grad, SQUARES, "squares", "squares", MAX_OPERATIONS - 1)
+    return replace(trace, shared=[*trace.shared, total])
 
 
 def plan_step(trace: Trace, skip_nonfinite: bool, clears: bool, blocks: bool, scaled: Mapping[str, int]) -> list[Stage]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..backends.protocol import ABSENT, Backend, View
 from ..compiler.pipeline import Pipeline
-from ..compiler.plan import Stage, plan_step
+from ..compiler.plan import Stage, plan_step, with_squares
 from ..language.extents import ELEMENT
 from .arrays import GRAD, OUTPUT, PARAM, Arrays, Owner, Role, refuse_overlap
 from .entries import Entry, Located, StateLayout, locate
@@ -179,7 +179,8 @@ class Planner:
     def _entries(
         self, tensors: list[Tensor], paths: list[Path], arrays: Arrays, states: list[StateLayout], client: Client
     ) -> list[Entry]:
-        keys = list(zip(map(arrays.layouts.__getitem__, arrays.present), states, strict=True))
+        measures = client.in_parts and not client.links  # its owner frees the gradients, and shows their norm
+        keys = list(zip(map(arrays.layouts.__getitem__, arrays.present), states, itertools.repeat(measures)))
         entries: list[Any] = list(map(dict.get, map(_entries, paths), keys))
         for i in [i for i, entry in enumerate(entries) if entry is None] if None in entries else ():
             tensor, path, state, options = tensors[i], paths[i], states[i], self._state.options
@@ -189,8 +190,9 @@ class Planner:
                     (options.skip_nonfinite, options.zero_grads),
                 )
                 blocks, scaled = state.has_blocks, {} if tensor.index in arrays.sparse else dict(state.scaled)
-                stages = lambda: plan_step(path.trace, *flags, blocks, scaled)  # noqa: B023, E731
-                pipeline = path.pipeline((mode, blocks, *scaled.items()), mode, stages)
+                trace = with_squares(path.trace) if measures else path.trace
+                stages = lambda: plan_step(trace, *flags, blocks, scaled)  # noqa: B023, E731
+                pipeline = path.pipeline((mode, measures, blocks, *scaled.items()), mode, stages)
                 if client.in_parts:
                     pipeline = pipeline.for_tensors
                 path.entries[keys[i]] = Entry(tensor, path, pipeline, arrays, state, options.rounding)

@@ -5,6 +5,7 @@ that logs the model's norm, or looks for NaN, sees the truth. Clipping changes t
 changed the step, and that is how it is noticed.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,8 +34,16 @@ class Applied:
 
     def __init__(self) -> None:
         self._norms: dict[object, list[torch.Tensor]] = {}
+        self._squares: dict[object, torch.Tensor] = {}
         self._smallest: dict[object, Any] = {}
         self._stand_ins: list[StandIn] = []
+
+    def add_measured(self, params: Sequence[Any], squares: torch.Tensor) -> None:
+        """Like `add`, for plain tensors on one device. `squares` is the kernels' sum for all such calls so far."""
+        place = squares.device, False
+        self._squares = {place: squares}
+        if dense := [param for param in params if param.grad is not None and not param.grad.is_sparse]:
+            self._smallest[place] = min([self._smallest.get(place, dense[0]), *dense], key=_plain_cost)
 
     @torch.no_grad()
     def add(self, params: Sequence[Any]) -> None:
@@ -56,7 +65,8 @@ class Applied:
     def show(self) -> None:
         for place, param in self._smallest.items():
             local = local_of(grad := torch.zeros_like(param))
-            norm = torch.linalg.vector_norm(torch.stack(self._norms[place])).to(local.dtype)
+            measured = [self._squares[place].sqrt()[0].double()] if place in self._squares else []
+            norm = torch.linalg.vector_norm(torch.stack(self._norms.get(place, []) + measured)).to(local.dtype)
             if local.numel():
                 local[(0,) * local.ndim].copy_(norm)
             param.grad = grad
@@ -64,6 +74,8 @@ class Applied:
 
     def hide(self) -> bool:
         """Take the stand-ins away. Returns whether they were as they had been shown."""
+        if not self._stand_ins:
+            return True
         are_intact = all(stand_in.is_intact() for stand_in in self._stand_ins)
         while self._stand_ins:
             self._stand_ins.pop().param.grad = None
@@ -72,6 +84,10 @@ class Applied:
 
 def _version(grad: Any) -> int:
     return grad._version + local_of(grad)._version
+
+
+def _plain_cost(param: Any) -> float:
+    return param.numel() or math.inf
 
 
 def _cost(param: Any) -> tuple[bool, int]:

@@ -70,28 +70,33 @@ class Backward:
             self._accumulating -= 1
 
     def _arrive(self, param: Any) -> None:
-        with self._lock, self._abandoning():
-            if self._callback and not self._callback():  # autograd dropped it, as that backward pass failed
-                self._abandon()
-            if id(param) in self._seen:
-                raise checks.second_gradient(param, self._runtime)
-            if self._accumulating or param.grad is None:
-                return
-            if self._step is None and id(param) in self._others.claimed():
-                return
-            self._open()
-            if id(param) not in self._listed:  # it has been taken out of the groups, or is a newer optimizer's
-                return
-            self._add(param)
-            if not self._callback:
-                self._await_end()
+        """It runs for every gradient, between products that leave the caches cold. So it makes few calls."""
+        with self._lock:
+            try:
+                if self._callback and not self._callback():  # autograd dropped it, as that backward pass failed
+                    self._abandon()
+                if id(param) in self._seen:
+                    raise checks.second_gradient(param, self._runtime)
+                if self._accumulating or param.grad is None:
+                    return
+                if self._step is None and id(param) not in self._others.claimed():
+                    self._open()
+                if self._step is None or id(param) not in self._listed:  # it is in no group, or a newer optimizer's
+                    return
+                if not self._callback:
+                    self._are_intact &= self._applied.hide()
+                self._add(param)
+                if not self._callback:
+                    self._await_end()
+            except BaseException as error:
+                self._abandon(error)
+                raise
 
     def _add(self, param: Any) -> None:
         assert self._bucket is not None
-        self._are_intact &= self._applied.hide()
-        if param.is_cpu and is_dtensor(param) and param.device_mesh.device_type == "cuda":
+        if self._runtime.inner and param.is_cpu and is_dtensor(param) and param.device_mesh.device_type == "cuda":
             cuda.wait_for_stream()  # FSDP2's `CPUOffloadPolicy` may still be copying the gradient to the host
-        stream = cuda.stream_of(param) if param.is_cuda else None
+        stream = cuda.stream_of(param) if (is_cuda := param.is_cuda) else None
         is_same = stream == self._stream  # torch answers false to `stream != None`
         if self._bucket and not is_same:  # no other stream has waited for them
             with contextlib.nullcontext() if self._stream is None else cuda.using(self._stream):
@@ -100,7 +105,7 @@ class Backward:
         self._seen.add(id(param))
         self._bucket[id(param)] = param
         size = param.numel() * param.element_size()  # a `DTensor`'s whole, so that all ranks fill alike
-        self._fill += size / GPU_BUCKETS if param.is_cuda else size
+        self._fill += size / GPU_BUCKETS if is_cuda else size
         if self._fill >= BUCKET_BYTES:
             self._flush(list(self._bucket.values()))
 
@@ -158,11 +163,17 @@ class Backward:
     def _flush(self, params: list[torch.Tensor]) -> None:
         self._optimizer._take(None, {}, self)
         self._bucket, self._fill, self._has_applied = {}, 0.0, True
-        self._applied.add(params)
+        if self._runtime.links or self._runtime.inner or self._totals.squares is None:
+            self._applied.add(params)
+        else:
+            self._applied.add_measured(params, self._totals.squares)
         for param in params:
             param.grad = None
 
-    def _abandon(self) -> None:
+    def _abandon(self, error: BaseException | None = None) -> None:
+        """An error ends the step, so that the next backward pass starts a new one."""
+        if error is not None and self._has_applied:
+            error.add_note(checks.PARTLY_APPLIED)
         try:
             if self._has_applied:
                 self._end()
@@ -177,13 +188,10 @@ class Backward:
 
     @contextlib.contextmanager
     def _abandoning(self) -> Iterator[None]:
-        """An error ends the step, so that the next backward pass starts a new one."""
         try:
             yield
         except BaseException as error:
-            if self._has_applied:
-                error.add_note(checks.PARTLY_APPLIED)
-            self._abandon()
+            self._abandon(error)
             raise
 
     def apply(self, runtime: Any, params: list[Any]) -> Report:

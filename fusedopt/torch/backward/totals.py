@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ...compiler.pipeline import Pipeline
-from ...compiler.plan import plan_step
+from ...compiler.plan import SQUARES, plan_step
 from ...language.extents import MODEL
 from ...runtime.paths import Path
 from ...runtime.program import Program
@@ -42,6 +42,11 @@ class Totals:
                 counts = [count - ran for count, ran in zip(step.counts.by_tensor[first], path.trace.ran, strict=False)]
                 own = -counts[0], first, counts, step.params[first]
                 self._oldest[path] = min(self._oldest.get(path, own), own, key=lambda each: each[:2])
+
+    @property
+    def squares(self) -> torch.Tensor | None:
+        """The sum of the squares of all gradients so far. Kernels take it if they are on one device of one process."""
+        return self._so_far.get(SQUARES)
 
     def finish(self, runtime: Any, step: Step, places: Mapping[int, int]) -> None:
         """Write the model's state, and add its reports to the step's. `places` has each parameter's index by `id`."""
