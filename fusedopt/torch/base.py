@@ -16,6 +16,7 @@ from . import graphs, keys
 from .backward.hooks import Backward
 from .profiler import FLAG, STATUS
 from .runtime import Groups, Setup, TorchRuntime
+from .state.encoded import AsSaved
 from .wrappers import on_original
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
@@ -63,11 +64,14 @@ class Base(torch.optim.Optimizer):
 
     @property
     @on_original
-    def state(self) -> defaultdict[torch.Tensor, Any]:
+    def state(self) -> Any:
         """As in torch. Reading it waits for whatever a GPU has yet to decide about it, or to write to the host."""
         if self._runtime:
             self._runtime.settle()
             self._runtime.devices.wait_for_offloaded()
+        # To read a flattened checkpoint, torch looks for the keys that it finds here.
+        if sys._getframe(2).f_code.co_name == "_unflatten_optim_state_dict":
+            return AsSaved(vars(self)["state"])
         return vars(self)["state"]
 
     @state.setter

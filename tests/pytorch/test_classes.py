@@ -102,3 +102,20 @@ def test_sparse_gradients_with_repeats(name, settings, sparse_axes):
         assert_alike(ours, theirs)
         if step == 1:
             ours.load_state_dict(theirs.state_dict())
+
+
+def test_the_small_kernels_of_a_capturable_step_also_run_on_the_cpu():
+    """They read the rate and the counts, skip, and advance the counts, as they do on a GPU."""
+    ours, theirs = ([torch.nn.Parameter(torch.linspace(-1, 1, 9))] for _ in range(2))
+    lr = torch.tensor(0.1)
+    optimizer, peer = ft.AdamW(ours, lr=lr, capturable=True, skip_nonfinite=True), torch.optim.AdamW(theirs, lr=lr)
+    for value in (1.0, torch.inf, -2.0, 0.5):
+        lr.mul_(0.5)
+        ours[0].grad = theirs[0].grad = torch.arange(1.0, 10.0) * value
+        optimizer.step()
+        assert optimizer.report.skipped == (value == torch.inf)
+        if value != torch.inf:
+            peer.step()
+    assert optimizer.state[ours[0]]["step"] == 3
+    torch.testing.assert_close(ours, theirs)
+    assert optimizer._runtime.replays.fetch()[1].tolist() == [3, 3]  # the copy that the kernels advance

@@ -159,6 +159,16 @@ def with_plain_tensors(own: Any) -> Any:
     return plain
 
 
+class AsSaved:
+    """Shows each parameter's state under the keys that a `state_dict` gives it."""
+
+    def __init__(self, entries: Mapping[Any, Any]) -> None:
+        self._entries = entries
+
+    def __getitem__(self, param: torch.Tensor) -> Any:
+        return with_plain_tensors(self._entries[param])
+
+
 def warn_of_copy(what: str) -> None:
     warnings.warn(
         f"{what} is in shared memory, but each process will step a copy of its own. To be shared, it must be a CPU "

@@ -74,8 +74,8 @@ def take_over(runtime: TorchRuntime, notes: Groups, optional: Collection[str]) -
     for tensor, names in (unstarted(runtime, asks=False) and unstarted(runtime, asks=True)).items():
         raise ValueError(f'"{tensor.name}" has no state {names[0]!r}. Was it saved by another kind of optimizer?')
     for tensor in (tensor for tensor in runtime.tensors if tensor.shard.owner and state.of(params, tensor)):
-        own, home, counts = state.of(params, tensor), tensor.group, state.count_names[tensor.index]
-        found[home].update(map(slot_of, own))
+        own, group, counts = state.of(params, tensor), tensor.group, state.count_names[tensor.index]
+        found[group].update(map(slot_of, own))
         if tensor.is_idle:  # its state is checked once it has a gradient
             own.update(copy.deepcopy(own))
             continue
@@ -88,23 +88,23 @@ def take_over(runtime: TorchRuntime, notes: Groups, optional: Collection[str]) -
         slots = state.adopt(step, tensor, paths[tensor], state.slots_of(tensor, paths[tensor]), copies=True)
         if slots.keys() - COMPANIONS.keys() and own.keys().isdisjoint(counts):
             raise ValueError(f"\"{tensor.name}\" has state but no 'step'. Was it saved by another kind of optimizer?")
-        is_own = notes[home].get(RULE) == title_in(runtime.dicts[home], runtime.setup.rule)
+        is_own = notes[group].get(RULE) == title_in(runtime.dicts[group], runtime.setup.rule)
         for key, value in [(key, value) for key, value in own.items() if key not in slots and key not in counts]:
             if value is None or (name := slot_of(key)) in COMPANIONS:
                 del own[key]
-            elif name in optional or is_own or not (name in _TORCHS_STATE or RULE in notes[home]):
+            elif name in optional or is_own or not (name in _TORCHS_STATE or RULE in notes[group]):
                 own[key] = value.clone() if isinstance(value, torch.Tensor) else value
             elif isinstance(value, torch.Tensor):
                 raise ValueError(f'"{tensor.name}" has the state {key!r}, which this rule does not keep.')
         numbers = step.counts.by_tensor[tensor.index, list(counts.values())].tolist()
         state.renew(params, tensor, dict(zip(counts, map(new_count, numbers), strict=False)))
     narrow = {tensor.group for tensor in runtime.tensors if tensor.is_narrow}
-    for home, note in enumerate(notes):
-        for name in sorted(set(note.get(STATE_NAMES, ())) - found[home]):
+    for group, note in enumerate(notes):
+        for name in sorted(set(note.get(STATE_NAMES, ())) - found[group]):
             if name not in COMPANIONS:
                 advice = "step it until its rule has used all of its state, then load."
-            elif home in narrow and not runtime.options.is_rounding_given:
+            elif group in narrow and not runtime.options.is_rounding_given:
                 advice = f'give it rounding="{COMPANIONS[name]}".'
             else:
                 continue
-            raise ValueError(f"the state {name!r} of group {home} {_ONLY_WHAT_IT_HAS} {advice}")
+            raise ValueError(f"the state {name!r} of group {group} {_ONLY_WHAT_IT_HAS} {advice}")
