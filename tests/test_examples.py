@@ -63,3 +63,12 @@ def test_the_embeddings_gradient_is_that_of_their_loss(embeddings):
     slope = (embeddings.loss(moved[0], *batch) - embeddings.loss(moved[1], *batch)) / 2e-6
     grads = embeddings.gradient(tables, *batch)
     assert sum(np.vdot(g.values, direction[name][g.indices]) for name, g in grads.items()) == pytest.approx(9 * slope)
+
+
+def test_adams_first_update_is_the_rate_so_its_ratio_is_the_rate_over_the_weights():
+    example = load("update_ratios")
+    model = example.network()
+    expected = 1e-3 / model.output.weight.square().mean().sqrt().item()
+    ratios = example.train(model, 1e-3, steps=3)
+    assert [len(own) for own in ratios.values()] == [3] * 4
+    assert ratios["output.weight"][0] == pytest.approx(expected, rel=0.01)

@@ -19,6 +19,7 @@ UNPOOLED = {"MALLOC_MMAP_THRESHOLD_": "65536"}  # or freed arrays would count as
 
 SECTIONS = {
     "adamw": (dense.adamw, {}),
+    "monitor": (dense.monitor, {}),
     "first-step": (dense.first_step, {}),
     "command": (dense.command, {"environment": {"PYTHONDONTWRITEBYTECODE": ""}}),  # an installed copy has bytecode
     "memory": (memory.memory, {"environment": UNPOOLED}),

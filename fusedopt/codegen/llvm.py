@@ -168,10 +168,12 @@ class Writer:
                 f"{name}.{half} = {combine(f'{name}.{width}', f'{name}.other{half}')}",
             ]
             width = half
+        stored = self.kernel.streams[stream].dtype
+        finish.append(f"{name}.{'all' if stored == terms.dtype else 'narrow'} = extractelement {kind} {name}.1, i32 0")
+        finish += [f"{name}.all = fpext {element} {name}.narrow to {scalar_type(stored)}"] * (stored != terms.dtype)
         finish += [
-            f"{name}.all = extractelement {kind} {name}.1, i32 0",
-            f"{name}.at = getelementptr {element}, ptr {self.streams[stream]}, {self._typed(offset)}",
-            *self._declared(self._store_total(name, op, terms.dtype)),
+            f"{name}.at = getelementptr {scalar_type(stored)}, ptr {self.streams[stream]}, {self._typed(offset)}",
+            *self._declared(self._store_total(name, op, stored)),
         ]
         identity = f"splat ({element} {_literal(IDENTITY[op], terms.dtype)})"
         return Reduction(name, kind, identity, finish), self._declared(accumulate)

@@ -57,6 +57,7 @@ class Target:
     team: int = 1  # the most work-items that share a tile's columns: a power of two, 1 on a CPU
     interleaves: bool = False  # whether it takes vectors of several registers, and of several blocks
     converts_half: bool = False  # whether `convert` goes between float16 and float32
+    narrow_sums: bool = False  # whether `reduce` can add float32 terms as they are, and store a float64 total
     turns: int = 16  # vectors for each work-item of a team, in one tile
     longer_sums: int = 1  # how many times as long a tile may be, in a long run that is only summed
     block_lanes: int = 0  # if set, neighbouring work-items share a block, and each takes this many of its elements

@@ -276,7 +276,8 @@ class _Lowering:
     def _reduce(self, node: Node) -> None:
         kind, self._graph.origin = node.attr[0], node.origin
         value = self._get(node.args[0], self._compute if node.args[0].extent == ELEMENT else self._wide)
-        value = (value * 0.0 if kind == "nonfinite" else value).to(self._wide)
+        value = value * 0.0 if kind == "nonfinite" else value
+        value = value if node in self._stage.logged and self._target.narrow_sums else value.to(self._wide)
         operand = self._scratch("partial", node)._replace(extent=node.extent | TENSOR)
         self._body.sums[operand] = (
             "max" if kind == "max" else "add",

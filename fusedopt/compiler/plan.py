@@ -9,10 +9,10 @@ A rule over matrices is only split where it needs a total over the model, into s
 """
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..language.extents import ELEMENT, MODEL, STEP, Shape, has_axes
+from ..language.extents import ELEMENT, MODEL, STEP, TENSOR, Shape, has_axes
 from ..language.graph import Node, live
 from ..language.recorder import MAX_OPERATIONS
 from ..language.trace import PerTensor, Trace
@@ -38,6 +38,8 @@ class Stage:
     # For each slot whose format has a scale for each column, its new scales. The pass that stores the slot divides by
     # them, and a later stage of their own extent stores them.
     columns: dict[str, Node] = field(default_factory=dict)
+    # Sums of squares that only reports for each tensor use. Nothing cancels, so a tile may add them in float32.
+    logged: list[Node] = field(default_factory=list)
 
     @property
     def roots(self) -> list[Node]:
@@ -113,7 +115,7 @@ def plan(
     trace: Trace,
     stores: dict[str, Node],
     result: Node | None = None,
-    reports: Iterable[Node] = (),
+    reports: Sequence[Node] = (),
     check: Node | None = None,
     clears: bool = False,
     blocks: bool = False,
@@ -156,6 +158,12 @@ def plan(
     for slot, node in columns.items():
         stage_at((last + 2, -node.extent.bit_count()), node.extent).columns[slot] = node
 
+    logs = [node for node in reductions if is_total(node) and isinstance(model_key(node), PerTensor)]
+    if logs:
+        exact = set(live([*stores.values(), *outputs, *checks, *(node for node in reports if node not in logs)]))
+        for stage in stages.values():
+            stage.logged = [node for node in stage.reductions if node not in exact and _sums_squares(node)]
+
     kept: set[Node] = set()
     pending = list(stages.values())
     while pending:
@@ -165,6 +173,13 @@ def plan(
             pending.append(stage_at(ready[node], node.extent))
             pending[-1].temporaries.append(node)
     return [stages[key] for key in sorted(stages)]
+
+
+def _sums_squares(node: Node) -> bool:
+    """Whether it is a whole tensor's `sum(x**2)`. A norm is not: it promises float64's range."""
+    term = node.args[0]
+    is_square = term.op == "pow" and (term.args[1].op, term.args[1].attr) == ("const", 2)
+    return is_square and (node.attr[0], node.extent, term.extent) == ("sum", TENSOR, ELEMENT)
 
 
 def _sections(final: Section, stores: dict[str, Node], reports: list[Node], checks: list[Node]) -> list[Stage]:

@@ -339,8 +339,6 @@ class Recorder:
         node = self.number(node)
         if extents.within(node.extent, target) and not (target == MODEL and node.extent == STEP):
             return self.apply("mul", node, node) if kind == "squares" else node
-        if (kind, target, node.op, node.shape) == ("sum", TENSOR, "spread", None) and node.args[0].op == "const":
-            return self.apply("mul", node.args[0], self.size(node.extent, TENSOR))  # it needs no pass
         if target == MODEL:
             key = self.occurrence((kind, self._site()))
             self.shared.append(self.add("reduce", (node,), "float", (kind, MODEL, key), MODEL))

@@ -1,7 +1,5 @@
 """Wrappers: each changes what goes into an inner rule, or what comes out, in the same kernel."""
 
-from numpy import ones_like
-
 from ..language import (
     Expr,
     Inner,
@@ -17,7 +15,6 @@ from ..language import (
     rule,
     sign,
     sqrt,
-    sum,
     update,
     where,
 )
@@ -171,9 +168,10 @@ def monitor(p: Expr, g: Expr, s: State, inner: Inner) -> Expr:
     weights before the step. With sparse rows, they cover the listed rows. It has no state and no count, so a checkpoint
     loads with it or without it.
     """
-    moved, count = inner(p, g), maximum(sum(ones_like(p)), 1)
-    for name, value in {"grad_rms": g, "update_rms": moved - p, "weight_rms": p}.items():
-        s.report(name, norm(value) / sqrt(count), per="tensor")
+    moved = inner(p, g)
+    s.report("grad_rms", sqrt(mean(g**2)), per="tensor")
+    s.report("update_rms", sqrt(mean((moved - p) ** 2)), per="tensor")
+    s.report("weight_rms", sqrt(mean(p**2)), per="tensor")
     return moved
 
 

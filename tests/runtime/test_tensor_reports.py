@@ -25,7 +25,7 @@ def test_monitor_gives_each_tensors_sizes_in_one_pass_and_a_report_keeps_its_ste
     params, expected, reports = backend.put(randoms(0)), [], []
     opt = backend.optimizer(params, monitor(adamw(lr=0.1)))
     for seed, absent in [(1, None), (2, "vector")]:
-        before, grads = backend.get(params), randoms(seed) | {"scalar": np.array(1e-30, np.float32)}
+        before, grads = backend.get(params), randoms(seed) | {"scalar": np.array(1e-15, np.float32)}
         reports.append(opt.step(backend.put({name: None if name == absent else g for name, g in grads.items()})))
         grads.pop(absent, None)
         moved = {name: backend.get(params)[name] - before[name] for name in grads}
@@ -65,6 +65,18 @@ def test_a_value_of_any_extent_is_added_up_over_its_tensor():
         "share": pytest.approx({"0": 5 / 13, "1": 12 / 13}),
         "all": 2,
     }
+
+
+def test_a_long_tensor_keeps_four_digits_and_a_norm_keeps_its_range():
+    @fo.rule
+    def with_norm(p, g, s, inner):
+        s.report("norm", fo.norm(1e-30 * g), per="tensor")
+        return inner(p, g)
+
+    grad = np.full(1000**2, 0.3, np.float32)
+    report = fo.Optimizer(np.zeros_like(grad), with_norm(monitor(sgd))).step(grad)
+    assert report["grad_rms"]["0"] == pytest.approx(0.3, rel=1e-4)
+    assert report["norm"]["0"] == pytest.approx(3e-28, rel=1e-6, abs=0)
 
 
 def test_a_rule_over_matrices_is_monitored_beside_one_that_is_not():

@@ -58,6 +58,14 @@ def adamw() -> Iterator[Figure]:
     yield race("AdamW, 10,000 tensors of 16", makers, 1).figure(fewer, 0.5)
 
 
+def monitor() -> Iterator[Figure]:
+    """Its reports should cost no more than a tenth of the step."""
+    for model, shapes in MODELS.items():
+        makers = {OURS: partial(ours, shapes, fo.rules.monitor(fo.rules.adamw()))}
+        makers["our AdamW"] = partial(ours, shapes, fo.rules.adamw())
+        yield race(f"monitor(adamw), {model}", makers, 4).figure("our AdamW", 1 / 1.1)
+
+
 def _timed_only(shapes: Shapes, times: int = 1) -> Entrant:
     step = ours(shapes, fo.rules.adamw()).step
     return Entrant(lambda: [step() for _ in range(times)])

@@ -53,7 +53,9 @@ class Machine:
 
     @property
     def target(self) -> Target:
-        return Target(self.vector_bytes, interleaves=True, converts_half="+f16c" in self.features.split(","))
+        return Target(
+            self.vector_bytes, interleaves=True, narrow_sums=True, converts_half="+f16c" in self.features.split(",")
+        )
 
     def assembly(self, source: str) -> str:
         with self._module(source) as module:
