@@ -11,7 +11,7 @@ from pytorch.posing import posing
 
 from fusedopt import cache, trees
 from fusedopt.language import recorder
-from fusedopt.runtime import paths, selection
+from fusedopt.runtime import paths, planner, selection
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -71,5 +71,6 @@ def test_the_stated_limits_and_errors_are_those_of_the_code():
         "MiB in the cache folder": cache.DISK_BYTES / 2**20,
         "Paths that an optimizer keeps for one kind of tensor": paths.MAX_PATHS,
         "Programs that it keeps ready": selection.MAX_PROGRAMS,
+        "Layouts that it keeps plans for, beside its parameters' own": planner.MAX_LAYOUTS,
         **{f"`{'**' if name == 'power' else name}`": ulps for name, ulps in (ULPS | WAVES).items()},
     }

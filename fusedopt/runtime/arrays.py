@@ -22,7 +22,7 @@ class Owner(Protocol):
 
     tensors: list[Tensor]
     options: Options
-    layouts: dict[Hashable, Any]  # a number for each layout so far
+    layouts: dict[Hashable, Any]  # an object that stands for each layout so far
 
     def describe(self, index: int, param: Any) -> Tensor:
         """The tensor for that parameter as it is now: the same object, unless it has changed."""
@@ -43,7 +43,7 @@ class Arrays:
         self.positions = np.full(len(roles) * count, ABSENT, np.int64)
         self.reaches = np.zeros((2, len(self.positions)), np.int64)
         self.views: list[View | None] = [None] * len(self.positions)  # only their layouts are kept up to date
-        self.layouts: list[Any] = [None] * count  # for each tensor, a number for the layouts of all its arrays
+        self.layouts: list[Any] = [None] * count  # for each tensor, what stands for the layouts of all its arrays
         self.present: list[int] = []  # those that take part; a new list whenever they or their layouts change
         self.sparse: dict[int, Index | DeviceIndex] = {}
         self.spent: list[Any] = []  # users' gradients that kernels read a copy of, and that must be zeroed too
@@ -83,7 +83,7 @@ class Arrays:
         if self.layouts[index] is None:
             each = zip(self.roles, map(self._each_layout.__getitem__, places), strict=True)
             key = owner.options.rounding, tensor.backend, tensor.shard, *each
-            self.layouts[index] = owner.layouts.setdefault(key, len(owner.layouts))
+            self.layouts[index] = owner.layouts.setdefault(key, object())
         for place, record in records.items():  # last, so that all is done again if this is cut short
             self._matcher.expect(place, record)
 

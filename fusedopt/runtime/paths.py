@@ -40,7 +40,7 @@ class Path:
         self._is_check = functools.cache(functools.partial(is_range_check, *given))
         self.hoisted = Hoisted(self.trace)
         self._bodies = bodies if self.trace.reads == Reads.SHAPE else None  # other shapes have the same stages
-        self._pipelines: dict[Hashable, Pipeline] = {}
+        self.pipelines: dict[Hashable, Pipeline] = {}
         self.entries: dict[Hashable, Any] = {}  # what has been planned for it, by the layouts of arrays and state
         self.maths: dict[Hashable, DeviceMath] = {}  # its step-wide math on a device, by the values that are there
 
@@ -68,9 +68,9 @@ class Path:
 
     def pipeline(self, key: Hashable, mode: str, stages: Callable[[], list[Stage]]) -> Pipeline:
         """Made once for each key."""
-        if key not in self._pipelines:
-            self._pipelines[key] = Pipeline(self.title, mode, stages(), self.hoisted, self._bodies)
-        return self._pipelines[key]
+        if key not in self.pipelines:
+            self.pipelines[key] = Pipeline(self.title, mode, stages(), self.hoisted, self._bodies)
+        return self.pipelines[key]
 
     def prepare(self, values: Values, grad_scale: float) -> Any:
         """The step-wide math that needs no count, or None if the hyperparameters lead to another path."""
@@ -103,6 +103,11 @@ class Paths:
                 if path.scalars(tensor, step) is not None:
                     return path
         return None
+
+    def forget_layouts(self) -> None:
+        """Drop what has been planned for particular shapes. The traces stay."""
+        for path in (path for known in self._known.values() for path in known):
+            path.entries, path.pipelines = {}, {}
 
     def trace(self, tensor: Tensor, step: Step) -> Path:
         """Trace the path that the tensor takes. Range checks raise here."""

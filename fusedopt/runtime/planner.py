@@ -25,6 +25,7 @@ from .step import Counts, Step, refusal
 from .storage import warn_of_unmatched
 from .tensors import Store, Tensor
 
+MAX_LAYOUTS = 1024  # beside the tensors' own. Parameters that keep changing shape would fill the memory with plans
 _CLEAR = Pipeline("clear", "clear", [Stage(ELEMENT, clears=True)])
 
 _entries, _layout, _pipeline = map(operator.attrgetter, ("entries", "layout", "pipeline"))
@@ -59,6 +60,10 @@ class Planner:
             self._located[i] = {}
         if index is not None:
             self.last_paths[index] = None
+        if len(self.layouts) > MAX_LAYOUTS + 4 * len(self._tensors):
+            self.layouts.clear()
+            for paths in self._rules.values():
+                paths.forget_layouts()
         self._counts.version += 1
 
     def paths_of(self, step: Step, tensors: Sequence[Tensor] | None = None) -> dict[Tensor, Path]:

@@ -196,6 +196,24 @@ def resize(optimizer, change):
 
 
 class TestResizedParameters:
+    def test_plans_for_old_shapes_are_dropped_and_the_steps_stay_right(self, monkeypatch):
+        from fusedopt.compiler.pipeline import Plan
+
+        monkeypatch.setattr("fusedopt.runtime.planner.MAX_LAYOUTS", 0)
+        monkeypatch.setattr("fusedopt.runtime.selection.MAX_PROGRAMS", 1)
+        optimizers = [make([torch.nn.Parameter(torch.ones(n)) for n in (2, 3)]) for make in (ft.Adam, torch.optim.Adam)]
+        gc.collect()
+        before = sum(type(each) is Plan for each in gc.get_objects())
+        for _, optimizer in itertools.product(range(40), optimizers):
+            params = optimizer.param_groups[0]["params"]
+            state = optimizer.state.pop(params[0], {})
+            params[0] = torch.nn.Parameter(torch.cat([params[0].detach(), torch.ones(1)]))
+            optimizer.state[params[0]] = {k: torch.cat([v, v[:1]]) if v.ndim else v for k, v in state.items()}
+            run(optimizer, 1)
+        torch.testing.assert_close(*map(params_of, optimizers))
+        gc.collect()
+        assert sum(type(each) is Plan for each in gc.get_objects()) - before < 15
+
     @every_format
     @pytest.mark.parametrize("how", RESIZES)
     def test_training_goes_on_from_the_resized_state(self, format, how):
