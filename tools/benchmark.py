@@ -11,7 +11,20 @@ import dataclasses
 import json
 from pathlib import Path
 
-from bench import adapter, catalogue, changing, cuda, dense, matrices, memory, report, sparse, sweep, training
+from bench import (
+    adapter,
+    catalogue,
+    changing,
+    cuda,
+    dense,
+    matrices,
+    memory,
+    report,
+    sparse,
+    splatting,
+    sweep,
+    training,
+)
 from bench.isolation import isolated
 
 AVX2 = {"FUSEDOPT_CPU_FEATURES": "avx2,f16c", "ATEN_CPU_CAPABILITY": "avx2", "XLA_FLAGS": "--xla_cpu_max_isa=AVX2"}
@@ -31,6 +44,7 @@ SECTIONS = {
     "torch-rules": (catalogue.against_torch, {}),
     "other-rules": (catalogue.against_others, {}),
     "sparse": (sparse.sparse, {}),
+    "splatting": (splatting.splatting, {}),
     "bound": (sparse.bound, {}),
     "hogwild": (sparse.hogwild, {}),
     "formats": (dense.formats, {}),

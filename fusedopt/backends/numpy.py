@@ -13,7 +13,7 @@ import numpy as np
 from ..codegen.render import with_source_lines
 from ..compiler.kernel import COLUMN, IDENTITY, REPEAT, ROW, TILE, Kernel, Target, loop_of
 from ..formats.base import packed, unpacked
-from ..language.graph import Node
+from ..language.graph import Node, live
 from ..language.primitives import PRIMITIVES, interpret
 from .host import HostBackend
 from .protocol import Launch, Mailbox
@@ -63,9 +63,16 @@ class _Tile:
     def run(self, loops: dict[int, list[Node]]) -> None:
         kernel, values, counters = self._kernel, self._values, self._counters
         self._repeated = loops[REPEAT]
+        guard = kernel.guard
+        if guard and loop_of(guard) == TILE and not self._test(guard):
+            return
         self._evaluate([node for node in loops[TILE] if node.op != "reduce"])
         rows = np.arange(*(values[bound] for bound in kernel.rows)) if kernel.rows else np.arange(1)
+        if guard and loop_of(guard) == ROW and len(rows):
+            counters["row"] = rows
+            rows = rows[self._test(guard)]
         first, end = (values[bound] for bound in kernel.columns)
+        counters["row_ahead"] = rows[:, None, None]
         counters.update(row=rows[:, None, None], column=np.arange(first, end, kernel.lanes)[None, :, None])
         counters["active"] = counters["column"] + np.arange(kernel.lanes) < end
         if len(rows):
@@ -77,6 +84,10 @@ class _Tile:
             with np.errstate(all="ignore"):
                 total = PRIMITIVES[kind].numpy.reduce(terms, axes, initial=IDENTITY[kind], keepdims=True)  # type: ignore[attr-defined]
             self._access(stream, values[node.args[0]], np.ones(total.shape, bool), total)
+
+    def _test(self, guard: Node) -> Any:
+        self._evaluate(live([guard]))
+        return self._values[guard]
 
     def _evaluate(self, nodes: list[Node]) -> None:
         interpret(nodes, self._other, self._values)

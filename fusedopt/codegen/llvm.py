@@ -11,9 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..compiler.kernel import BLOCKS, COLUMN, IDENTITY, REPEAT, ROW, TILE, Kernel, is_vector, loop_of
+from ..compiler.kernel import BLOCKS, COLUMN, IDENTITY, MOST_GUARDED_ROWS, REPEAT, ROW, TILE, Kernel, is_vector, loop_of
+from ..compiler.layout import AHEAD
 from ..formats import BLOCK
-from ..language.graph import Node
+from ..language.graph import Node, live
 from ..language.primitives import PRIMITIVES, spelled
 from .llvm_lanes import (
     in_halves,
@@ -29,9 +30,9 @@ from .llvm_lanes import (
 )
 from .render import Names, comment, template, with_source_lines
 
-KERNEL_TEMPLATES = tuple(f"llvm/{name}.ll.j2" for name in ("kernel", "tile", "columns", "jobs", "search"))
+KERNEL_TEMPLATES = tuple(f"llvm/{name}.ll.j2" for name in ("kernel", "tile", "rows", "columns", "jobs", "search"))
 
-_COUNTERS = ("tile", "row", "column", "active")  # the templates define these
+_COUNTERS = ("tile", "row", "row_ahead", "column", "active")  # the templates define these
 _COPIES = 4  # of a block's value, to fill 128 bits: CPUs shuffle those as one
 _SHUFFLED_LANES = 128  # eight registers of AVX-512, whose shuffles take any lanes from two
 _LANES_IN_HALVES = 64  # eight registers of AVX2, whose shuffles are quick only within each half
@@ -51,6 +52,13 @@ class _Fold:
     stop: str
     lines: list["str | _Fold"]
     term: str
+
+
+@dataclass(frozen=True)
+class _Guard:
+    of_rows: bool
+    lines: list[str | _Fold]
+    value: str
 
 
 @dataclass(frozen=True)
@@ -112,6 +120,9 @@ class Writer:
             "paired": self.paired,
             "tile": [*pointers, *tile],
             "row": row,
+            "guard": type(self)(kernel, self.annotated).guard(self.declarations),
+            "most_rows": MOST_GUARDED_ROWS,
+            "ahead": AHEAD,
             "column": column,
             "rows": kernel.rows and [self.operands[node] for node in kernel.rows],
             "columns": [self.operands[node] for node in kernel.columns],
@@ -132,7 +143,27 @@ class Writer:
                 lines += ["", f"; {pending}"]
                 pending = None
             lines += instructions
+            if node is self.kernel.guard and loop_of(node) == COLUMN:
+                lines += self._declared(self._leave_unless(node))
         return lines
+
+    def guard(self, declarations: set[str]) -> _Guard | None:
+        """The function that tests a tile or a row. It has names of its own, so it takes a writer of its own."""
+        node, self.declarations = self.kernel.guard, declarations
+        if node is None or loop_of(node) == COLUMN:
+            return None
+        nodes = live([node])
+        read = sorted({each.attr for each in nodes if each.op == "load"})
+        pointers = [line for stream in read for line in self._pointer(self.streams[stream], stream + 1)]
+        return _Guard(loop_of(node) == ROW, [*pointers, *self.lines(nodes)], self.operands[node])
+
+    def _leave_unless(self, guard: Node) -> Iterator[str]:
+        """Ends the function for one vector if no lane is on."""
+        some = self.operands[guard]
+        if is_vector(guard):
+            some = "%guard.any"
+            yield f"{some} = call i1 @llvm.vector.reduce.or.{self._suffix(guard)}({self._typed(guard)})"
+        yield from (f"br i1 {some}, label %guard.on, label %guard.off", "guard.off:", "ret void", "guard.on:")
 
     def captured(self) -> list[str]:
         """What the column's nodes use from the loops around them, as arguments."""

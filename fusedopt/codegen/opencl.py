@@ -64,7 +64,7 @@ class _Writer:
             )
             for stream in kernel.streams
         ]
-        self.bounds = {*(kernel.rows or ()), *kernel.columns, *(kernel.repeats or ())}
+        self.bounds = {*(kernel.rows or ()), *kernel.columns, *(kernel.repeats or ()), *filter(None, [kernel.guard])}
         effects = [node for node in kernel.nodes if node.op in (*_STORES, "reduce") or self.prefetches(node)]
         needed = set(live([*self.bounds, *effects]))
         self.nodes = [node for node in kernel.nodes if node in needed]
@@ -79,7 +79,8 @@ class _Writer:
 
     def prefetches(self, node: Node) -> bool:
         """Only a CPU gains, and only where the address is known without a load."""
-        return node.op == "prefetch" and self.kernel.team == 1 and all(step.op != "load" for step in live([node]))
+        is_known = node.op == "prefetch" and all(step.op not in ("load", "row_ahead") for step in live([node]))
+        return is_known and self.kernel.team == 1
 
     def source(self) -> str:
         kernel = self.kernel
@@ -149,6 +150,9 @@ class _Writer:
             if note and self.annotated:
                 lines.append(f"// {note}")
             lines.append(texts[node])
+            if node is self.kernel.guard:
+                is_on = f"any({self.codes[node].text})" if is_vector(node) else self.codes[node].text
+                lines.append(f"if (!{is_on}) {'return' if loop_of(node) == TILE else 'continue'};")
         return lines
 
     def statement(self, node: Node) -> str | None:

@@ -48,6 +48,7 @@ class Body:
     graph: Graph = field(default_factory=Graph)
     writes: dict[Operand, Node] = field(default_factory=dict)
     sums: dict[Operand, tuple[str, Node]] = field(default_factory=dict)  # "add" or "max", and of what
+    conditions: dict[Operand, list[Node]] = field(default_factory=dict)  # a write changes bits only where all hold
     kept: list[Node] = field(default_factory=list)  # needed for their loops alone
     kernels: dict[Any, Any] = field(default_factory=dict)  # those made from it so far, by pattern
     nodes: list[Node] = field(init=False)
@@ -58,7 +59,8 @@ class Body:
         return leaf(self.graph, "read", operand.dtype, (operand, offset))
 
     def finish(self) -> "Body":
-        self.nodes = live([*self.writes.values(), *(node for _, node in self.sums.values()), *self.kept])
+        conditions = [node for own in self.conditions.values() for node in own]
+        self.nodes = live([*self.writes.values(), *(node for _, node in self.sums.values()), *self.kept, *conditions])
         self.reads = list(dict.fromkeys(node.attr[0] for node in self.nodes if node.op == "read"))
         self.reads += [POSITION] * any(node.op == "position" for node in self.nodes)
         self.operands = list(dict.fromkeys([*self.reads, *self.writes, *self.sums]))
@@ -68,6 +70,12 @@ class Body:
     def blocks(self) -> list[Operand]:
         """The codes of the block-wise state that it touches."""
         return [operand for operand in self.operands if operand.blockwise and not operand.buffer]
+
+    @functools.cached_property
+    def guard(self) -> Node | None:
+        """A condition without which it has nothing to do."""
+        each = [self.conditions.get(operand, []) for operand in (*self.writes, *self.sums)]
+        return next((node for own in each[:1] for node in own if all(node in other for other in each)), None)
 
     @functools.cached_property
     def work(self) -> int:

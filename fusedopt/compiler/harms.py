@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ..formats import FORMATS
+from ..language.conditions import where_on
 from ..language.extents import ELEMENT, STEP
 from ..language.graph import Node, live
 from ..language.ops import OPS
@@ -38,7 +39,7 @@ class Uses:
     """What one path through a rule does with the slots that have a value for each of the parameter's elements."""
 
     def __init__(self, trace: Trace) -> None:
-        self._trace, self._stores = trace, trace.stores
+        self._trace, self._stores = trace, where_on(trace.stores)
         self._nodes = live([trace.result, *trace.stores.values()])
         self._slots = {name for name, slot in trace.slots.items() if slot.is_like_parameter}
         # The slots whose old values reach each node one by one, and not through a sum or a condition.

@@ -14,11 +14,15 @@ may run any of them. A kernel runs one tile:
             the column's nodes, where a `fold` is:
                 for repeat in range(*repeats): the repeat's nodes
 
+If there is a `guard`, a tile or a row in which it stands and is false must not run. If it stands in the columns, a
+vector in which it is false in every lane need not run. A kernel with a guard has no `reduce`.
+
 A node's `extent` holds the bits below, which say where it stands and whether it is a vector. The operands of a
 primitive are all equally wide. Offsets are int64 and count a stream's elements. Beside `const` and the
 primitives, the ops are:
 
     tile, row, column, repeat   int64: the tile's number within its job, and the loops' counters
+    row_ahead                   int64: a row of this tile that will run soon, or this one; only to prefetch by
     field                       int64: the job's field number `attr`
     iota                        the vector 0, 1, 2, ...
     active                      the vector that is true in each lane before the end of the columns
@@ -44,6 +48,8 @@ from ..language.graph import Node
 
 TILE, ROW, COLUMN, REPEAT = 0, 1, 2, 4
 LANES, BLOCKS = 8, 16  # a value for each lane; or for each block of lanes, in a kernel that has several
+
+MOST_GUARDED_ROWS = 1024  # in a tile of a kernel with a guard, so that a CPU can list them in half a page of its stack
 
 IDENTITY = {"add": 0.0, "max": -math.inf}
 
@@ -84,6 +90,7 @@ class Kernel:
     repeats: tuple[Node, Node] | None  # known for the row
     nodes: tuple[Node, ...]  # operands first; within a loop, loads come before stores
     bytes_per_element: float
+    guard: Node | None = None  # a condition, which comes before every node that it does not need
 
     @property
     def job_words(self) -> int:

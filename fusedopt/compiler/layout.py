@@ -15,7 +15,7 @@ import numpy as np
 from ..formats import BLOCK
 from ..language.extents import Shape, domain
 from .body import POSITION, Body, Operand
-from .kernel import Target
+from .kernel import MOST_GUARDED_ROWS, Target
 
 AHEAD = 8  # how many sparse rows ahead to prefetch
 AHEAD_BYTES, CACHE_LINE = 2048, 64  # the same for dense runs: a CPU's own prefetcher starts anew in every page
@@ -24,6 +24,7 @@ CPU_TILE = 16384  # elements: long enough to hide a tile's start, short enough t
 INTERLEAVED_WORK = range(48, 1000)  # beyond that, the time to compile would outweigh it
 INTERLEAVED, INTERLEAVED_COLUMNS = 4, 256  # registers, twice as many with blocks; the shortest rows that gain
 GATHERED_COLUMNS = 256  # so that the cache lines of a strided operand are still there for the next row
+SHORT_ROW = 512  # elements. On a CPU, a guard's tile of such rows is several times as tall, as few may be on
 SUMMING_TILES = 256  # a run is given longer tiles only if it keeps this many, to occupy a GPU
 SUMMED_COLUMNS, SUMMED_ROWS = 4096, 256  # column sums stay in cache, and their parts take little memory
 
@@ -38,6 +39,7 @@ class Pattern(NamedTuple):
     # If set, the columns count through the last `inner` dimensions in C order, and these operands lie in that order.
     in_order: frozenset[int] | None
     inner: int = 1
+    looks_ahead: bool = False  # it has a guard and short rows, so it prefetches a later row and not later columns
 
 
 class Layout(NamedTuple):
@@ -84,6 +86,9 @@ def lay_out(body: Body, shape: Shape, strides: Mapping[Operand, Shape], target: 
     whole_blocks = all(dimension.strides[i] % BLOCK == 0 for dimension in dimensions[:-1] for i in codes)
     if codes and not whole_blocks and any(operand in body.writes for operand in body.blocks):
         return _in_c_order(body, dimensions, target)
+    is_short = len(dimensions) > 1 and dimensions[-1].size < min(target.team, 32) * _lanes(body, target, False) // 2
+    if body.guard and target.team > 1 and is_short and not (codes or body.sparse):  # most of a team would be idle
+        return _as_one_run(body, [], dimensions, target)
     # Memory order, unless the parts of some sum would then be nearly as large as the tensor.
     allowed = max(4096, math.prod(dimension.size for dimension in dimensions) // 32)
     most_tiles = allowed // 2  # with more, each would hold only a few elements
@@ -141,6 +146,9 @@ def _tile(body: Body, dimensions: list[_Dimension], target: Target, whole: bool,
     lanes = _lanes(body, target, is_long and set(columns.strides) <= {0, 1})
     if _has_narrow_runs(body, columns, target):
         lanes *= 2
+    skips_rows = len(dimensions) > 1 and bool(body.guard or body.sparse)
+    if skips_rows and target.team == 1 and not (body.blocks or body.sums):  # a narrower vector is quicker to mask
+        lanes = min(lanes, max(2, 1 << (columns.size - 1).bit_length()))
     sums = [body.operands.index(operand) for operand in body.sums]
     team = min(target.team, 32) if len(dimensions) > 1 and columns.size <= 64 * lanes else target.team
     elements = CPU_TILE if target.team == 1 else team * lanes * target.turns
@@ -154,6 +162,8 @@ def _tile(body: Body, dimensions: list[_Dimension], target: Target, whole: bool,
         width = max(team * lanes, GATHERED_COLUMNS if gathered or target.team > 1 else SUMMED_COLUMNS)
     width = columns.size if whole and not columns.strides[sums[0]] else min(width, columns.size)
     height = rows.size if whole else max(elements // max(width, 1), SUMMED_ROWS if sums_columns else 1)
+    looks_ahead = skips_rows and bool(body.guard) and target.team == 1 and columns.size <= SHORT_ROW
+    height = min(4 * height if looks_ahead else height, MOST_GUARDED_ROWS) if body.guard else height
     column_tiles, row_tiles = -(-columns.size // max(width, 1)), -(-rows.size // max(height, 1))
 
     strides, parts = [list(dimension.strides) for dimension in dimensions], {}
@@ -169,9 +179,9 @@ def _tile(body: Body, dimensions: list[_Dimension], target: Target, whole: bool,
             strides[d][i] = dimension.strides[i] or count * kept
             count *= 1 if dimension.strides[i] else dimension.size
         parts[body.operands[i]] = count
-    pattern = Pattern(_steps(strides), team, lanes, whole_blocks and bool(body.blocks), None)
+    pattern = Pattern(_steps(strides), team, lanes, whole_blocks and bool(body.blocks), None, 1, looks_ahead)
     slow = f"{' and '.join(gathered)} must be gathered, being strided or in another order" if gathered else None
-    if not slow and rows.size > 1 and columns.size < lanes:
+    if not slow and rows.size > 1 and columns.size < lanes and not skips_rows:
         slow = f"its runs of {columns.size} are shorter than a vector of {lanes}"
     tiles = math.prod(dimension.size for dimension in outer) * row_tiles * column_tiles
     return Layout(pattern, tiles, fields | _geometry(dimensions, strides), parts, slow)
@@ -183,16 +193,20 @@ def _in_c_order(body: Body, dimensions: list[_Dimension], target: Target) -> Lay
     codes, first = body.operands.index(body.blocks[0]), int(body.sparse)
     while not _is_dense(dimensions[first:], codes):  # its rows are padded to whole blocks
         first += 1
-    outer, inner = dimensions[:first], dimensions[first:]
+    slow = f"its state is in blocks of {BLOCK} in C order, which its runs of {dimensions[-1].size} do not line up with"
+    return _as_one_run(body, dimensions[:first], dimensions[first:], target)._replace(slow=slow)
+
+
+def _as_one_run(body: Body, outer: list[_Dimension], inner: list[_Dimension], target: Target) -> Layout:
+    """The columns count through all the `inner` dimensions, and operands that do not lie in that order are gathered."""
     in_order = frozenset(i for i in range(len(body.operands)) if _is_dense(inner, i))
     run = _Dimension(math.prod(d.size for d in inner), tuple(int(i in in_order) for i in range(len(body.operands))))
     flat = _tile(body, [*outer, run], replace(target, interleaves=False), whole=False, whole_blocks=True)
-    strides = [[flat.fields["stride", i, d] for i in range(len(body.operands))] for d in range(first)]
+    strides = [[flat.fields["stride", i, d] for i in range(len(body.operands))] for d in range(len(outer))]
     strides += [list(dimension.strides) for dimension in inner]
     return flat._replace(
         pattern=flat.pattern._replace(steps=_steps(strides), in_order=in_order, inner=len(inner)),
-        fields=flat.fields | _geometry(dimensions, strides),
-        slow=f"its state is in blocks of {BLOCK} in C order, which its runs of {inner[-1].size} do not line up with",
+        fields=flat.fields | _geometry([*outer, *inner], strides),
     )
 
 

@@ -1,5 +1,7 @@
 """Puts a body in its loops: gives every read and write an offset, and so every node its place and width."""
 
+import functools
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +13,7 @@ from ..language.graph import Graph, Node, live
 from ..language.primitives import PRIMITIVES
 from ..language.values import Value, constant, leaf, select, smaller
 from .body import POSITION, Body, Operand
-from .kernel import BLOCKS, COLUMN, IDENTITY, LANES, REPEAT, ROW, TILE, Kernel, Stream
+from .kernel import BLOCKS, COLUMN, IDENTITY, LANES, REPEAT, ROW, TILE, Kernel, Stream, loop_of
 from .layout import AHEAD, AHEAD_BYTES, CACHE_LINE, Pattern
 
 _WHOLE_TABLE = ("param", "state", "input", "position")  # with sparse rows, all else holds just the listed rows
@@ -76,21 +78,28 @@ class _Loops:
         self._tiles: dict[str, Value] = {}
         self._outer: list[Value] = []
         self._effects: list[Node] = []
+        self._guard: Node | None = None
 
     def build(self) -> Looped:
         body, graph = self._body, self._graph
         self._find_tile()
         made: dict[Node, Node] = {}
-        for node in body.nodes:
+        for node in dict.fromkeys([*live([body.guard] if body.guard else []), *body.nodes]):
             graph.origin = node.origin
             made[node] = self._copy(node, tuple(made[arg] for arg in node.args))
             if made[node].op != "const":
                 made[node].label = made[node].label or node.label
+            if node is body.guard and (not made[node].extent & COLUMN or not (body.blocks or body.sparse)):
+                self._guard = made[node]  # but threads that share a block, or a sum of repeats, must stay together
         graph.origin = None
+        writes = {
+            operand: self._only_where([made[each] for each in body.conditions.get(operand, ())], operand, made[node])
+            for operand, node in body.writes.items()
+        }
         for operand, (kind, node) in body.sums.items():
             self._sum(operand, kind, Value(graph, graph.vector(made[node])))
-        for operand, node in body.writes.items():
-            self._write(operand, made[node])
+        for operand, node in writes.items():
+            self._write(operand, node)
         return self._finish([made[node] for node in body.kept])
 
     def _find_tile(self) -> None:
@@ -118,6 +127,8 @@ class _Loops:
         graph = self._graph
         if node.op == "read":
             return self._read(*node.attr)
+        if node.op == "select" and self._holds(args[0]):
+            return args[1]
         if node.op == "position":
             return self._position(node.attr).node
         if node.op == "fold":
@@ -126,6 +137,22 @@ class _Loops:
             return graph.add("fold", (graph.vector(args[0]),), node.dtype, None, ROW | COLUMN | LANES)
         return self._active.node if node.op == "active" else graph.add(node.op, args, node.dtype, node.attr)
 
+    def _holds(self, condition: Node) -> bool:
+        """Whether nothing runs where it is false."""
+        return condition is self._guard and not condition.extent & COLUMN
+
+    def _only_where(self, conditions: list[Node], operand: Operand, new: Node) -> Node:
+        """What to write so that the operand keeps its bits where any of the conditions fails."""
+        tests = [Value(self._graph, node) for node in conditions if not self._holds(node)]
+        if not tests:
+            return new
+        on = functools.reduce(operator.and_, tests)
+        if operand.per == BLOCK and on.node.extent & LANES:  # it is alike in all of a block's active lanes
+            on = select(on & self._active, constant(self._graph, 1, "uint32"), 0).block_max().ne(0)
+        wide = operand.dtype if np.dtype(operand.dtype).itemsize >= 4 else "uint32"
+        values = (Value(self._graph, node).to(wide) for node in (new, self._read(operand)))
+        return select(on, *values).to(operand.dtype).node
+
     def _field(self, key: object) -> Value:
         return leaf(self._graph, "field", "int64", key)
 
@@ -133,8 +160,14 @@ class _Loops:
         """A word of the sparse rows' index."""
         return at.apply("load", at, attr=Operand(part, None, "int64", STEP, part))
 
+    @property
+    def _skips_rows(self) -> bool:
+        return self._guard is not None and loop_of(self._guard) == ROW and self._pattern.looks_ahead
+
     def _row_of(self, operand: Operand, ahead: int = 0) -> Value:
-        row = self._row + ahead if ahead else self._row
+        row = self._row
+        if ahead:
+            row = leaf(self._graph, "row_ahead", "int64", extent=ROW) if self._skips_rows else row + ahead
         if self._body.sparse and operand.role == "grad":
             repeat = leaf(self._graph, "repeat", "int64", extent=ROW | COLUMN | REPEAT)
             return self._index("order", self._index("starts", row) if ahead else repeat)
@@ -212,13 +245,20 @@ class _Loops:
     def _needed_soon(self, operand: Operand, offset: Value) -> list[Value]:
         """An offset in each cache line of a later vector."""
         itemsize, length = np.dtype(operand.dtype).itemsize, self._pattern.lanes // operand.per
-        if not self._body.sparse and operand.extent == ELEMENT:
-            later = (offset + AHEAD_BYTES // itemsize).named("ahead")
-        elif self._body.sparse and varies(operand.extent, 0) and operand.role in (*_WHOLE_TABLE, "grad"):
+        if self._body.sparse:
+            by_rows = varies(operand.extent, 0) and operand.role in (*_WHOLE_TABLE, "grad")
+        else:
+            by_rows = self._skips_rows and operand.extent == ELEMENT
+        last = []
+        if by_rows:
             later = self._locate(operand, AHEAD)[1]
+            if operand.per == 1 and (start := self._start(operand, AHEAD)) is not None:  # a row may end in another line
+                last.append(start + (Value(self._graph, self._bounds[COLUMN][1]) - 1))
+        elif not self._body.sparse and operand.extent == ELEMENT:
+            later = (offset + AHEAD_BYTES // itemsize).named("ahead")
         else:
             return []
-        return [later + lane if lane else later for lane in range(0, length, CACHE_LINE // itemsize)]
+        return [later + lane if lane else later for lane in range(0, length, CACHE_LINE // itemsize)] + last
 
     def _write(self, operand: Operand, value: Node) -> None:
         access, offset = self._locate(operand)
@@ -240,6 +280,7 @@ class _Loops:
     def _finish(self, kept: list[Node]) -> Looped:
         """Number the streams and fields that are really used."""
         body = self._body
+        kept = [*kept, self._guard] if self._guard else kept
         nodes = live([*self._effects, *kept, *(bound for bounds in self._bounds.values() for bound in bounds)])
         streams: dict[Operand, int] = {}
         fields: dict[object, int] = {}
@@ -264,6 +305,7 @@ class _Loops:
             repeats=self._bounds.get(REPEAT),
             nodes=tuple(nodes),
             bytes_per_element=body.bytes_per_value if is_pass else 0.0,
+            guard=self._guard,
         )
         return Looped(kernel, tuple(streams), tuple(fields))
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..formats import FLOATS, ROUNDINGS, Float, Format, Narrow, ScaledInt4
 from ..formats.floats import FLOAT16, NATIVE_FLOAT16
+from ..language.conditions import conditions_of
 from ..language.extents import ELEMENT, MODEL, STEP, TENSOR, describe, varies
 from ..language.graph import Node
 from ..language.values import Value, constant, leaf, select
@@ -117,7 +118,7 @@ class _Lowering:
         for slot, node in stage.columns.items() if stage.extent != ELEMENT else ():
             self._write(self._buffers("state", slot, ELEMENT)[-1:], [self._values[node]])
         if stage.result is not None:
-            self._write_result(self._get(stage.result, self._compute), mode)
+            self._write_result(stage.result, mode)
         if mode in ("backup", "restore"):
             ends = [self._param, self._param._replace(role="output", label="backup")]
             body.writes[ends[mode == "backup"]] = body.read(ends[mode == "restore"]).node
@@ -240,6 +241,7 @@ class _Lowering:
         format = self._slots[slot]
         # Every tensor reads the model's state, so its next value waits aside until all are done.
         operands = self._buffers("next" if node.extent == MODEL else "state", slot, node.extent)
+        conditions, node = ([], node) if node.extent == MODEL else conditions_of(node, slot)
         value = self._get(node, self._compute).to("float64" if format.name == "float64" else "float32")
         if format.blockwise:
             value = select(leaf(self._graph, "active", "bool"), value, 0.0)
@@ -248,22 +250,24 @@ class _Lowering:
             old = self._body.read(operands.pop())
             columns.append(self._values[self._stage.columns[slot]] if slot in self._stage.columns else old)
         floors = slot in self._storage.second_moments
-        self._write(operands, format.encode(value, lambda: self._noise.dither(), floors, *columns))
+        self._write(operands, format.encode(value, lambda: self._noise.dither(), floors, *columns), conditions)
 
     def _scaled(self, slot: str) -> ScaledInt4:
         format = self._slots[slot]
         assert isinstance(format, ScaledInt4)
         return format
 
-    def _write(self, operands: Sequence[Operand], values: Sequence[Value]) -> None:
+    def _write(self, operands: Sequence[Operand], values: Sequence[Value], conditions: Sequence[Node] = ()) -> None:
+        self._body.conditions |= {key: [self._get(node, self._compute).node for node in conditions] for key in operands}
         self._body.writes |= {operand: value.node for operand, value in zip(operands, values, strict=True)}
 
-    def _write_result(self, value: Value, mode: str) -> None:
+    def _write_result(self, node: Node, mode: str) -> None:
         format = self._float(self._storage.param)
-        value = value.to("float64" if format.name == "float64" else "float32")
+        conditions, node = conditions_of(node) if mode == "step" else ([], node)
+        value = self._get(node, self._compute).to("float64" if format.name == "float64" else "float32")
         if mode == "step" and isinstance(format, Narrow):
             stored, *kept = self._rounding.write(format, value, lambda: self._noise.dither())
-            self._write(self._companion(), kept)
+            self._write(self._companion(), kept, conditions)
         else:
             stored = format.round(value)
         if mode == "updates":
@@ -271,7 +275,7 @@ class _Lowering:
             update = (new - self._weight()).named("update")
             self._write([Operand("output", None, update.dtype, ELEMENT, "update")], [update])
         else:
-            self._write([self._param], [stored])
+            self._write([self._param], [stored], conditions)
 
     def _reduce(self, node: Node) -> None:
         kind, self._graph.origin = node.attr[0], node.origin

@@ -7,6 +7,7 @@ what the rule divides by is raised to the least value that fits, and anything el
 from collections.abc import Iterable, Mapping
 from functools import reduce
 
+from ..language.conditions import where_on
 from ..language.extents import ELEMENT
 from ..language.graph import Node, live
 
@@ -19,7 +20,7 @@ _STAYS, _FLIPS, _EITHER, _UNKNOWN = range(4)
 
 def second_moments(stores: Mapping[str, Node], result: Node | None) -> frozenset[str]:
     """The slots that do not take the gradient's sign, unless the step is seen only to multiply by them."""
-    results = [] if result is None else [result]
+    stores, results = where_on(stores), [] if result is None else [result]
     nodes = live([*stores.values(), *results])
     signs: dict[Node, int] = {}
     for node in nodes:
@@ -35,6 +36,7 @@ def divisors_in(nodes: Iterable[Node]) -> list[Node]:
 
 def factors(stores: Mapping[str, Node], result: Node | None) -> set[str]:
     """The slots that a matrix product takes before any second moment has scaled their elements."""
+    stores = where_on(stores)
     nodes = live([*stores.values(), *([] if result is None else [result])])
     operands = [operand for node in nodes if node.op == "matmul" for operand in node.args[:2]]
     scales = {slot for slot in second_moments(stores, result) if stores[slot].extent == ELEMENT} if operands else set()

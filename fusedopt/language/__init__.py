@@ -1,6 +1,7 @@
 """The rule language: what a rule, built in or not, is written with."""
 
 from .advice import PUBLIC
+from .conditions import when
 from .errors import RuleError
 from .expr import Expr
 from .functions import (
@@ -59,6 +60,6 @@ __all__ = [
     "concatenate", "copysign", "cos", "diagonal", "eigh", "exp", "expm1", "eye", "floor", "isfinite", "lerp", "log",
     "log1p", "matmul", "maximum", "mean", "minimum", "norm", "normal", "orthogonalize", "put", "qr", "rsqrt", "rule",
     "shape", "sign", "sin", "solve_triangular", "sqrt", "square", "sum", "svd", "take", "tanh", "tril", "triu",
-    "uniform", "update", "where",
+    "uniform", "update", "when", "where",
 ]  # fmt: skip
 PUBLIC.update(__all__)

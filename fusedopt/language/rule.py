@@ -25,8 +25,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
 class Definition:
     """A rule or wrapper before its hyperparameters are bound. Call it to get a `Rule`."""
 
-    # A wrapper that only reports on its inner rule, which it always runs. Checkpoints have no trace of it.
-    only_watches = False
+    # A wrapper that has no state, and always runs its inner rule. Checkpoints have no trace of it.
+    shares_count = False
 
     def __init__(self, function: Callable[..., Any]) -> None:
         code = getattr(inspect.unwrap(function), "__code__", None)
@@ -130,13 +130,13 @@ def layers_of(outermost: Rule) -> list[Layer]:
 
 
 def count_names(layers: list[Layer]) -> list[str]:
-    """The key of each layer's count. A wrapper that only watches shares that of its inner rule."""
+    """The key of each layer's count. A wrapper that `shares_count` has that of its inner rule."""
     return [saved_layers(layers[depth:])[0].prefix + "step" for depth in range(len(layers))]
 
 
 def saved_layers(layers: list[Layer]) -> list[Layer]:
     """Those that a checkpoint depends on."""
-    return [layer for layer in layers if not layer.definition.only_watches]
+    return [layer for layer in layers if not layer.definition.shares_count]
 
 
 def title_of(layers: list[Layer]) -> str:

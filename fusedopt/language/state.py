@@ -1,13 +1,17 @@
 """The `s` and `inner` that a rule is given: thin faces of the tracer."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from .errors import rule_error
 from .expr import Expr, Operand, refused
 from .extents import Per, Shape
 from .graph import Node
+from .trace import Slot
 
 RESERVED = ("t", "step", "init", "report", "evaluating")
+
+Revision = Callable[[str, Slot, Node, Node], tuple[Slot, Node]]
 
 
 class Tracing(Protocol):
@@ -22,6 +26,7 @@ class Tracing(Protocol):
     def report(self, name: str, value: object, per: str) -> None: ...
     def call_inner(self, depth: int, p: object, g: object, overrides: dict[str, Any]) -> Expr: ...
     def read_inner(self, depth: int, name: str) -> Any: ...
+    def revise(self, depth: int, revision: Revision) -> None: ...
 
 
 def _state_name(name: str) -> str:
@@ -93,6 +98,11 @@ class Inner(_Face):
 
     def __setattr__(self, name: str, value: object) -> None:
         raise rule_error(f"a wrapper cannot assign inner.{name}. To override it, write inner(p, g, {name}=...).")
+
+
+def revise_state(inner: Inner, revision: Revision) -> None:
+    """Replace each slot that the rules inside have assigned, and its value, by `revision(name, slot, new, old)`."""
+    inner._Face__tracer.revise(inner._Face__depth, revision)
 
 
 def assigned_so_far(s: State) -> list[Node]:

@@ -49,6 +49,7 @@ class Slot:
     linear: bool = False  # whether only its absolute error matters, as it goes into a matrix product
     harm: tuple[str, str] | None = None  # the narrowest format that is sound for it, and why no narrower one is
     among_matrices: bool = False  # whether its rule works on whole matrices, on any path
+    condition: int | None = None  # under `fo.when`, the extent of the conditions on which it changes
 
     @property
     def is_like_parameter(self) -> bool:

@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any
 
 from . import extents
+from .conditions import where_on
 from .copies import copies_of_weights
 from .errors import MissingName, Origin, RuleError, is_users, origin_of, rule_error, user_frame
 from .expr import Expr, node_of
@@ -20,7 +21,7 @@ from .recorder import ACTIVE, Reads, Recorder, Undecided
 from .rewording import mismatch_of, reworded
 from .rule import Layer, suggest
 from .shaping import lengths
-from .state import Inner, State
+from .state import Inner, Revision, State
 from .trace import Input, PerTensor, Situation, Slot, Trace
 from .variables import variables_of
 
@@ -158,7 +159,7 @@ class Tracer:
         stores = {} if self._situation.evaluating else effects.stores
         if self._situation.evaluating and any(node.op == "grad" for node in live([result])):
             raise rule_error("there is no gradient while evaluating. Use only p and the state.", result.origin)
-        copies = copies_of_weights(stores, {result, *effects.results.values()})
+        copies = copies_of_weights(where_on(stores), {result, *effects.results.values()})
         return Trace(
             param=self._param,
             grad=self._grad,
@@ -288,6 +289,12 @@ class Tracer:
         result = self._run_layer(depth, *given)
         self._hyper = before
         return self._expr(result)
+
+    def revise(self, depth: int, revision: Revision) -> None:
+        stores, prefixes = self._effects.stores, {layer.prefix for layer in self._layers[depth:]}
+        for name in [name for name in stores if name[: name.rfind(".") + 1] in prefixes]:
+            old = self._effects.starts.get(name) or self._stored(name)
+            self._slots[name], stores[name] = revision(name, self._slots[name], stores[name], old)
 
     def read_inner(self, depth: int, name: str) -> Any:
         if name == "t":
@@ -421,11 +428,12 @@ class Tracer:
         return Slot(ELEMENT, self._recorder.subspace is None, self._recorder.subspace)
 
     def _current(self, slot: str) -> Expr:
-        node = self._effects.stores.get(slot) or self._starts.get(slot)
-        if node is None:
-            node = self._recorder.leaf("state", slot, self._slots[slot].extent, slot)
-            node.shape = self._slots[slot].shape
-        return self._expr(node)
+        return self._expr(self._effects.stores.get(slot) or self._starts.get(slot) or self._stored(slot))
+
+    def _stored(self, slot: str) -> Node:
+        node = self._recorder.leaf("state", slot, self._slots[slot].extent, slot)
+        node.shape = self._slots[slot].shape
+        return node
 
     def _fitted(self, slot: str, name: str, node: Node) -> Node:
         """`node` for each value of the state."""

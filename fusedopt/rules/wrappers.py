@@ -1,5 +1,7 @@
 """Wrappers: each changes what goes into an inner rule, or what comes out, in the same kernel."""
 
+from typing import Any
+
 from ..language import (
     Expr,
     Inner,
@@ -13,9 +15,11 @@ from ..language import (
     norm,
     normal,
     rule,
+    shape,
     sign,
     sqrt,
     update,
+    when,
     where,
 )
 from .checks import at_least, checked_bounds, decay_rate, fraction, positive, rounded_rate, whole
@@ -175,7 +179,7 @@ def monitor(p: Expr, g: Expr, s: State, inner: Inner) -> Expr:
     return moved
 
 
-monitor.only_watches = True
+monitor.shares_count = True
 
 
 @rule
@@ -215,6 +219,21 @@ def hold(p: Expr, g: Expr, s: State, inner: Inner, *, steps: int = 10) -> Expr:
     whole(0, steps=steps)
     moved = inner(p, g)
     return moved if s.t > steps else p
+
+
+@rule
+def masked(p: Expr, g: Expr, s: State, inner: Inner, *, mask: Any = True) -> Expr:
+    """Step only where `mask` is not zero, as for the Gaussians that a camera sees (Mallick et al. 2024).
+
+    Matches the masking of gsplat's `SelectiveAdam`. The mask covers the first axes, so one of shape `(n,)` serves every
+    tensor of `n` rows. Elsewhere the weights and the inner rule's state keep their bits, whatever the gradient.
+    It has no state and no count, so a checkpoint loads with it or without it.
+    """
+    own = shape(mask)
+    return when(mask.reshape(own + (1,) * (p.ndim - len(own))) if own else mask, inner, p, g)
+
+
+masked.shares_count = True
 
 
 @rule

@@ -12,6 +12,12 @@ def full_names(name: str, known: Collection[str]) -> list[str]:
     return [name] if name in known else [full for full in known if full.endswith(f".{name}")]
 
 
+def by_full_name(given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """`given` with the full name for each bare one that only one wrapper has. A value under the full name wins."""
+    names = (matches[0] if len(matches := full_names(name, known)) == 1 else name for name in given)
+    return {full: given.get(full, value) for full, value in zip(names, given.values(), strict=True)}
+
+
 def unchecked(rule: Any) -> Rule:
     """As `as_rule`, but a hyperparameter that has no default may still be given later."""
     return Rule(rule, rule.defaults, None) if isinstance(rule, Definition) and not rule.wraps else as_rule(rule)

@@ -20,6 +20,7 @@ class Needs:
         self.copies: set[str] = set()  # the slots that hold a copy of the weights
         self.linear: set[str] = set()  # those that go into a matrix product
         self.divisors: dict[str, set[str]] = {}  # for a slot, those that the step divides it by
+        self.conditions: dict[str, int] = {}  # for a slot under `fo.when`, the extent of its conditions
         self.has_matrices = False  # whether any path works on whole matrices
         self._harms: dict[str, Harm | None] = {}
         self._averages: dict[str, list[Node]] = {}
@@ -30,6 +31,9 @@ class Needs:
             usual = usual or set(trace.slots)
             self.copies.update(name for name, slot in trace.slots.items() if not slot.narrowable)
             self.linear.update(factors(trace.stores, trace.result))
+            for name, slot in trace.slots.items():
+                if slot.condition is not None:
+                    self.conditions[name] = self.conditions.get(name, 0) | slot.condition
             self.has_matrices |= bool(trace.shaped)
             # A flag that brings new state, such as `centered`, is set before a run: it must not widen the other state.
             new = trace.slots.keys() - usual

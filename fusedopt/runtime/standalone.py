@@ -15,6 +15,7 @@ from ..language.trace import Slot
 from .arrays import GRAD, Role
 from .hyper import Group, by_pattern, is_per_tensor
 from .interrupts import uninterrupted
+from .keywords import by_full_name
 from .options import Options
 from .paths import Path
 from .report import Report
@@ -100,6 +101,8 @@ class Standalone(Runtime):
     ) -> Report:
         """Take a whole step, with `overrides` in force for it alone."""
         with self._step_lock:
+            if overrides and not overrides.keys() <= self.groups[0].defaults.keys():
+                overrides = by_full_name(overrides, {name for group in self.groups for name in group.defaults})
             settings = self.hyper.read(self.hyper.changed(overrides), keep=False) if overrides else self.hyper.settings
             self.apply(step := self.begin(self.params, settings, grad_scale, skip), grads)
             return self.end(step)

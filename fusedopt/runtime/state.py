@@ -20,7 +20,7 @@ from .hyper import Group
 from .options import Options
 from .paths import Path
 from .step import Step
-from .storage import Choice, asked_for, choose, in_like_blocks, refuse_partial_block, with_needs
+from .storage import Choice, asked_for, can_keep_bits, choose, in_like_blocks, refuse_partial_block, with_needs
 from .tensors import Request, Store, Tensor
 
 Stores = dict[Tensor, dict[str, Store]]
@@ -169,6 +169,12 @@ class State(ABC):
             raise ValueError(
                 f"{who} holds one value for each {was}, but the rule now wants one for each {now}. Give the two "
                 "different names. Nothing was updated."
+            )
+        if store and not can_keep_bits(store.format, slot, tensor):
+            raise ValueError(
+                f"{who} was made in {store.format}, which cannot keep its values where this step's mask or condition "
+                'is off. Make an optimizer with such a mask, or with state_dtype="bfloat16", and load this one\'s '
+                "state into it. Nothing was updated."
             )
         if store and self.is_ruined(tensor, path, name, store.format):  # on a path that could not be foreseen
             raise ValueError(

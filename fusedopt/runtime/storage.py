@@ -13,7 +13,7 @@ from ..compiler.harms import NARROWEST_FIRST, Harm, worst
 from ..formats import BLOCK, COMPANIONS, FORMATS, LINEAR, Format, ScaledInt4
 from ..formats.floats import BFLOAT16
 from ..formats.int4 import Int4
-from ..language.extents import ELEMENT, MODEL, TENSOR, Shape
+from ..language.extents import ELEMENT, MODEL, TENSOR, Shape, varies
 from ..language.rule import suggest
 from ..language.trace import Slot
 from .needs import COPY
@@ -83,6 +83,7 @@ def with_needs(tensor: Tensor, name: str, slot: Slot, patterns: Patterns, path: 
             # Its error, a share of its block's largest value, would be divided by a far smaller one.
             harm = worst([harm, Harm("int8", f"the step divides it by {other}, which is kept wider")])
     is_narrowable, is_linear = slot.narrowable and name not in needs.copies, slot.linear or name in needs.linear
+    slot = replace(slot, condition=needs.conditions.get(name, slot.condition))
     return replace(slot, narrowable=is_narrowable, linear=is_linear, harm=harm, among_matrices=needs.has_matrices)
 
 
@@ -106,6 +107,8 @@ def _scaled(tensor: Tensor, slot: Slot, stored: Format | None) -> Choice:
     # That such a table's state lies in rows is how a load, which comes before any gradient, knows of it.
     if (tensor.gets_rows or stored is int8.in_rows(1)) and len(shape) > 1 and not tensor.split:
         return Choice(int8.in_rows(1), "it gets sparse rows, and new scales for its columns would change the others")
+    if slot.condition is not None:
+        return Choice(int8, "it is under fo.when, and new scales for its columns would change what is off")
     if slot.among_matrices:
         return Choice(int8, "a rule over matrices does not find scales for its columns")
     splits = range(max(tensor.split, 1), len(shape)) if slot.shape is None else ()
@@ -130,11 +133,22 @@ def has_same_blocks(a: Format, b: Format, shape: Shape) -> bool:
 def _in_blocks(tensor: Tensor, slot: Slot, format: Format, why: str | None = None) -> Choice:
     """The format must not depend on the number of ranks, so no block may lie across a place where a cut could come."""
     format = LINEAR.get(format.name, format) if slot.linear else format
+    if not can_keep_bits(format.in_rows(0), slot, tensor):
+        return Choice(BFLOAT16, f"it is under fo.when, and what may be off is not whole blocks of {BLOCK}")
     if not (format.blockwise and tensor.split) or format.split:
         return Choice(format, why)
     if slot.shape is None and math.prod(tensor.shard.shape[tensor.split :]) >= BLOCK:
         return Choice(format.in_rows(tensor.split), why)
     return Choice(BFLOAT16, "it is sharded, and has no rows of a whole block")
+
+
+def can_keep_bits(format: Format, slot: Slot, tensor: Tensor) -> bool:
+    """Whether state in this format can stay as it is wherever the conditions of `fo.when` fail."""
+    if slot.condition is None or not format.blockwise:
+        return True
+    shape = slot.shape_for(tensor.shard.shape)
+    axes = max((axis + 1 for axis in range(len(shape)) if varies(slot.condition, axis)), default=0)
+    return not isinstance(format, ScaledInt4) and (axes <= format.split or math.prod(shape[axes:]) % BLOCK == 0)
 
 
 def in_like_blocks(requests: Sequence[Request], held: Mapping[Tensor, Mapping[str, Store]]) -> list[Request]:

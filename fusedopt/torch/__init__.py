@@ -19,8 +19,9 @@ from .compare import compare
 from .muon import Muon
 from .optimizer import Optimizer
 from .rule_classes import as_class
+from .selective import SelectiveAdam
 
 __all__ = [
     "ASGD", "SGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Muon", "NAdam", "Optimizer", "RAdam",
-    "RMSprop", "Rprop", "SparseAdam", "as_class", "compare",
+    "RMSprop", "Rprop", "SelectiveAdam", "SparseAdam", "as_class", "compare",
 ]  # fmt: skip

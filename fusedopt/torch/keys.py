@@ -9,7 +9,7 @@ import torch
 from ..language.containers import builtin
 from ..language.rule import as_rule, layers_of
 from ..runtime.hyper import first_matches, hyperparameters_of
-from ..runtime.keywords import full_names
+from ..runtime.keywords import by_full_name, full_names
 
 
 def read_keys(group: dict[str, Any], hyper: Collection[str], others: Collection[str]) -> None:
@@ -98,13 +98,8 @@ def names_of(groups: Sequence[Mapping[str, Any]], first: int) -> dict[int, list[
 
 def for_one_step(given: Mapping[str, Any], known: Collection[str], params: Mapping[str, Any]) -> dict[str, Any]:
     """`given` with full names, and with names in place of the parameters that key its dicts."""
-    values = {}
-    for name, value in given.items():
-        matches = full_names(name, known)
-        full = matches[0] if len(matches) == 1 else name
-        value = given.get(full, value)
-        values[full] = _by_name(name, value, params) if isinstance(value, Mapping) else value
-    return values
+    values = by_full_name(given, known).items()
+    return {name: _by_name(name, value, params) if isinstance(value, Mapping) else value for name, value in values}
 
 
 def _by_name(what: str, values: Mapping[Any, Any], params: Mapping[str, Any]) -> dict[Any, Any]:
