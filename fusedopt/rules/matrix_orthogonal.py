@@ -23,6 +23,7 @@ from ..language import (
     take,
     where,
 )
+from .axes import turned
 from .checks import a_matrix, at_least, blocks_of, checked_rate, decay_rate, newton_schulz, one_of, positive, require
 from .terms import times_square, zeros_like
 
@@ -38,7 +39,7 @@ def muon(
     p: Expr, g: Expr, s: State, *, lr: float = 1e-3, weight_decay: float = 0.1, momentum: float = 0.95,
     nesterov: bool = True, ns_coefficients: Coefficients = (3.4445, -4.775, 2.0315), eps: float = 1e-7,
     ns_steps: int = 5, adjust_lr_fn: str | None = None, precision: str | None = "bfloat16", flatten: bool = True,
-    split: Split = None,
+    split: Split = None, transposed: bool = False,
 ) -> Expr:  # fmt: skip
     """Momentum, orthogonalized by Newton-Schulz iterations (Jordan 2024; Liu et al. 2025 for "match_rms_adamw").
 
@@ -51,7 +52,8 @@ def muon(
 
     `ns_coefficients` is a triple, one for each step, or `"polar_express"` (Amsel et al. 2025). `split` cuts the rows
     into blocks, each of which is orthogonalized and scaled as a matrix of its own: a number of equal blocks, as for
-    attention heads, or their sizes, as for a fused QKV with fewer key heads.
+    attention heads, or their sizes, as for a fused QKV with fewer key heads. `transposed` is for a matrix that is
+    stored as inputs by outputs, as in Transformers' `Conv1D`: it gets the step that a `Linear`'s weight would.
     """
     lr = checked_rate(lr)
     at_least(0, weight_decay=weight_decay, momentum=momentum, eps=eps)
@@ -59,15 +61,15 @@ def muon(
     one_of(*_ADJUSTMENTS, adjust_lr_fn=adjust_lr_fn)
     a_matrix("muon", p.shape)
     *stack, rows, columns = (p.shape[0], prod(p.shape[1:])) if flatten else p.shape
-    blocks_of(rows, split)
+    blocks_of(columns if transposed else rows, split)
 
     def step(x: Expr) -> Expr:
-        rate = lr * _scale(x.shape[-2], columns, adjust_lr_fn)
+        rate = lr * _scale(x.shape[-2], x.shape[-1], adjust_lr_fn)
         return rate * orthogonalize(x, ns_steps, ns_coefficients, precision, eps=eps)
 
     m = s.momentum_buffer = lerp(s.momentum_buffer, g, 1 - momentum)
-    x = (lerp(g, m, momentum) if nesterov else m).reshape(*stack, rows, columns)
-    return (1 - lr * weight_decay) * p - _in_blocks(step, split, x).reshape(p.shape)
+    x = turned((lerp(g, m, momentum) if nesterov else m).reshape(*stack, rows, columns), transposed)
+    return (1 - lr * weight_decay) * p - turned(_in_blocks(step, split, x), transposed).reshape(p.shape)
 
 
 @rule
@@ -75,13 +77,14 @@ def normuon(
     p: Expr, g: Expr, s: State, *, lr: float = 0.02, momentum: float = 0.95, beta2: float = 0.95,
     weight_decay: float = 0.0, nesterov: bool = True, ns_coefficients: Coefficients = (3.4445, -4.775, 2.0315),
     ns_steps: int = 5, update_scale: str = "preserve_norm", eps: float = 1e-10, precision: str | None = "bfloat16",
-    adamw_betas: tuple[float, float] = (0.9, 0.95), split: Split = None,
+    adamw_betas: tuple[float, float] = (0.9, 0.95), split: Split = None, flatten: bool = True,
+    transposed: bool = False,
 ) -> Expr:  # fmt: skip
     """Muon with each neuron's row divided by its own root mean square (Li et al. 2025).
 
     Matches `pytorch_optimizer.NorMuon`. `update_scale="preserve_norm"` keeps the size of Muon's update, as the authors'
     code does, and `"match_rms"` gives it AdamW's, as their paper does. A vector gets AdamW, with `adamw_betas`.
-    `ns_coefficients` and `split` are as in `muon`.
+    `ns_coefficients`, `split`, `flatten` and `transposed` are as in `muon`.
     """
     lr = checked_rate(lr)
     at_least(0, weight_decay=weight_decay)
@@ -94,7 +97,8 @@ def normuon(
         m = s.exp_avg = lerp(s.exp_avg, g, 1 - b1)
         v = s.exp_avg_sq = b2 * s.exp_avg_sq + times_square(1 - b2, g)
         return (1 - lr * weight_decay) * p - lr / (1 - b1**s.t) * m / (sqrt(v) * rsqrt(1 - b2**s.t) + eps)
-    rows, columns = p.shape[0], prod(p.shape[1:])
+    *stack, rows, columns = stored = (p.shape[0], prod(p.shape[1:])) if flatten else p.shape
+    rows, columns = (columns, rows) if transposed else (rows, columns)
     blocks_of(rows, split)
 
     def normalized(x: Expr, v: Expr) -> Expr:
@@ -104,12 +108,12 @@ def normuon(
         x = x / (sqrt(v) + eps)
         return lr * size / (norm(x, per=each) + eps) * x
 
-    s.init(second_momentum_buffer=0.0, shape=(rows, 1))
+    s.init(second_momentum_buffer=0.0, shape=(*stack, rows, 1))
     m = s.momentum_buffer = lerp(s.momentum_buffer, g, 1 - momentum)
-    x = (lerp(g, m, momentum) if nesterov else m).reshape(rows, columns)
+    x = turned((lerp(g, m, momentum) if nesterov else m).reshape(stored), transposed)
     x = _in_blocks(lambda block: orthogonalize(block, ns_steps, ns_coefficients, precision), split, x)
     v = s.second_momentum_buffer = lerp(s.second_momentum_buffer, mean(x**2, per="row"), 1 - beta2)
-    return (1 - lr * weight_decay) * p - _in_blocks(normalized, split, x, v).reshape(p.shape)
+    return (1 - lr * weight_decay) * p - turned(_in_blocks(normalized, split, x, v), transposed).reshape(p.shape)
 
 
 @rule
@@ -117,6 +121,7 @@ def dion2(
     p: Expr, g: Expr, s: State, *, lr: float = 0.01, fraction: float = 0.25, ef_decay: float = 0.95,
     weight_decay: float = 0.01, ns_coefficients: Coefficients = "polar_express", eps: float = 1e-8, ns_steps: int = 5,
     adjust_lr_fn: str | None = "spectral_unclamped", precision: str | None = "bfloat16", flatten: bool = True,
+    transposed: bool = False,
 ) -> Expr:  # fmt: skip
     """Muon on only the largest `fraction` of the momentum's rows, while the others gather gradients (Ahn et al. 2025).
 
@@ -131,13 +136,14 @@ def dion2(
     one_of(*_ADJUSTMENTS, adjust_lr_fn=adjust_lr_fn)
     a_matrix("dion2", p.shape)
     *stack, rows, columns = (p.shape[0], prod(p.shape[1:])) if flatten else p.shape
-    axis, side = (-2, rows) if rows <= columns else (-1, columns)
+    outputs, inputs = (columns, rows) if transposed else (rows, columns)
+    axis, side = (-2, rows) if (outputs <= inputs) != transposed else (-1, columns)
     m = (s.momentum_buffer + g).reshape(*stack, rows, columns)
     sizes = sum(abs(m), per="row" if axis == -2 else "column")
     top = argsort(-sizes.reshape(*stack, side))[..., : ceil(fraction * side)]
     s.momentum_buffer = where(put(zeros_like(sizes), top, 1, axis), ef_decay * m, m).reshape(p.shape)
     x = put(zeros_like(m), top, orthogonalize(take(m, top, axis), ns_steps, ns_coefficients, precision, eps=eps), axis)
-    return (1 - lr * weight_decay) * p - lr * _scale(rows, columns, adjust_lr_fn) * x.reshape(p.shape)
+    return (1 - lr * weight_decay) * p - lr * _scale(outputs, inputs, adjust_lr_fn) * x.reshape(p.shape)
 
 
 @rule
@@ -145,13 +151,14 @@ def scion(
     p: Expr, g: Expr, s: State, *, lr: float = 1e-3, momentum: float = 0.1, norm_type: str = "spectral",
     scale: float = 1.0, constraint: bool = False, weight_decay: float = 0.0, eps: float = 1e-8,
     ns_coefficients: Coefficients = (3.4445, -4.775, 2.0315), ns_steps: int = 5, precision: str | None = "bfloat16",
+    flatten: bool = True, transposed: bool = False,
 ) -> Expr:  # fmt: skip
     """Steps along the point of a norm's ball, of radius `scale`, that best follows the momentum (Pethick et al. 2025).
 
     Matches `pytorch_optimizer.SCION`. As in the paper, `momentum` is the weight of the new gradient. `norm_type` is
     `"spectral"` for hidden layers, or `"sign"`, `"row"` or `"column"` for the first and last. A convolution's kernel is
     its first axis by the rest, and a vector is divided by its root mean square. `constraint` keeps the weights inside
-    the ball, in place of `weight_decay`.
+    the ball, in place of `weight_decay`. `flatten` and `transposed` are as in `muon`.
     """
     lr = checked_rate(lr)
     at_least(0, weight_decay=weight_decay, momentum=momentum)
@@ -162,16 +169,21 @@ def scion(
     d = s.momentum_buffer = lerp(s.momentum_buffer, g, maximum(momentum, 0))
     if p.ndim < 2 or not p.size:
         x = d / (sqrt(mean(d**2)) + eps)
-    elif norm_type == "spectral":
-        outputs, inputs, *kernel = p.shape
-        x = orthogonalize(d.reshape(outputs, -1), ns_steps, ns_coefficients, precision).reshape(p.shape)
-        scale *= (outputs / inputs) ** 0.5 / prod(kernel)
-    elif norm_type == "sign":
-        x = sign(d) / prod(p.shape[1:])
-    elif norm_type == "row":
-        x = d / (norm(d, per=0) * prod(p.shape[1:]) ** 0.5 + eps)
     else:
-        x = d / (norm(d, per=tuple(range(1, p.ndim))) / p.shape[0] ** 0.5 + eps)
+        stack = () if flatten else tuple(range(p.ndim - 2))
+        sides = (len(stack),), tuple(range(len(stack) + 1, p.ndim))
+        outputs, inputs = (prod(p.shape[axis] for axis in side) for side in sides[:: -1 if transposed else 1])
+        row, column = (stack + side for side in sides[:: -1 if transposed else 1])
+        if norm_type == "spectral":
+            x = d.reshape(*p.shape[: len(stack) + 1], -1)
+            x = orthogonalize(x, ns_steps, ns_coefficients, precision).reshape(p.shape)
+            scale *= (outputs / inputs / prod(p.shape[len(stack) + 2 :])) ** 0.5
+        elif norm_type == "sign":
+            x = sign(d) / inputs
+        elif norm_type == "row":
+            x = d / (norm(d, per=row) * inputs**0.5 + eps)
+        else:
+            x = d / (norm(d, per=column) / outputs**0.5 + eps)
     return (1 - lr * (1 if constraint else weight_decay)) * p - lr * scale * x
 
 
