@@ -10,6 +10,7 @@ from ...checkpoint.unsaved import likely_unsaved, not_given_again
 from ...formats import COMPANIONS, coded_format
 from ..runtime import Groups, TorchRuntime
 from .counts import new_count
+from .foreign import refuse_foreign
 from .reading import slot_of
 from .saving import RULE, STATE_NAMES, STEPS, STORAGE, is_saved, title_in, unstarted
 
@@ -29,6 +30,7 @@ class Uncast:
 
 def shielded(saved: dict[str, Any], original: Any) -> dict[str, Any]:
     """What to give torch's `load_state_dict`, so that the state and the `original`'s record of options come through."""
+    refuse_foreign(saved)
     metadata = getattr(original, "_metadata", None)
     record = metadata.get("fusedopt", {}) if isinstance(metadata, Mapping) else {}
     state = {key: Uncast(own) for key, own in saved["state"].items()}
@@ -87,7 +89,8 @@ def take_over(runtime: TorchRuntime, notes: Groups, optional: Collection[str]) -
                 )
         slots = state.adopt(step, tensor, paths[tensor], state.slots_of(tensor, paths[tensor]), copies=True)
         if slots.keys() - COMPANIONS.keys() and own.keys().isdisjoint(counts):
-            raise ValueError(f"\"{tensor.name}\" has state but no 'step'. Was it saved by another kind of optimizer?")
+            whose = "pytorch_optimizer or Apex" if "step" in runtime.dicts[group] else "another kind of optimizer"
+            raise ValueError(f"\"{tensor.name}\" has state but no 'step'. Was it saved by {whose}?")
         is_own = notes[group].get(RULE) == title_in(runtime.dicts[group], runtime.setup.rule)
         for key, value in [(key, value) for key, value in own.items() if key not in slots and key not in counts]:
             if value is None or (name := slot_of(key)) in COMPANIONS:
