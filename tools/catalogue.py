@@ -1,4 +1,4 @@
-"""Writes docs/catalogue.md from the built-in rules' own source.
+"""Writes docs/catalogue.md, and the type stubs of the torch classes, from the built-in rules' own source.
 
 python tools/catalogue.py
 """
@@ -6,13 +6,29 @@ python tools/catalogue.py
 import ast
 import inspect
 import re
+import textwrap
+import typing
+from collections.abc import Mapping
 from itertools import groupby
 from pathlib import Path
 
 from fusedopt import rules
 from fusedopt.rules import checks, terms
+from fusedopt.torch import catalogue
+from fusedopt.torch.rule_classes import OPTIONS
 
 PAGE = Path(__file__).parents[1] / "docs" / "catalogue.md"
+STUB = Path(__file__).parents[1] / "fusedopt" / "torch" / "catalogue.pyi"
+STUB_START = """\
+# Written by tools/catalogue.py from the rules' source.
+
+from collections.abc import Mapping
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from .rule_classes import Hyper, RuleClass
+"""
 FAMILIES = {
     "descent": "Gradient descent",
     "adam_family": "Adam and its descendants",
@@ -126,5 +142,38 @@ def page():
     return "\n".join([INTRODUCTION, *table, "", *sections])
 
 
+def declared(argument):
+    """One argument of a constructor, as source."""
+    if argument.name in ("self", "params"):
+        return "self" if argument.name == "self" else "params: ParamsT"
+    patterns = (
+        typing.get_args(own)[1] for own in typing.get_args(argument.annotation) if typing.get_origin(own) is Mapping
+    )
+    is_option = argument.name in {option.name for option in OPTIONS}
+    kind = inspect.formatannotation(argument.annotation if is_option else next(patterns))
+    kind = kind.replace("collections.abc.", "") if is_option else f"Hyper[{kind}]"
+    return f"{argument.name}: {kind} = {'...' if argument.default == float('inf') else repr(argument.default)}"
+
+
+def stub():
+    lines = [STUB_START]
+    for name, cls in vars(catalogue).items():
+        if getattr(cls, "__module__", None) == catalogue.__name__:
+            arguments = list(map(declared, inspect.signature(cls.__init__).parameters.values()))
+            arguments.insert(3, "*")  # after `lr`
+            text = ", ".join(argument.replace(" ", "\xa0") for argument in arguments) + ","
+            text = textwrap.fill(text, 120, initial_indent=8 * " ", subsequent_indent=8 * " ", break_on_hyphens=False)
+            summary = textwrap.fill(inspect.getdoc(cls).partition("\n\n")[0], 110, subsequent_indent=4 * " ")
+            lines += [
+                f'class {name}(RuleClass):\n    """{summary}"""',
+                "    def __init__(",
+                text,
+                "    ) -> None: ...",
+                "",
+            ]
+    return "\n".join(lines).replace("\xa0", " ")
+
+
 if __name__ == "__main__":
     PAGE.write_text(page(), encoding="utf-8")
+    STUB.write_text(stub(), encoding="utf-8")

@@ -11,43 +11,36 @@ from torch.optim.optimizer import ParamsT
 
 from .. import rules
 from ..language import Expr, State, rule
-from ..language.rule import Definition
+from ..language.rule import layers_of, title_of
 from .optimizer import Optimizer
+from .rule_classes import OPTIONS, RuleClass
 from .runtime import DIFFERENTIABLE, TorchRuntime
 from .state.reading import slot_of
 
-_OPTIONS = [p for p in inspect.signature(Optimizer).parameters.values() if p.kind == p.KEYWORD_ONLY]
 
-
-class _Named(Optimizer):
-    _rule: ClassVar[Definition]
-    _torchs: ClassVar[frozenset[str]]  # the names of the arguments that torch's class takes
+class _Named(RuleClass):
+    _torchs: ClassVar[Mapping[str, inspect.Parameter]]  # the arguments of torch's class
     _lists_state = False
     _follows_bfloat16 = True
 
-    def __init_subclass__(cls, rule: Definition | None = None, **more: Any) -> None:
-        super().__init_subclass__(**more)
-        if rule:
-            peer = cls.__bases__[-1]
+    @classmethod
+    def _own_arguments(cls) -> list[inspect.Parameter]:
+        peer = next(own for own in cls.__mro__ if not issubclass(own, Optimizer) and not issubclass(Optimizer, own))
+        cls._torchs = inspect.signature(vars(peer)["__init__"]).parameters
+        return list(cls._torchs.values())
 
-            def __init__(self: _Named, *args: Any, **kwargs: Any) -> None:
-                _Named.__init__(self, *args, **kwargs)
-
-            signature = inspect.signature(vars(peer)["__init__"])
-            cls._torchs = frozenset(signature.parameters)
-            ours = [option for option in _OPTIONS if option.name not in cls._torchs]
-            vars(__init__)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), *ours])
-            cls._rule, cls.__init__ = rule, __init__  # type: ignore[method-assign]
-            cls.__doc__ = f"`torch.optim.{peer.__name__}` as `fusedopt.rules.{rule.name}`, with `Optimizer`'s options."
+    @classmethod
+    def _described(cls) -> str:
+        return f"`torch.optim.{cls.__name__}`, with the options of `Optimizer`."
 
     def __init__(self, params: ParamsT, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("differentiable"):
             raise ValueError(DIFFERENTIABLE)
-        options = {option.name: kwargs[option.name] for option in _OPTIONS if option.name in kwargs}
+        options = {option.name: kwargs[option.name] for option in OPTIONS if option.name in kwargs}
         if "capturable" in options:
             options["capturable"] = bool(options["capturable"])  # torch takes any value, such as None
         self._arguments = args, {k: value for k, value in kwargs.items() if k in self._torchs or k not in options}
-        super().__init__(params, self._rule, **options)
+        super().__init__(params, **options)
 
     def eval(self) -> None:
         """Does nothing, as torch's class has no evaluation weights, unless a group has a rule of its own."""
@@ -62,7 +55,7 @@ class _Named(Optimizer):
             if any(isinstance(value, Mapping) or callable(value) for value in (*args, *kwargs.values())):
                 raise TypeError(
                     f"{error}. {type(self).__name__} takes numbers, as torch's class does. For patterns or a schedule, "
-                    f"use as_class(fusedopt.rules.{self._rule.name})."
+                    f"use as_class(fusedopt.rules.{title_of(layers_of(self._rule))})."
                 ) from None
             raise
         if any(group.get("capturable") for group in self.param_groups):
@@ -122,6 +115,14 @@ def adamw(
 class AdamW(_Named, torch.optim.AdamW, rule=adamw):
     _after_load = {"decoupled_weight_decay": True}  # noqa: RUF012 (as in torch)
     _optional_state = ("max_exp_avg_sq",)
+
+
+class AdamW8bit(AdamW, rule=adamw, state_dtype="int8"):
+    """`AdamW` with `state_dtype="int8"`: about two bytes of state for each weight, in place of eight."""
+
+
+class AdamW4bit(AdamW, rule=adamw, state_dtype="int4"):
+    """`AdamW` with `state_dtype="int4"`: about one byte of state for each weight, in place of eight."""
 
 
 class Adagrad(_Named, torch.optim.Adagrad, rule=rules.adagrad):

@@ -1,5 +1,6 @@
-"""`torch.optim.Muon`, also for a torch that is too old to have it."""
+"""`torch.optim.Muon`, also for a torch that is too old to have it, and Muon with AdamW for a whole model."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from ..language.elementwise import SHAPE
 from .classes import SGD, Adafactor, _Named
 from .distributed.flattening import flattened_by_fsdp1, refusal
 from .instances import Instances
+from .model_groups import param_groups
+from .optimizer import Optimizer
 
 _Base: Any = getattr(torch.optim, "Muon", torch.optim.Optimizer)
 
@@ -40,12 +43,50 @@ class _Arguments(_Base):
                 for flattener in flattened_by_fsdp1([param], Instances()).values():
                     raise refusal("Muon", SHAPE, flattener)
                 raise ValueError(
-                    f"Muon only supports 2D parameters, but one has shape {tuple(param.shape)}. Put vectors in a group "
-                    'with "rule": fo.rules.adamw(), convolutions in one with "flatten": True, and stacks of matrices '
-                    'in one with "flatten": False.'
+                    f"Muon only supports 2D parameters, but one has shape {tuple(param.shape)}. For a whole model, use "
+                    'MuonWithAdamW. Or put vectors in a group with "rule": fo.rules.adamw(), convolutions in one with '
+                    '"flatten": True, and stacks of matrices in one with "flatten": False.'
                 )
 
 
 class Muon(_Named, _Arguments, rule=rules.muon):
     _converted = SGD._converted  # torch keeps no count for either
     _before_step = Adafactor._before_step  # both refuse complex parameters
+
+
+class MuonWithAdamW(Optimizer):
+    """Muon for a model's hidden matrices and AdamW for the rest, as `param_groups` divides them.
+
+    `params` is the model, or its `parameters()` or `named_parameters()`, which is what configuration tools pass.
+    By default Muon's steps are scaled to the size of AdamW's (Liu et al. 2025), so one `lr` and one `weight_decay`
+    serve both. `adamw_lr` gives AdamW another rate, and `betas` are AdamW's. The options are those of `Optimizer`.
+    """
+
+    _rule = rules.muon()  # tells it from other classes, whose options it must not inherit
+
+    def __init__(
+        self, params: torch.nn.Module | ParamsT, lr: float = 1e-3, *, weight_decay: float = 0.1, momentum: float = 0.95,
+        adjust_lr_fn: str | None = "match_rms_adamw", split_qkv: bool = False, adamw_lr: float | None = None,
+        betas: tuple[float, float] = (0.9, 0.95), **options: Any,
+    ) -> None:  # fmt: skip
+        groups: Any = params
+        if (model := _model_of(params)) is not None:
+            hidden = rules.muon(lr=lr, weight_decay=weight_decay, momentum=momentum, adjust_lr_fn=adjust_lr_fn)
+            other = rules.adamw(lr=lr if adamw_lr is None else adamw_lr, weight_decay=weight_decay, betas=betas)
+            groups = param_groups(model, hidden=hidden, other=other, split_qkv=split_qkv)
+        elif not isinstance(params, list) or not all(isinstance(own, dict) and "rule" in own for own in params):
+            raise TypeError(
+                "MuonWithAdamW needs the model, to tell its hidden matrices from its embeddings. Pass the model, or "
+                'model.parameters() itself. Under Trainer: optimizer_cls_and_kwargs=(MuonWithAdamW, {"model": model}).'
+            )
+        super().__init__(groups, None, **options)
+
+
+def _model_of(params: Any) -> torch.nn.Module | None:
+    """The module itself, or the one whose `parameters()` this is, if that has yet to give all of them."""
+    if not inspect.isgenerator(params):
+        return params if isinstance(params, torch.nn.Module) else None
+    is_torchs = params.gi_code in (torch.nn.Module.parameters.__code__, torch.nn.Module.named_parameters.__code__)
+    is_new = inspect.getgeneratorstate(params) == inspect.GEN_CREATED
+    arguments = inspect.getgeneratorlocals(params)
+    return arguments.get("self") if is_torchs and is_new and arguments.get("recurse") else None

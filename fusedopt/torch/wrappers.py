@@ -71,6 +71,7 @@ def inherits_options(init: Method) -> Method:
         params = list(params) if isinstance(params, Iterator) else params
         if original := _rebuilt_by(self, params):
             kwargs = original._given_options | kwargs
+        kwargs |= {name: own for name, own in getattr(self, "_default_options", {}).items() if kwargs.get(name) is None}
         self._given_options = {
             name: kwargs[name] for name, usual in defaults.items() if kwargs.get(name, usual) != usual
         }
@@ -86,8 +87,8 @@ def _rebuilt_by(optimizer: Any, groups: Any) -> Any:
     owner = params.owner() if isinstance(params, ParamsWithOptions) else None
     if owner is None or not set(map(id, groups)) <= set(map(id, owner.param_groups)):
         return None
-    # All of our classes are subclasses of `Optimizer`, and these two say which rule a class stands for.
-    is_alike = all(getattr(optimizer, name, None) is getattr(owner, name, None) for name in ("_rule", "_made_from"))
+    # All of our classes are subclasses of `Optimizer`, and each has a `_rule` object of its own.
+    is_alike = getattr(optimizer, "_rule", None) is getattr(owner, "_rule", None)
     return owner if is_alike and isinstance(optimizer, type(owner)) else None
 
 

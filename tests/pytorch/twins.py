@@ -7,6 +7,7 @@ import torch
 
 import fusedopt.torch as ft
 
+# torch's classes that take vectors
 NAMES = [name for name in ft.__all__ if name in torch.optim.__all__ and name not in ("Optimizer", "Muon")]
 SHAPES = [(5, 7), (9,), ()]
 

@@ -10,6 +10,7 @@ import fusedopt as fo
 def test_the_catalogue_is_current():
     tool = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "catalogue.py"))
     assert tool["PAGE"].read_text(encoding="utf-8") == tool["page"](), "Run python tools/catalogue.py"
+    assert tool["STUB"].read_text(encoding="utf-8") == tool["stub"](), "Run python tools/catalogue.py"
 
 
 @pytest.mark.parametrize("name", fo.rules.__all__)
