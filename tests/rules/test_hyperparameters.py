@@ -16,6 +16,7 @@ STARTING_VALUES = [
     ("yogi", "initial_accumulator_value"),
     ("rprop", "lr"),
     ("adam_mini", "blocks"),
+    ("normuon", "transposed"),
     ("shampoo", "block_size"),
     ("galore", "rank"),
     ("apollo", "rank"),
