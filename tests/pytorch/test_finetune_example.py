@@ -59,3 +59,13 @@ def test_it_learns_in_bfloat16_with_no_options_where_torchs_class_stalls(finetun
     saved = torch.load(tmp_path / "checkpoint-4/optimizer.pt", weights_only=True)
     assert saved["state"][0]["exp_avg"].dtype == torch.bfloat16
     assert finetune("--output", tmp_path, "--resume") == ours
+
+
+@pytest.mark.parametrize(("optimizer", "key"), [("muon", "momentum_buffer"), ("least-memory", "exp_avg:pairs")])
+def test_muon_and_the_least_memory_learn_and_resume(finetune, optimizer, key, tmp_path):
+    finetune = functools.partial(finetune, "--optimizer", optimizer, "--output", tmp_path)
+    first = finetune("--stop-after", 4)
+    saved = torch.load(tmp_path / "checkpoint-4/optimizer.pt", weights_only=True)
+    assert key in saved["state"][0]
+    losses = finetune("--resume")
+    assert losses[:4] == first and losses[-1] < 0.9 * losses[0]
