@@ -1,6 +1,7 @@
 """The manual's code runs, its links lead somewhere, and its limits are the code's."""
 
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from compiler.test_elementary import ULPS, WAVES
 from pytorch.posing import posing
 
 from fusedopt import cache, trees
+from fusedopt.cli.arguments import parser
 from fusedopt.language import recorder
 from fusedopt.runtime import paths, planner, selection
 
@@ -42,7 +44,7 @@ def posing_cuda(monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
-def test_the_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch, request):
+def test_the_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch, request, capsys, caplog):
     monkeypatch.chdir(tmp_path)
     if page.name == "gpu.md":
         request.getfixturevalue("posing_cuda")
@@ -50,6 +52,32 @@ def test_the_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch, request)
     namespace = {"__name__": "__main__"}
     for block in python_blocks(page):
         exec(compile(block, str(page), "exec"), namespace)
+    if page.name in ("debugging.md", "tutorial.md"):
+        logged = [f"{record.levelname}:{record.name}:{record.getMessage()}" for record in caplog.records]
+        printed = plain(" ".join([capsys.readouterr().out, *logged]))
+        for language, shown in FENCED.findall(page.read_text(encoding="utf-8")):
+            assert language not in ("text", "c") or plain(shown) in printed
+
+
+def plain(output):
+    """Without what depends on where the code was, on the kernel cache, and on the width of the page."""
+    return " ".join(re.sub(r"\S+\.(py|md):\d+|\d+ had to be compiled", "", output).split())
+
+
+def test_the_commands_in_the_manual_are_well_formed():
+    blocks = "".join(block for page in PAGES for _, block in FENCED.findall(page.read_text(encoding="utf-8")))
+    lines = re.findall(r"^fusedopt ([a-z]+ [^&#\n]*)", blocks, re.MULTILINE)
+    assert len(lines) > 10 and all(parser().parse_args(shlex.split(line)).run for line in lines)
+
+
+def test_the_command_line_page_has_every_option():
+    (commands,) = (action.choices for action in parser()._actions if action.choices)
+    options = {
+        action.option_strings[0] for own in commands.values() for action in own._actions if action.option_strings
+    }
+    text = prose(ROOT / "docs" / "command-line.md")
+    assert set(re.findall(r"`(--[a-z-]+)", text)) == options - {"-h", "--clear"}
+    assert all(f"`{command}" in text for command in commands)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

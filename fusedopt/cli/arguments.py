@@ -75,7 +75,7 @@ def parser() -> argparse.ArgumentParser:
     bench.add_argument("--steps", type=_count, default=30, metavar="N", help="how many to time (default: 30)")
     bench.add_argument("--threads", type=_count, metavar="N", help="of the llvm back end (default: all CPUs)")
 
-    command("devices", commands.devices, "list the CPU and the OpenCL devices")
+    command("devices", commands.devices, "list the CPU and the CUDA and OpenCL devices")
 
     cache = command("cache", commands.cache, "show or clear the compiled kernels on disk")
     cache.add_argument("action", nargs="?", choices=("show", "clear"), help="(default: show)")
