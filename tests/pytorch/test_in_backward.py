@@ -445,6 +445,25 @@ def test_a_change_of_applied_gradients_is_refused_and_training_can_go_on(edit):
     train(model, optimizer, 1)
 
 
+@pytest.mark.parametrize("name", [*MAKERS, "accumulating"])
+def test_the_norm_is_true_for_any_rule(name):
+    make = MAKERS.get(name) or ft.as_class(fo.rules.accumulate(fo.rules.sgd(), k=2))
+    model = Net().to(torch.bfloat16 if name == "narrow" else torch.float32)
+    expected, optimizer = norm_after_backward(copy.deepcopy(model)), make(model.parameters(), in_backward=True)
+    assert norm_after_backward(model) == pytest.approx(expected, rel=4e-3 if name == "narrow" else 1e-5)
+    assert model.layers[3].weight.grad is None
+    optimizer.step()
+
+
+def test_the_norm_counts_a_sparse_gradient_with_its_repeated_rows_added(monkeypatch):
+    monkeypatch.setattr(backward, "BUCKET_BYTES", 1)
+    table, bias = nn.Embedding(5, 1, sparse=True), nn.Parameter(torch.zeros(1))
+    optimizer = ft.SGD([table.weight, bias], in_backward=True)
+    (table(torch.tensor([1, 1, 1])).sum() + 4 * bias).backward()
+    assert table.weight.grad is None and bias.grad == 5
+    optimizer.step()
+
+
 def test_gradients_that_all_wait_for_step_are_clipped(monkeypatch):
     monkeypatch.setattr(backward, "BUCKET_BYTES", 2**30)
     optimizer = ft.SGD([param := nn.Parameter(torch.zeros(4))], lr=1.0, in_backward=True)

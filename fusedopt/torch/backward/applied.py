@@ -34,14 +34,14 @@ class Applied:
 
     def __init__(self) -> None:
         self._norms: dict[object, list[torch.Tensor]] = {}
-        self._squares: dict[object, torch.Tensor] = {}
+        self._squares: dict[object, list[torch.Tensor]] = {}
         self._smallest: dict[object, Any] = {}
         self._stand_ins: list[StandIn] = []
 
     def add_measured(self, params: Sequence[Any], squares: torch.Tensor) -> None:
-        """Like `add`, for plain tensors on one device. `squares` is the kernels' sum for all such calls so far."""
+        """Like `add`, for plain tensors on one device. `squares` is the kernels' sum of their gradients' squares."""
         place = squares.device, False
-        self._squares = {place: squares}
+        self._squares.setdefault(place, []).append(squares)
         if dense := [param for param in params if param.grad is not None and not param.grad.is_sparse]:
             self._smallest[place] = min([self._smallest.get(place, dense[0]), *dense], key=_plain_cost)
 
@@ -65,7 +65,7 @@ class Applied:
     def show(self) -> None:
         for place, param in self._smallest.items():
             local = local_of(grad := torch.zeros_like(param))
-            measured = [self._squares[place].sqrt()[0].double()] if place in self._squares else []
+            measured = [torch.cat(self._squares[place]).sum().sqrt().double()] if place in self._squares else []
             norm = torch.linalg.vector_norm(torch.stack(self._norms.get(place, []) + measured)).to(local.dtype)
             if local.numel():
                 local[(0,) * local.ndim].copy_(norm)

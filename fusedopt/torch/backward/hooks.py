@@ -57,7 +57,7 @@ class Backward:
             if param.requires_grad and not torch.nn.parameter.is_lazy(param):
                 if id(param) in self._hooks:
                     self._hooks[id(param)].remove()
-                self._hooks[id(param)] = param.register_post_accumulate_grad_hook(_weakly(self._arrive))
+                self._hooks[id(param)] = param.register_post_accumulate_grad_hook(_hook_for(self))
                 # After `swap_tensors`, autograd calls none of a parameter's hooks until they are set again.
                 param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
 
@@ -163,10 +163,10 @@ class Backward:
     def _flush(self, params: list[torch.Tensor]) -> None:
         self._optimizer._take(None, {}, self)
         self._bucket, self._fill, self._has_applied = {}, 0.0, True
-        if self._runtime.links or self._runtime.inner or self._totals.squares is None:
+        if self._runtime.links or self._runtime.inner or not self._totals.squares:
             self._applied.add(params)
         else:
-            self._applied.add_measured(params, self._totals.squares)
+            self._applied.add_measured(params, self._totals.squares[-1])
         for param in params:
             param.grad = None
 
@@ -216,14 +216,14 @@ class Backward:
         return self._end() if self._bucket is None else NOTHING_TO_REPORT
 
 
-def _weakly(method: Callable[..., None]) -> Callable[..., None]:
+def _hook_for(backward: Backward) -> Callable[[Any], None]:
     """Parameters outlive their optimizer, and must not keep it or its state alive."""
-    reference = weakref.WeakMethod(method)
+    reference = weakref.ref(backward)
 
     @torch.compiler.disable
-    def hook(*arguments: Any) -> None:
+    def hook(param: Any) -> None:
         if alive := reference():
-            alive(*arguments)
+            alive._arrive(param)
 
     return hook
 

@@ -24,7 +24,7 @@ class Totals:
     """Those of one step."""
 
     def __init__(self) -> None:
-        self._so_far: dict[Hashable, torch.Tensor] = {}
+        self._so_far: dict[Hashable, tuple[str, list[torch.Tensor]]] = {}  # the kind of each, and the buckets' parts
         # For each path with such stages, its oldest tensor: minus its count, its index, its counts, and its parameter.
         self._oldest: dict[Path, tuple[int, int, list[int], Any]] = {}
 
@@ -33,10 +33,7 @@ class Totals:
         selection = runtime.latest
         for key, total in selection.program.totals.items():
             if not isinstance(key, str):  # a report adds up its own parts
-                table, offset = total.places[0]
-                part, earlier = as_tensor(table.backend.array(table.view(offset))), self._so_far.get(key)
-                combine = torch.maximum if total.kind == "max" else torch.add
-                self._so_far[key] = part.clone() if earlier is None else combine(part, earlier.to(part.device))
+                self._so_far.setdefault(key, (total.kind, []))[1].append(as_tensor(total.arrays[0]).clone())
         for first, path, _ in selection.scalars.cases:
             if _last_stages(path).stages:
                 counts = [count - ran for count, ran in zip(step.counts.by_tensor[first], path.trace.ran, strict=False)]
@@ -44,9 +41,9 @@ class Totals:
                 self._oldest[path] = min(self._oldest.get(path, own), own, key=lambda each: each[:2])
 
     @property
-    def squares(self) -> torch.Tensor | None:
-        """The sum of the squares of all gradients so far. Kernels take it if they are on one device of one process."""
-        return self._so_far.get(SQUARES)
+    def squares(self) -> list[torch.Tensor]:
+        """Each bucket's sum of its gradients' squares. Kernels take it if they are on one device of one process."""
+        return self._so_far.get(SQUARES, ("add", []))[1]
 
     def finish(self, runtime: Any, step: Step, places: Mapping[int, int]) -> None:
         """Write the model's state, and add its reports to the step's. `places` has each parameter's index by `id`."""
@@ -77,7 +74,10 @@ class Totals:
     def _send(self, program: Program) -> None:
         for table in program.tables:
             for key in table.totals.keys() & self._so_far.keys():
-                gpu.copy(as_tensor(table.backend.array(table.view(table.totals[key]))), self._so_far[key])
+                kind, parts = self._so_far[key]
+                joined = torch.cat([part.to(parts[-1].device) for part in parts])
+                place = as_tensor(table.backend.array(table.view(table.totals[key])))
+                gpu.copy(place, joined.amax() if kind == "max" else joined.sum())
 
 
 def _last_stages(path: Path) -> Pipeline:
