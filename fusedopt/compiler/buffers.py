@@ -21,6 +21,7 @@ class Placement(NamedTuple):
     strided: bool  # whether any of the tensor's arrays is not one run in C order
     local: Shape | None  # for a sharded tensor, the shape of this process's part
     is_home: bool  # whether this process works on the whole matrix
+    stacked: int | None = None  # for a part of a stack that is stepped where it lies, how many matrices it has
 
 
 @dataclass(eq=False)
@@ -68,6 +69,7 @@ class Pass(Stage):
 
     shape: Shape | None = None  # of the loop; None for the tensor's
     compute: str = "float32"
+    is_cut: bool = False  # whether its own loop runs over a part of a stack, and other processes run the rest
     buffers: dict[Access, Node] = field(default_factory=dict)  # what it leaves in scratch memory
 
     @property

@@ -140,7 +140,9 @@ class _Order:
 
     def fused(self, group: list[Task]) -> Pass:
         self._passes += 1
-        return _Rewriter(self._tasks, group).build(self._passes, self._placement.compute, self._section.clears)
+        stage = _Rewriter(self._tasks, group).build(self._passes, self._placement.compute, self._section.clears)
+        stage.is_cut = self._placement.stacked is not None and bool(stage.shape) and not group[0].is_alone
+        return stage
 
 
 def _needs(maker: Task | Move) -> list[Buffer]:

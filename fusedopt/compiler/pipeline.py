@@ -13,10 +13,12 @@ import numpy as np
 
 from ..language.extents import ELEMENT, MODEL, TENSOR, Shape, along, domain, varies
 from ..language.graph import Node
+from ..language.shapes import long_axes
 from .bodies import Bodies, Lowered
 from .body import POSITION, Body, Operand, utility
 from .buffers import Access, Buffer, Pass, Phase, Placement
 from .hoist import Hoisted
+from .indices import with_local_indices
 from .kernel import Target
 from .layout import Layout, dense_strides, lay_out
 from .loops import Looped, build_loops
@@ -24,6 +26,7 @@ from .lower import Storage
 from .phases import Phases, plan_phases
 from .plan import NONFINITE, Section, Stage, model_key
 from .shard import Shard
+from .stacks import Stack
 from .strides import laid_along, reshaped
 
 FILL, RUN, TOTAL = range(3)  # the waves of a stage: the jobs of one wave are independent
@@ -40,6 +43,7 @@ class Kind(NamedTuple):
     shard: Shard
     strides: tuple[tuple[Hashable, Shape], ...]  # of each array, by its operand's role, name and buffer
     placement: Placement | None = None  # for a rule over matrices
+    stack: Stack | None = None  # likewise, if it is a part of a stack that is stepped where it lies
     shapes: tuple[Shape, ...] = ()  # likewise, of each array
     inputs: tuple[tuple[Hashable, Shape], ...] = ()  # the name and shape of each input that is not laid out as p is
 
@@ -104,7 +108,11 @@ class Pipeline:
     def _planned(self, section: Section, kind: Kind) -> Phases:
         assert kind.placement
         if (key := (section, kind.placement)) not in self._phases:
-            self._phases[key] = plan_phases(*key)
+            if kind.stack:
+                section = kind.stack.part(section, kind.shape[0])
+            elif kind.shard.axes:
+                section = with_local_indices(section)
+            self._phases[key] = plan_phases(section, kind.placement)
         return self._phases[key]
 
     def _body(self, stage: Stage, kind: Kind) -> Lowered:
@@ -136,21 +144,33 @@ class Plan:
         body, names = lowered.body, {operand: own.name for operand, own in lowered.operands.items()}
         target, shape, shard, given = self.kind.target, self.kind.shape, self.kind.shard, dict(self.kind.strides)
         starts: dict[Operand, int] = {}  # in bytes, of a shard's part of an array that each process has whole
+        positions, is_cut = dense_strides(shard.shape), isinstance(stage, Pass) and stage.is_cut
         if isinstance(stage, Pass) and stage.shape:  # a loop of its own over whole values, which only their home runs
             if not shard.is_home:
                 totals = [(kind, names[o]) for o, (kind, _) in body.sums.items() if is_models(o)]
                 self.sums[stage] += [Sum(kind, node, 0) for kind, node in totals if isinstance(node, Node)]
                 return
-            shape, shard = stage.shape, shard._replace(offset=(0,) * len(shape), axes=())
+            first = shard.offset[0] * math.prod(stage.shape) // max(shape[0], 1) if is_cut else 0
+            shape, shard, positions = stage.shape, shard._replace(axes=()), dense_strides(stage.shape)
             arrays = zip(self.kind.strides, self.kind.shapes, strict=True)
             given = {key: found for (key, strides), own in arrays if (found := _along(shape, own, strides))}
+            for operand in (o for o in body.operands if is_cut and o.role == "input"):
+                if (
+                    key := (operand.role, operand.name, operand.buffer)
+                ) not in given:  # it has the whole stack's values
+                    own, steps = dict(self.kind.inputs)[operand.name], dict(self.kind.strides)[key]
+                    given[key], start = _part_along(shape, own, steps, shard)
+                    starts[operand] = start * np.dtype(operand.dtype).itemsize
+        else:
+            if isinstance(stage, Pass) and any(node.op == "arange" for node in stage.nodes()):
+                positions = tuple(int(varies(stage.extent, axis)) for axis in range(len(shape)))
+            first = sum(at * stride for at, stride in zip(shard.offset, positions, strict=True))
         strides = {o: given[key] for o in body.operands if (key := (o.role, o.name, o.buffer)) in given}
         inputs = {} if isinstance(stage, Pass) and stage.shape else dict(self.kind.inputs)
         for operand in (o for o in body.operands if o.role == "input" and o.name in inputs):
             strides[operand] = laid_along(operand.extent, shard.shape, inputs[operand.name], strides[operand])
             starts[operand] = np.dtype(operand.dtype).itemsize * sum(map(operator.mul, shard.offset, strides[operand]))
         strides |= {o: name.strides for o, name in names.items() if isinstance(name, Access) and name.strides}
-        positions = dense_strides(shard.shape if shape is self.kind.shape else shape)
         layout = lay_out(body, shape, strides | {POSITION: positions}, target)
         for node in stage.temporaries:
             self._reserve(node, math.prod(domain(node.extent, shape)))
@@ -166,12 +186,13 @@ class Plan:
             if parts and layout.pattern.steps[body.operands.index(operand)][-1] != 0:  # added to in memory
                 self.jobs.append(utility_job(target, FILL, ("fill", kind), (parts * kept,), offset))
             self.jobs += totalling(target, kind, parts, kept, offset)
-            if shard.reduced(stage.extent, node.extent) and 0 not in domain(node.extent, shard.shape):
+            is_split = shard.reduced(stage.extent, node.extent) and 0 not in domain(node.extent, shard.shape)
+            if is_split or (is_cut and node.attr[1] == TENSOR):
                 self.sums[stage].append(Sum(kind, node, kept, offset))
         if layout.tiles:
             looped = lowered.loops(layout.pattern)
             offsets = [starts.get(operand, 0) + self._offset(operand.name) for operand in looped.streams]
-            fields = [layout.fields[key] if key in layout.fields else _field(key, shard) for key in looped.fields]
+            fields = [layout.fields[k] if k in layout.fields else _field(k, shard, first) for k in looped.fields]
             values = math.prod(domain(stage.extent, shape))
             self.jobs.append(Job(looped, layout, [0, *offsets, *fields], values, RUN, stage))
 
@@ -194,6 +215,15 @@ class Plan:
 def _along(loop: Shape, shape: Shape, strides: Shape) -> Shape | None:
     """An array's strides along a loop's axes. A loop reads only those arrays that it has the size and the cuts of."""
     return reshaped(shape, strides, loop) if math.prod(shape) == math.prod(loop) else None
+
+
+def _part_along(loop: Shape, shape: Shape, strides: Shape, shard: Shard) -> tuple[Shape, int]:
+    """The same for a shard's part of an array whose first long axis runs along a stack, and where that part starts."""
+    axis = long_axes(shape)[0]
+    rest = shape[axis + 1 :]
+    found = reshaped((math.prod(loop) // max(math.prod(rest), 1), *rest), strides[axis:], loop)
+    assert found is not None, "the loop has every cut"
+    return found, shard.offset[0] * (shape[axis] // shard.shape[0]) * strides[axis]
 
 
 def aligned(nbytes: int) -> int:
@@ -239,11 +269,10 @@ def _loops(body: Body, layout: Layout) -> Looped:
     return looped
 
 
-def _field(key: object, shard: Shard) -> int:
+def _field(key: object, shard: Shard, first_index: int) -> int:
     assert isinstance(key, tuple)
     if key[0] == "size":
         return math.prod(size for axis, size in enumerate(shard.shape) if varies(key[1], axis))
-    first_index = sum(at * stride for at, stride in zip(shard.offset, dense_strides(shard.shape), strict=True))
     return 0 if key == NOISE_KEY else first_index
 
 

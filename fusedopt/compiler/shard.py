@@ -14,6 +14,7 @@ class Shard(NamedTuple):
     owner: bool  # false for a stand-in, which only joins other processes' reductions
     is_home: bool = True  # whether it is the one that works on the whole matrix, for a rule that needs that
     groups: tuple[tuple[int, int], ...] = ()  # for each cut: its axis, and the number of its group of processes
+    is_even: bool = True  # whether the shards of all processes have one shape
 
     def reduced(self, extent: int, target: int = TENSOR) -> tuple[int, ...]:
         """The split axes that a reduction from `extent` to `target` runs along, and so across processes."""

@@ -18,6 +18,7 @@ from .buffers import Buffer, Call, Move, Placement, Ref
 from .layout import dense_strides
 from .plan import Section, is_total
 from .products import Routine, find_routines
+from .stacks import is_uncut
 from .strides import broadcast_to, cuts_of, nest, viewed
 from .structure import Structure
 
@@ -37,6 +38,7 @@ class Task:
     cuts: set[int] = field(default_factory=set)
     fused: set[Node] = field(default_factory=set)
     loads: dict[tuple[Node, Shape], Ref] = field(default_factory=dict)  # by the shape that it is read in
+    is_alone: bool = False  # it counts elements from 0, where other loops count from the start of a part of a stack
 
     @property
     def needs(self) -> list[Buffer]:
@@ -45,6 +47,8 @@ class Task:
     @property
     def loop(self) -> Hashable:
         """Tasks can share a pass if this is equal, and their cuts nest."""
+        if self.is_alone:
+            return self
         return (self.extent,) if self.extent is not None else math.prod(self.shape) or self
 
 
@@ -135,7 +139,7 @@ class Tasks:
     def _buffer(self, node: Node, shape: Shape, extent: int | None, transposed: bool = False) -> Ref:
         """A new buffer, which a pass fills with `node`."""
         ref = self._allocate(node, shape, extent, transposed)
-        self._new(Task(node, shape, extent, ref))
+        self._new(Task(node, shape, extent, ref, is_alone=self._is_alone(node)))
         return ref
 
     def _copy(self, node: Node, source: Ref, shape: Shape) -> Ref:
@@ -147,6 +151,9 @@ class Tasks:
             self.makers[ref.buffer] = [task]
             return ref
         return self._stored[source, shape]
+
+    def _is_alone(self, node: Node) -> bool:
+        return self._placement.stacked is not None and is_uncut(node)
 
     def _is_computed(self, node: Node) -> bool:
         """Whether a pass can compute it, where others must be loaded."""
@@ -265,6 +272,8 @@ class Tasks:
         own = task.into is not None and self._stored.get(node) is task.into
         if not self._is_computed(node) or (node in self._late and node in self._stored and not own):
             return False
+        if self._is_alone(node):
+            return task.is_alone
         if task.extent is not None or self._extent(node) is not None:
             return self._extent(node) == task.extent
         if math.prod(self.shape(node)) != math.prod(shape) or math.prod(shape) != math.prod(task.shape):

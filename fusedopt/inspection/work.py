@@ -41,4 +41,4 @@ def work_of(instruction: Instruction) -> Work:
     if isinstance(instruction, Exchange):
         nbytes = sum(table.view(at, total.size).nbytes for total in instruction.totals for table, at in total.places)
         return Work("exchange of totals", (), nbytes)
-    return Work(type(instruction).__name__.lower())
+    return Work("wait for a transfer")

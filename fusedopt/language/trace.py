@@ -50,6 +50,7 @@ class Slot:
     harm: tuple[str, str] | None = None  # the narrowest format that is sound for it, and why no narrower one is
     among_matrices: bool = False  # whether its rule works on whole matrices, on any path
     condition: int | None = None  # under `fo.when`, the extent of the conditions on which it changes
+    is_cut: bool = False  # whether its own shape is a stack's, and sharded along the first axis as the parameter is
 
     @property
     def is_like_parameter(self) -> bool:

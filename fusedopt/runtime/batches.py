@@ -8,7 +8,7 @@ import itertools
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..backends.protocol import View
@@ -22,6 +22,9 @@ from .tensors import Tensor
 
 # Of one round, unless one tensor needs more. It leaves the libraries room for their own work within 256 MiB.
 SCRATCH_LIMIT = 192 << 20
+
+MOST_WAVES = 4  # of one round. Only the first wave's way there and the last one's way back overlap no call.
+SMALLEST_WAVE = 1 << 19  # elements at one home. Below that, a collective's latency outweighs what overlapping gains.
 
 Jobs = list[tuple[Stage, Entry, Table, list[int]]]  # stages that do not depend on each other, each for some tensors
 
@@ -81,9 +84,10 @@ class Part(NamedTuple):
 
 @dataclass(eq=False)
 class Transfer:
-    """The instruction that gathers and scatters. All processes have the same ones, in the same order."""
+    """The instruction that starts to gather and scatter. All processes have the same ones, in the same order."""
 
     moves: list[tuple[Table, int, Tensor, Move]]
+    wave: int
 
     @functools.cached_property
     def outline(self) -> str:
@@ -101,69 +105,116 @@ class Transfer:
         return parts
 
 
-@dataclass(eq=False)
-class _Round:
-    """Tensors that use the scratch area at the same time."""
+class Wait(NamedTuple):
+    """The instruction that finishes a transfer."""
 
-    batches: dict[tuple[Table, Hashable], list[int]] = field(default_factory=dict)
-    loads: Counter[Hashable] = field(default_factory=Counter)  # bytes, for each device or home
+    transfer: Transfer
+
+
+Turn = tuple[Jobs, list[LibraryCall | Transfer | Wait]]  # passes, and the instructions that follow them
+_Queue = tuple[Table, int, deque[Pass | Move]]  # what a tensor has yet to do before its next call
+_Wave = dict[tuple[Table, Hashable], list[int]]  # batches whose shards travel together
 
 
 class Batches:
-    """Orders the passes and calls of a program's rules over matrices. Tensors go by their numbers in the program."""
+    """Orders the passes and calls of a program's rules over matrices. Tensors go by their numbers in the program.
+
+    The tensors of a round use the scratch area at the same time. A round of large sharded ones is split into waves, so
+    that one wave's shards travel while another's calls run.
+    """
 
     def __init__(self, tables: Mapping[int, Table], entries: Sequence[Entry], tensors: Sequence[Tensor]) -> None:
         """Reserves the area, and gives each of the tensors that `tables` has its place in it."""
         self._entries, self._tensors = entries, tensors
-        alike: dict[tuple[Table, Hashable], list[int]] = {}
+        # Ranks plan their parts of an uneven stack differently, which must not change the order of any collective.
+        kinds: dict[tuple[bool, bool], _Wave] = {}
         for i in sorted(tables):
-            alike.setdefault((tables[i], entries[i].plan.signature), []).append(i)
-        self._rounds = [_Round()]
-        for key, i in ((key, i) for key, own in alike.items() for i in own):
-            where, size = (key[0], tensors[i].home), _cost(entries[i].plan)
-            if self._rounds[-1].loads[where] and self._rounds[-1].loads[where] + size > SCRATCH_LIMIT:
-                self._rounds.append(_Round())
-            self._rounds[-1].loads[where] += size
-            self._rounds[-1].batches.setdefault(key, []).append(i)
-        for table in dict.fromkeys(table for table, _ in alike):
+            plan = entries[i].plan
+            alike = kinds.setdefault((True, plan.kind.shard.is_even) if plan.kind.stack else (False, False), {})
+            alike.setdefault((tables[i], plan.signature), []).append(i)
+        self._rounds = [self._waves(each) for alike in kinds.values() for each in self._in_rounds(alike)]
+        for table in dict.fromkeys(map(tables.__getitem__, sorted(tables))):
             start = table.scratch_bytes
             table.reserve(max(self._place(each, table, start) for each in self._rounds) - start)
 
-    def _place(self, each: _Round, table: Table, at: int) -> int:
+    def _in_rounds(self, alike: _Wave) -> list[_Wave]:
+        rounds, loads = [_Wave()], Counter[Hashable]()  # bytes, for each device or home
+        for key, i in ((key, i) for key, own in alike.items() for i in own):
+            plan = self._entries[i].plan
+            where, size = (key[0], 0 if plan.kind.stack else self._tensors[i].home), _cost(plan)
+            if loads[where] and loads[where] + size > SCRATCH_LIMIT:
+                rounds.append({})
+                loads.clear()
+            loads[where] += size
+            rounds[-1].setdefault(key, []).append(i)
+        return rounds
+
+    def _waves(self, batches: _Wave) -> list[_Wave]:
+        """Each wave has about the same share of each home's matrices."""
+        members = [(key, i) for key, own in batches.items() for i in own]
+        totals, starts = Counter[int](), {}
+        for _, i in members:
+            tensor = self._tensors[i]
+            if tensor.shard.axes and not self._entries[i].plan.kind.stack:
+                starts[i] = totals[tensor.home] + math.prod(tensor.shard.shape) // 2
+                totals[tensor.home] += math.prod(tensor.shard.shape)
+        count = min(MOST_WAVES, max(totals.values(), default=0) // SMALLEST_WAVE)
+        if count < 2:
+            return [batches]
+        waves = [_Wave() for _ in range(count)]
+        for key, i in members:
+            waves[count * starts.get(i, 0) // (totals[self._tensors[i].home] + 1)].setdefault(key, []).append(i)
+        return list(filter(None, waves))
+
+    def _place(self, waves: list[_Wave], table: Table, at: int) -> int:
         """Lay a round out from that offset. Returns where it ends."""
-        for batch in (batch for (own, _), batch in each.batches.items() if own is table):
-            at_home = [i for i in batch if self._tensors[i].shard.is_home]
+        for batch in (batch for wave in waves for (own, _), batch in wave.items() if own is table):
+            at_home = [i for i in batch if self._entries[i].plan.kind.shard.is_home]
             table.batched.update((i, (at, len(at_home), place)) for place, i in enumerate(at_home))
             at += len(at_home) * self._entries[batch[0]].plan.batched
             for i in batch:
                 table.own[i], at = at, at + self._entries[i].plan.scratch
         return at
 
-    def turns(self, ready: Container[Stage]) -> Iterator[tuple[Jobs, list[LibraryCall | Transfer]]]:
+    def turns(self, ready: Container[Stage]) -> Iterator[Turn]:
         """The passes of the sections that are ready, in turns, each with the instructions that follow it."""
-        for each in self._rounds:
-            members = [
-                (table, batch, i, phases)
-                for batch, ((table, _), own) in enumerate(each.batches.items())
-                for i in own
-                for stage, phases in self._entries[i].plan.phases.items()
-                if stage in ready
-            ]
-            last = max((len(phases) for *_, phases in members), default=0) - 1
-            for number in range(last + 1):
-                # All write together, once the round's calls are over.
-                due = members if number == last else [member for member in members if number < len(member[3]) - 1]
-                now = [(*member[:3], member[3][-1 if number == last else number]) for member in due]
-                yield from self._before_calls([(table, i, deque(phase.before)) for table, _, i, phase in now])
-                calls: dict[int, LibraryCall] = {}
-                for table, batch, i, phase in now:
-                    if phase.call and self._tensors[i].shard.is_home:
-                        calls.setdefault(batch, LibraryCall(table, {})).calls[i] = phase.call
-                yield [], [*calls.values()]
+        for waves in self._rounds:
+            writes: list[_Queue] = []
+            running = deque(self._until_writes(wave, number, ready, writes) for number, wave in enumerate(waves))
+            while running:  # a wave that has started a transfer makes way for the next
+                for jobs, after in (turns := running.popleft()):
+                    yield jobs, after
+                    if after and isinstance(after[0], Transfer):
+                        running.append(turns)
+                        break
+            yield from self._before_calls(writes, 0)  # all write together, once the round's calls are over
 
-    def _before_calls(
-        self, queues: Sequence[tuple[Table, int, deque[Pass | Move]]]
-    ) -> Iterator[tuple[Jobs, list[LibraryCall | Transfer]]]:
+    def _until_writes(self, wave: _Wave, place: int, ready: Container[Stage], writes: list[_Queue]) -> Iterator[Turn]:
+        """A wave's turns. Each tensor's passes from the first that writes anything are left in `writes`."""
+        members = [
+            (table, batch, i, phases)
+            for batch, ((table, _), own) in enumerate(wave.items())
+            for i in own
+            for stage, phases in self._entries[i].plan.phases.items()
+            if stage in ready
+        ]
+        for number in range(max((len(phases) for *_, phases in members), default=0) - 1):
+            now = [(*member[:3], member[3][number]) for member in members if number < len(member[3]) - 1]
+            yield from self._before_calls([(table, i, deque(phase.before)) for table, _, i, phase in now], place)
+            calls: dict[int, LibraryCall] = {}
+            for table, batch, i, phase in now:
+                if phase.call and self._entries[i].plan.kind.shard.is_home:
+                    calls.setdefault(batch, LibraryCall(table, {})).calls[i] = phase.call
+            yield [], [*calls.values()]
+        queues = []
+        for table, _, i, phases in members:
+            last = phases[-1].before
+            first = next((n for n, each in enumerate(last) if isinstance(each, Pass) and each.writes), len(last))
+            queues.append((table, i, deque(last[:first])))
+            writes.append((table, i, deque(last[first:])))
+        yield from self._before_calls(queues, place)
+
+    def _before_calls(self, queues: Sequence[_Queue], wave: int) -> Iterator[Turn]:
         """A move waits until no tensor has a pass left to run, so that as many as can be are one transfer."""
         while queues := [each for each in queues if each[2]]:
             jobs: dict[tuple[Stage, Entry, Table], list[int]] = {}
@@ -177,13 +228,16 @@ class Batches:
                     tensor = self._tensors[i]
                     moves += [(table, i, tensor, move)] if tensor.shard.axes else []  # a stand-in has nothing to move
                     queue.popleft()
-            yield [(*key, own) for key, own in jobs.items()], [Transfer(moves)] if moves else []
+            yield [(*key, own) for key, own in jobs.items()], []
+            if moves:
+                yield [], [transfer := Transfer(moves, wave)]
+                yield [], [Wait(transfer)]
 
 
 def _cost(plan: Plan) -> int:
     """The bytes that a tensor needs. For a sharded one it is an estimate, as all ranks must find the same rounds."""
     shard = plan.kind.shard
-    return plan.batched + (8 * math.prod(shard.shape) if shard.axes else plan.scratch)
+    return plan.batched + (8 * math.prod(shard.shape) if shard.axes and not plan.kind.stack else plan.scratch)
 
 
 def view_of(table: Table, i: int, ref: Ref) -> View:

@@ -92,7 +92,12 @@ class Entry:
         kind = Kind(tensor.backend.target, storage, shape, tensor.shard, strides, inputs=tuple(inputs.items()))
         if path and path.trace.shaped:
             shapes = tuple([view.shape for view in held.values()])
-            kind = kind._replace(placement=_placement(tensor, state, held, bool(inputs)), shapes=shapes)
+            placement, slots = _placement(tensor, state, held, bool(inputs)), [store.slot for _, store in stores]
+            if path.stays_in_place(tensor.shard) and all(slot.shape is None or slot.is_cut for slot in slots):
+                # It is planned as a tensor of its own, and alike on all ranks, whatever their strides.
+                placement = placement._replace(strided=True, local=None, is_home=True, stacked=tensor.shape[0])
+                kind = kind._replace(shard=tensor.shard._replace(is_home=True), stack=path.stack)
+            kind = kind._replace(placement=placement, shapes=shapes)
         self.plan = pipeline.plan(kind)
 
 

@@ -10,6 +10,8 @@ from ..compiler.hoist import Hoisted
 from ..compiler.moments import second_moments
 from ..compiler.pipeline import Pipeline
 from ..compiler.plan import Stage
+from ..compiler.shard import Shard
+from ..compiler.stacks import Stack
 from ..language.capture import snapshot
 from ..language.graph import Node
 from ..language.recorder import Reads
@@ -57,6 +59,15 @@ class Path:
     def ruins(self) -> dict[str, str]:
         """The slots that this path itself needs in float32, and why."""
         return ruins(self.trace)
+
+    @functools.cached_property
+    def stack(self) -> Stack:
+        return Stack(self.trace)
+
+    def stays_in_place(self, shard: Shard) -> bool:
+        """Whether it is a rule over matrices that can step this shard where it lies, as a part of a stack."""
+        is_stack = shard.axes == (0,) and shard.shape[0] > 1 and 0 not in shard.shape
+        return is_stack and bool(self.trace.shaped) and self.stack.suits(shard)
 
     def is_second_moment(self, slot: str) -> bool | None:
         """None if the path does not tell."""

@@ -15,7 +15,7 @@ from ..language.extents import ELEMENT, MODEL
 from ..language.graph import Node
 from ..language.trace import PerTensor
 from .arrays import Role
-from .batches import Batches, Jobs, LibraryCall, Part, Transfer
+from .batches import Batches, Jobs, LibraryCall, Part, Transfer, Wait
 from .entries import Entry
 from .report import TensorReports
 from .state import State
@@ -54,11 +54,11 @@ class Links(Protocol):
     def exchange(self, totals: list[Total]) -> Action:
         """What carries out an `Exchange`."""
 
-    def transfer(self, parts: list[Part]) -> Action:
-        """What carries out a `Transfer`."""
+    def transfer(self, parts: list[Part], wave: int) -> tuple[Action, Action]:
+        """What starts a `Transfer`, and what waits for it. Those of different waves may be under way together."""
 
 
-Instruction = KernelCall | LibraryCall | Transfer | Exchange
+Instruction = KernelCall | LibraryCall | Transfer | Wait | Exchange
 
 
 class Observer(ABC):
@@ -100,6 +100,7 @@ class Program:
         self._tables: dict[Backend, Table] = {}
         self._members: dict[Pipeline, dict[Entry, list[int]]] = {pipeline: {} for pipeline in self._oldest}
         self.tensor_reports: list[TensorReports] = []
+        self._waits: dict[Transfer, Action] = {}
         self._enter()
         self._assemble(state)
         self.tables = list(self._tables.values())
@@ -263,7 +264,10 @@ class Program:
         assert self._links
         if isinstance(instruction, Exchange):
             return self._links.exchange(instruction.totals)
-        return self._links.transfer(instruction.parts())
+        if isinstance(instruction, Wait):
+            return self._waits.pop(instruction.transfer)
+        start, self._waits[instruction] = self._links.transfer(instruction.parts(), instruction.wave)
+        return start
 
 
 def _add(calls: _Calls, table: Table, job: Job, tensors: Sequence[int] = ()) -> KernelCall:

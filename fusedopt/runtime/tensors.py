@@ -46,7 +46,9 @@ class Tensor:
         return ITEMSIZE[self.dtype] == 2
 
     def shape_of(self, slot: Slot) -> Shape:
-        """The local shape of a slot. State of a shape of its own is not sharded: all of it is at the tensor's home."""
+        """The local shape of a slot. State of a shape of its own is all at the tensor's home, unless it is cut."""
+        if slot.shape and slot.is_cut:
+            return self.shape[0], *slot.shape[1:]
         return slot.shape_for(self.shape) if slot.shape is None or self.shard.is_home else (0,)
 
 

@@ -9,13 +9,13 @@ import torch
 
 from ..backends.protocol import Unusable
 from ..formats import Buffer
-from ..language.extents import ELEMENT, Shape, stored_shape, varies
+from ..language.extents import ELEMENT, Shape, along, stored_shape, varies
 from ..language.trace import Slot
 from ..runtime.sparse import Rows
 from ..runtime.tensors import FLOATS, Tensor
 from .devices.cpu import unsupported, view_of
 from .devices.gpu import Devices
-from .distributed.meshes import Split, is_dtensor, local_of, splits_of
+from .distributed.meshes import Split, is_dtensor, local_of, splits_of, whole_of
 from .distributed.peers import Peers, shard_of
 
 
@@ -106,7 +106,7 @@ class Param(Tensor):
 
     def outward(self, state: torch.Tensor, slot: Slot, buffer: Buffer) -> torch.Tensor:
         """Local state, in the form in which torch's optimizers keep it."""
-        if slot.shape is not None or buffer.is_flat or (buffer.split and not self.mesh):
+        if (slot.shape is not None and not slot.is_cut) or buffer.is_flat or (buffer.split and not self.mesh):
             return state
         if slot.extent == ELEMENT and self.merged > 1:
             state = state.unflatten(0, self.outer_shape[: self.merged])
@@ -116,9 +116,9 @@ class Param(Tensor):
             return state
         from torch.distributed.tensor import DTensor, Replicate
 
-        varied = slot.extent & buffer.extent(len(self.shape))
+        varied = along(0) if slot.is_cut else slot.extent & buffer.extent(len(self.shape))
         placements = [at if hasattr(at, "dim") and varies(varied, at.dim) else Replicate() for at in self.placements]
-        whole = buffer.shape(stored_shape(slot.extent, self.shard.shape))[: state.ndim]
+        whole = buffer.shape(slot.shape_for(self.shard.shape))[: state.ndim]
         strides = tuple(math.prod(whole[axis + 1 :]) for axis in range(len(whole)))
         layout = dict[str, Any](shape=torch.Size(whole), stride=strides)
         if state.device.type == self.mesh.device_type:
@@ -132,7 +132,7 @@ class Param(Tensor):
         if slot.shape is not None:
             if state.shape != slot.shape:
                 raise ValueError(f"{who} has shape {tuple(state.shape)}, but the rule gives it {slot.shape}.")
-            return torch.as_tensor(state)
+            return self._part_of_stack(state) if slot.is_cut else torch.as_tensor(state)
         extent, given = slot.extent, tuple(state.shape)
         local, expected = stored_shape(extent, self.shape), stored_shape(extent, self.whole)
         if buffer:
@@ -150,6 +150,11 @@ class Param(Tensor):
         for axis in self.shard.axes if expected != local else ():
             state = state.narrow(axis, self.shard.offset[axis], local[axis]) if varies(extent, axis) else state
         return state
+
+    def _part_of_stack(self, state: Any) -> torch.Tensor:
+        if is_dtensor(state) and _cuts(state) == [(0, split.ranks) for split in self.splits]:
+            return local_of(state)
+        return whole_of(state).narrow(0, self.shard.offset[0], self.shape[0])
 
     def across(self, own: np.ndarray, axis: int, op: str) -> np.ndarray:
         """The "sum" or "max" of each value over the ranks that this axis is cut between. All of them must call."""

@@ -15,11 +15,11 @@ import torch.distributed as dist
 PATIENCE = 240  # seconds, after which a rank is taken to hang
 
 
-def serve(rank, store, checks_file, pipe):
+def serve(rank, store, files, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    checks = runpy.run_path(checks_file)
+    checks = {name: check for file in files for name, check in runpy.run_path(str(file)).items()}
     gc.freeze()  # DeepSpeed's collections, and searches for FSDP1's wrappers, then pass over the libraries
     joined = None
     while True:
@@ -37,7 +37,7 @@ def serve(rank, store, checks_file, pipe):
 
 
 class Ranks:
-    def __init__(self, count, folder, checks_file):
+    def __init__(self, count, folder, *files):
         # One import of torch serves all ranks.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(
@@ -46,7 +46,7 @@ class Ranks:
         self._pipes, self._processes, self._size, self._groups = [], [], None, 0
         for rank in range(count):
             ours, theirs = context.Pipe()
-            process = context.Process(target=serve, args=(rank, folder / "store", str(checks_file), theirs))
+            process = context.Process(target=serve, args=(rank, folder / "store", files, theirs))
             process.start()
             self._pipes.append(ours)
             self._processes.append(process)

@@ -1,14 +1,16 @@
-"""Rules over matrices on real gloo processes. `matrix_checks.py` has what each rank does."""
+"""Rules over matrices on real gloo processes. The files in `CHECKS` have what each rank does."""
 
 from pathlib import Path
 
 import pytest
 from pytorch.ranks import Ranks
 
+CHECKS = "matrix_checks.py", "stack_checks.py"
+
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    ranks = Ranks(4, tmp_path_factory.mktemp("ranks"), Path(__file__).with_name("matrix_checks.py"))
+    ranks = Ranks(4, tmp_path_factory.mktemp("ranks"), *map(Path(__file__).with_name, CHECKS))
     yield ranks
     ranks.close()
 
@@ -63,3 +65,53 @@ def test_a_mesh_of_two_dimensions_matches_one_process(ranks, axes):
 
 def test_int8_momentum_matches_one_process(ranks):
     assert "momentum_buffer:multiples" in ranks.run("int8_momentum", size=3)[0]
+
+
+@pytest.mark.parametrize("name", ["muon", "dion2", "whitened", "by index"])
+def test_a_stack_with_uneven_and_empty_shards_is_stepped_where_it_lies(ranks, name):
+    assert ranks.run("bytes_sent", name, [(4, 4, 6), (2, 4, 6)], size=3) == [0, 0, 0]
+
+
+def test_each_rank_reads_its_own_matrices_rates(ranks):
+    assert ranks.run("bytes_sent", "rates", [(4, 4, 6)], size=3) == [0, 0, 0]
+
+
+def test_a_stack_that_needs_its_own_norm_stays_in_place_if_its_shards_are_equal(ranks):
+    assert ranks.run("bytes_sent", "hyperball", [(3, 4, 6), (6, 4, 6)], size=3) == [0, 0, 0]
+    assert sum(ranks.run("bytes_sent", "hyperball", [(3, 4, 6), (4, 4, 6)], size=3)) >= 2 * 2 * 4 * 6 * 8
+
+
+@pytest.mark.parametrize(("name", "axis"), [("flat muon", 0), ("muon", 1)])
+def test_a_stack_goes_home_if_a_matrix_spans_shards(ranks, name, axis):
+    assert sum(ranks.run("bytes_sent", name, [(6, 6, 4)], (axis,), size=3)) == 2 * (6 * 6 * 4 * 8) * 2 // 3
+
+
+def test_shards_travel_just_when_the_math_mixes_a_stacks_matrices(ranks):
+    mixing = {"reversed", "transposed", "one matrix", "mean matrix", "rotated", "sorted", "one tall matrix"}
+    assert set().union(*ranks.run("verdicts", size=2)) == mixing
+
+
+def test_the_state_of_a_stack_goes_home_when_a_branch_mixes_its_matrices(ranks):
+    assert sum(ranks.run("bytes_sent", "mixing", [(4, 4, 6)], (0,), 3, size=3)) > 0
+
+
+def test_the_state_of_a_stack_loads_from_a_home_and_is_then_sharded(ranks, tmp_path):
+    assert ranks.run("stack_resumed", str(tmp_path), size=3) == [[(count, 5, 5)] * 4 for count in (2, 2, 0)]
+
+
+def test_a_stack_rounds_as_one_process_does(ranks):
+    ranks.run("narrow_stack", size=3)
+
+
+def test_shards_travel_while_another_wave_is_multiplied(ranks):
+    for events in ranks.run("in_waves", size=2):
+        sent = 2 * 6 * 8  # half of one matrix
+        assert events == [sent, sent, "wait", "product", sent, "wait", "product", sent, "wait", "wait"]
+
+
+def test_a_stack_that_two_dimensions_of_a_mesh_cut_is_stepped_where_it_lies(ranks):
+    assert ranks.run("bytes_sent", "whitened", [(5, 4, 6)], (0, 0)) == [0] * 4
+
+
+def test_each_shard_makes_its_own_part_of_a_triangles_mask(ranks):
+    assert ranks.run("bytes_sent", "triangles", [(5, 7), (2, 5, 3)], (0, 1)) == [0] * 4

@@ -13,7 +13,7 @@ from ...runtime.step import Action
 from ...runtime.tensors import new_arrays
 from ..devices.cpu import as_tensor
 from ..devices.gpu import copy
-from .homes import transfer
+from .homes import Rooms, transfer
 from .peers import Peers
 
 _Copies = dict[tuple[torch.device, torch.device], tuple[list[torch.Tensor], list[torch.Tensor]]]
@@ -23,13 +23,13 @@ class Links:
     """Joins the devices and ranks of one optimizer. Totals meet on `hub`: the first GPU, if there is one."""
 
     def __init__(self, hub: Backend, peers: Peers | None) -> None:
-        self._hub, self._peers, self._rooms = hub, peers, dict[torch.device, torch.UntypedStorage]()
+        self._hub, self._peers, self._rooms = hub, peers, dict[int, Rooms]()
 
     def exchange(self, totals: list[Total]) -> Action:
         return Combination(self._hub, self._peers, totals)
 
-    def transfer(self, parts: list[Part]) -> Action:
-        return transfer(parts, self._rooms)
+    def transfer(self, parts: list[Part], wave: int) -> tuple[Action, Action]:
+        return transfer(parts, self._rooms.setdefault(wave, {}))
 
     def outline(self, program: Program) -> list[object]:
         """What all ranks must agree on."""

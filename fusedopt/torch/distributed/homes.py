@@ -26,6 +26,7 @@ from .meshes import Split, block_of
 _ALIGNMENT = 8  # of each piece of a message, so that dtypes can mix
 
 Messages = list[list[torch.Tensor]]  # the pieces for each rank of a group
+Rooms = dict[torch.device, torch.UntypedStorage]
 
 
 def choose_homes(
@@ -74,12 +75,12 @@ class _Value:
     whole: torch.Tensor | None
 
 
-def transfer(parts: list[Part], rooms: dict[torch.device, torch.UntypedStorage]) -> Action:
-    """What carries out a `Transfer`. All the memory that it needs is taken now, in `rooms`."""
+def transfer(parts: list[Part], rooms: Rooms) -> tuple[Action, Action]:
+    """What starts a `Transfer`, and what finishes it. All the memory that it needs is taken now, in `rooms`."""
     route = _Route(rooms)
     for gathers in (True, False):
         route.add([_value(part, route) for part in parts if part.gathers == gathers], gathers)
-    return route.run
+    return route.start, route.finish
 
 
 def _value(part: Part, route: "_Route") -> _Value:
@@ -106,10 +107,23 @@ def cut_up(tensor: Param, state: Mapping[str, tuple[torch.Tensor, Shape]]) -> di
         placements = [Shard(axis) if shape and dim in places else Replicate() for dim in range(mesh.ndim)]
         whole = torch.empty(shape, device="meta")
         spread[key] = DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
+    _scatter(values)
+    return spread
+
+
+def from_home(tensor: Param, held: torch.Tensor, shape: Shape) -> torch.Tensor:
+    """This rank's part of a stack's state, which has that shape at the home. All ranks must call."""
+    device, splits = _device(tensor), tensor.splits
+    local = held.new_empty(block_of(shape, splits)[1], device=device)
+    _scatter([_Value(shape, splits, _places(tensor, splits), device, local, held if tensor.shard.is_home else None)])
+    return local
+
+
+def _scatter(values: Sequence[_Value]) -> None:
     route = _Route({})
     route.add(values, gathers=False)
-    route.run()
-    return spread
+    route.start()
+    route.finish()
 
 
 def _device(tensor: Param) -> torch.device:
@@ -118,16 +132,19 @@ def _device(tensor: Param) -> torch.device:
 
 
 class _Route:
-    """The copies and collectives of one transfer. Routes run one at a time, so all use the same `rooms`."""
+    """The copies and collectives of one transfer. Routes that are never under way together use the same `rooms`."""
 
-    def __init__(self, rooms: dict[torch.device, torch.UntypedStorage]) -> None:
+    def __init__(self, rooms: Rooms) -> None:
         self._rooms, self._used = rooms, dict[torch.device, int]()
         self._actions: list[Callable[[], object]] = []
+        self._sent: int | None = None  # how many of those it takes to set off the first collective
+        self._pending: list[Any] = []  # the collective that is under way
 
-    def run(self) -> None:
-        with torch.no_grad():
-            for action in self._actions:
-                action()
+    def start(self) -> None:
+        _run(self._actions[: self._sent])
+
+    def finish(self) -> None:
+        _run(self._actions[self._sent :] if self._sent else [])
 
     def tensor(self, tensor: Tensor, view: View) -> torch.Tensor:
         """torch has no negative strides, so such a view, which is only ever read, is copied."""
@@ -177,7 +194,13 @@ class _Route:
         outbox, sent_sizes, outgoing = self._packed(sent, device)
         inbox, received_sizes, incoming = self._packed(received, device)
         self._copy([(place, piece) for piece, place in outgoing])
-        self._actions.append(lambda: hosts.all_to_all(inbox, outbox, received_sizes, sent_sizes, group))
+        pending = self._pending
+
+        def send() -> None:
+            pending[:] = [hosts.all_to_all(inbox, outbox, received_sizes, sent_sizes, group)]
+
+        self._actions += [send, lambda: pending.pop().wait()]
+        self._sent = self._sent or len(self._actions) - 1
         self._copy(incoming)
 
     def _packed(self, messages: Messages, device: torch.device) -> tuple[torch.Tensor, list[int], list[Any]]:
@@ -205,6 +228,12 @@ class _Route:
             if room.nbytes() < end:
                 room.resize_(end)
             return tensor.set_(room, start // dtype.itemsize, shape, dense_strides(shape))
+
+
+def _run(actions: Sequence[Action]) -> None:
+    with torch.no_grad():
+        for action in actions:
+            action()
 
 
 def _piece(block: torch.Tensor, split: Split) -> torch.Tensor:

@@ -28,12 +28,14 @@ def all_reduce(values: torch.Tensor, operation: Any, group: Any) -> None:
         _cpu_group(group).allreduce([values], options).wait()
 
 
-def all_to_all(inbox: torch.Tensor, outbox: torch.Tensor, received: list[int], sent: list[int], group: Any) -> None:
-    """Send a part of `outbox` to each rank, and fill `inbox` from each. The lists hold the parts' lengths."""
+def all_to_all(inbox: torch.Tensor, outbox: torch.Tensor, received: list[int], sent: list[int], group: Any) -> Any:
+    """Start to send a part of `outbox` to each rank, and to fill `inbox` from each. Returns the work to wait for.
+
+    The lists hold the parts' lengths.
+    """
     if inbox.is_cpu:
-        _cpu_group(group).alltoall_base(inbox, outbox, received, sent, dist.AllToAllOptions()).wait()
-    else:
-        dist.all_to_all_single(inbox, outbox, received, sent, group)
+        return _cpu_group(group).alltoall_base(inbox, outbox, received, sent, dist.AllToAllOptions())
+    return dist.all_to_all_single(inbox, outbox, received, sent, group, async_op=True)
 
 
 def all_gather(own: Any, group: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """The processes that hold the rest of a model, and what they must tell each other in a step."""
 
 import contextlib
+import math
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -28,7 +29,9 @@ def shard_of(param: Any, local: tuple[int, ...], peers: "Peers | None") -> Shard
     if local != expected:
         raise Unusable(f"has a shard of shape {local} here, but torch.chunk would give this rank {expected}.")
     groups = tuple((split.axis, peers.numbers[split.ranks]) for split in splits)
-    return Shard(whole, offset, tuple(sorted({split.axis for split in splits})), True, groups=groups)
+    axes = tuple(sorted({split.axis for split in splits}))
+    is_even = all(whole[axis] % math.prod(len(s.ranks) for s in splits if s.axis == axis) == 0 for axis in axes)
+    return Shard(whole, offset, axes, True, groups=groups, is_even=is_even)
 
 
 class Peers:

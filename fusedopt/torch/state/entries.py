@@ -25,10 +25,10 @@ from ...runtime.step import Counts, Step
 from ...runtime.tensors import Request, Store
 from ..devices.cpu import view_of
 from ..devices.gpu import copy
-from ..distributed.meshes import local_of
+from ..distributed.meshes import is_dtensor, local_of
 from .counts import CountKeys, count_record, move_count, picker
 from .encoded import Coding, Encoded, suffixes_of, warn_of_copy
-from .reading import count_in, read_slot, slot_of
+from .reading import count_in, placed, read_slot, slot_of
 
 _NONE: dict[str, Any] = {}  # the state of a parameter that has none
 
@@ -141,6 +141,10 @@ class Entries(State):
             values = list(map(getattr, values, itertools.repeat(self.inner), values))
         return bool(watch.matcher.match(values))
 
+    def slots_of(self, tensor: Any, path: Path) -> dict[str, Slot]:
+        slots = super().slots_of(tensor, path)
+        return placed(tensor, path, slots, {}, self.options.patterns_for(tensor)) if tensor.shard.axes else slots
+
     def find(self, step: Step, tensor: Any, path: Path) -> dict[str, Store]:
         slots = {name: slot for name, slot in self.slots_of(tensor, path).items() if slot.extent != MODEL}
         # A stand-in may be past the step on which a rule starts its state. It steps nothing, so any values will do.
@@ -151,6 +155,7 @@ class Entries(State):
     def adopt(self, step: Step, tensor: Any, path: Path, slots: Mapping[str, Slot], copies: bool) -> dict[str, Store]:
         """Check those of the slots that the tensor has. What no kernel takes, or with `copies` all, is replaced."""
         own, stores, others = self.of(step.params, tensor), {}, {}
+        slots = placed(tensor, path, slots, own, self.options.patterns_for(tensor)) if tensor.shard.axes else slots
         for name, slot in slots.items() if own else ():
             if not (saved := read_slot(tensor, name, slot, own)):
                 continue
@@ -182,7 +187,10 @@ class Entries(State):
         if may_widen and self.choice_for(step, tensor, path, name, slot, format)[1].format is not format:
             return None
         given = list(map(local_of, value.coding.buffers if saved.coded and isinstance(value, Encoded) else [value]))
-        arrays = [array.tensor for array in saved.arrays] if tensor.shard.is_home or slot.shape is None else given
+        if slot.shape is not None and tensor.shard.axes and is_dtensor(value) != slot.is_cut:
+            return None
+        is_here = tensor.shard.is_home or slot.shape is None or slot.is_cut
+        arrays = [array.tensor for array in saved.arrays] if is_here else given
         may_stride = slot.is_like_parameter and not saved.coded
         for array, whole, buffer in zip(arrays, given, format.buffers, strict=True):
             if not (
@@ -191,7 +199,7 @@ class Entries(State):
                 and dtype_name(array.dtype) == buffer.dtype
                 and tensor.backend.holds(array, is_large=slot.extent == ELEMENT)
                 and (may_stride or array.is_contiguous())
-                and (tensor.shard.is_home or slot.shape is None or not array.numel())
+                and (is_here or not array.numel())
             ):
                 return None
         try:
@@ -205,7 +213,7 @@ class Entries(State):
         self, tensor: Any, name: str, slot: Slot, format: Any, arrays: Sequence[torch.Tensor], value: Any
     ) -> Store:
         views = [view_of(array, array) for array in arrays]
-        if slot.shape is not None and tensor.shard.axes:
+        if slot.shape is not None and tensor.shard.axes and not slot.is_cut:
             tensor.at_home[name] = slot.shape
         # The matcher sees only what is in the dict, and cannot tell pinned memory from any other.
         is_matched = not (tensor.is_complex or tensor.merged > 1 or arrays[0].device != tensor.device)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,10 @@ from ...formats import CODED, Format, plain_dtypes
 from ...language.extents import ELEMENT
 from ...language.trace import Slot
 from ...runtime.hyper import dtype_name
-from ...runtime.storage import has_same_blocks
+from ...runtime.paths import Path
+from ...runtime.storage import Patterns, asked_for, has_same_blocks
 from ..devices.cpu import Unfetched, as_tensor
+from ..distributed.homes import from_home
 from ..distributed.meshes import is_dtensor, whole_of
 from ..params import Param
 from .encoded import suffixes_of, with_plain_tensors
@@ -27,10 +30,33 @@ def slot_of(key: object) -> str:
     return name if colon + suffix in _SUFFIXES else str(key)
 
 
+def placed(
+    param: Param, path: Path, slots: Mapping[str, Slot], entry: Mapping[str, Any], patterns: Patterns
+) -> dict[str, Slot]:
+    """The slots, with those of their own shapes cut if the parameter is a stack that is stepped where it lies.
+
+    State that has once been at a home stays there, lest it travel whenever the rule takes another branch. So does
+    state in blocks, as those run across the stack's matrices.
+    """
+    own = {name: slot.shape for name, slot in slots.items() if slot.shape is not None}
+    if not (own and path.stays_in_place(param.shard)):
+        return dict(slots)
+    for name, shape in own.items():
+        asked, is_named = asked_for(param, name, patterns)
+        if (is_named and asked.blockwise) or _coded_format(name, with_plain_tensors(dict(entry))):
+            param.at_home[name] = shape
+    return dict(slots) | {name: replace(slots[name], is_cut=not param.at_home) for name in own}
+
+
 def read_slot(param: Param, name: str, slot: Slot, entry: Mapping[str, Any]) -> Saved | None:
     """The slot's values in a parameter's state, or None if it has none."""
     own = with_plain_tensors({key: value for key, value in entry.items() if value is not None and slot_of(key) == name})
-    if slot.shape is None or not (param.shard.axes or not param.shard.is_home):
+    if slot.is_cut and name in own and not is_dtensor(own[name]):
+        # A rank cannot tell whether the others have all of it too, or only the home has.
+        saved = read_slot(param, name, replace(slot, is_cut=False), own)
+        assert saved and slot.shape
+        return Saved(slot, (Unfetched(from_home(param, saved.arrays[0].tensor, slot.shape)),))
+    if slot.shape is None or slot.is_cut or not (param.shard.axes or not param.shard.is_home):
         return _read(param, name, slot, own) if own else None
     # State of a shape of its own: every rank checks it, and only the matrix's home keeps it.
     own = {key: whole_of(own[key]) for key in sorted(own)}
