@@ -34,4 +34,8 @@ class Backend:
         return tree_map(np.array, fo.to_host(tree))
 
     def optimizer(self, params, rule, **options):
+        if self.name == "torch":
+            from torch_backend import optimizer
+
+            return optimizer(params, rule, **options)
         return fo.Optimizer(params, rule, backend=self.name, **options)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from .protocol import ITEMSIZE, View
+from .protocol import ITEMSIZE, OPAQUE, View
 
 _MAX_WORK = 10**6  # for NumPy's exact test, which can take exponential time on contrived strides
 
@@ -14,6 +14,8 @@ def reach(view: View) -> tuple[int, int]:
     """The first and the end byte that an array touches, from its first element."""
     if 0 in view.shape:
         return 0, 0
+    if view.address == OPAQUE:
+        return 0, 1
     low = high = 0
     for size, stride in zip(view.shape, view.strides, strict=True):
         if stride < 0:

@@ -16,6 +16,7 @@ ITEMSIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "bool": 1}
 ITEMSIZE |= {f"{sign}int{8 * size}": size for sign in ("", "u") for size in (1, 2, 4, 8)}
 
 ABSENT, UNSEEN = -1, -2  # in place of a position: for `None`, and for an array that is not as a matcher expected
+OPAQUE = -3  # in place of an address, for an array whose memory has none. Its position only tells it from others
 
 
 class View(NamedTuple):
@@ -111,6 +112,7 @@ class Backend(ABC):
     target: Target
     routines: Any  # a `routines.Routines`, which only rules over matrices ask for
     matcher: type[Matcher] = Matcher
+    has_kernels = True  # if not, it has `table(entries)`, which gives a `tables.Evaluation`
     is_async = False  # whether it is a `StreamBackend`, whose kernels can skip a step without the host
     queued = False  # whether `begin`, `end` and `Mailbox.send` must be called
     native = False  # whether what `prepare` returns runs no Python, so that Ctrl-C cannot split it

@@ -41,7 +41,7 @@ _SPELLINGS: dict[str, Callable[..., Value]] = {
 }
 
 # The exponents that NumPy also treats apart, and the next few, which are exact enough as products.
-_POWERS: dict[float, Callable[[Value], Value]] = {
+POWERS: dict[float, Callable[[Value], Value]] = {
     1.0: lambda x: x,
     2.0: lambda x: x * x,
     3.0: lambda x: x * x * x,
@@ -54,8 +54,8 @@ _POWERS: dict[float, Callable[[Value], Value]] = {
 
 def spell(node: Node, value_of: Callable[[Node], Value]) -> Value:
     """An op of the language, in primitives."""
-    if node.op == "pow" and node.args[1].op == "const" and node.args[1].attr in _POWERS:
-        return _POWERS[node.args[1].attr](value_of(node.args[0]))
+    if node.op == "pow" and node.args[1].op == "const" and node.args[1].attr in POWERS:
+        return POWERS[node.args[1].attr](value_of(node.args[0]))
     if node.op == "pow" and node.args[0].op == "abs":
         return elementary.power_of_size(*map(value_of, node.args))
     return _SPELLINGS[node.op](*map(value_of, node.args))
@@ -77,10 +77,10 @@ class Storage(NamedTuple):
 
 def lower(title: str, stage: Stage, mode: str, storage: Storage, hoisted: Hoisted | None, target: Target) -> Body:
     """`mode` says where the result goes: "step", "updates" or "evaluate". "backup" and "restore" copy the weights."""
-    return _Lowering(title, stage, storage, hoisted, target).run(mode)
+    return Lowering(title, stage, storage, hoisted, target).run(mode)
 
 
-class _Lowering:
+class Lowering:
     def __init__(self, title: str, stage: Stage, storage: Storage, hoisted: Hoisted | None, target: Target) -> None:
         self._stage, self._storage, self._hoisted, self._wide = stage, storage, hoisted, target.wide
         self._target = target

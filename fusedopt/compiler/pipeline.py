@@ -28,6 +28,7 @@ from .plan import NONFINITE, Section, Stage, model_key
 from .shard import Shard
 from .stacks import Stack
 from .strides import laid_along, reshaped
+from .whole import Whole
 
 FILL, RUN, TOTAL = range(3)  # the waves of a stage: the jobs of one wave are independent
 NOISE_KEY = ("noise_key", 0)  # the one field that differs between tensors of a kind
@@ -88,6 +89,7 @@ class Pipeline:
         self._bodies: dict[Hashable, Lowered] = {}
         self._phases: dict[Hashable, Phases] = {}
         self._plans: dict[Kind, Plan] = {}
+        self._wholes: dict[Hashable, Whole] = {}
 
     @functools.cached_property
     def for_tensors(self) -> "Pipeline":
@@ -104,6 +106,12 @@ class Pipeline:
                 turns = [(sorted(map(repr, self.needs[stage])), self.gives[stage]) for stage in self.stages]
                 plan.signature = repr((turns, [own.signature for own in sections.values()]))
         return plan
+
+    def whole(self, stage: Stage, storage: Storage, target: Target, shapes: dict[str, Shape | None]) -> Whole:
+        """A stage for a back end without kernels. `shapes` has each slot's own shape, if it has one."""
+        if (key := (stage, storage, target)) not in self._wholes:
+            self._wholes[key] = Whole(stage, self.mode, storage, self._hoisted, target, shapes)
+        return self._wholes[key]
 
     def _planned(self, section: Section, kind: Kind) -> Phases:
         assert kind.placement

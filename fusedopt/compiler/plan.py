@@ -98,7 +98,9 @@ def with_squares(trace: Trace) -> Trace:
     return replace(trace, shared=[*trace.shared, total])
 
 
-def plan_step(trace: Trace, skip_nonfinite: bool, clears: bool, blocks: bool, scaled: Mapping[str, int]) -> list[Stage]:
+def plan_step(
+    trace: Trace, skip_nonfinite: bool, clears: bool, blocks: bool, scaled: Mapping[str, int], whole: bool = False
+) -> list[Stage]:
     """`scaled` has the slots whose columns get new scales, each with the extent of those."""
     after = MAX_OPERATIONS  # these nodes come after all of the trace's
     totals = [
@@ -108,7 +110,7 @@ def plan_step(trace: Trace, skip_nonfinite: bool, clears: bool, blocks: bool, sc
     check = _total(trace.grad, NONFINITE, "nonfinite", "nonfinite", after + len(totals)) if skip_nonfinite else None
     result = None if trace.result is trace.param else trace.result
     columns = column_scales(trace, scaled, after + len(totals) + 1) if scaled else {}
-    return plan(trace, trace.stores, result, totals + trace.shared, check, clears, blocks, columns)
+    return plan(trace, trace.stores, result, totals + trace.shared, check, clears, blocks, columns, whole)
 
 
 def plan(
@@ -120,11 +122,16 @@ def plan(
     clears: bool = False,
     blocks: bool = False,
     columns: Mapping[str, Node] | None = None,
+    whole: bool = False,
 ) -> list[Stage]:
-    """The stages in order. `check` must be known before any write. With `blocks`, the last pass reduces no rows."""
+    """The stages in order. `check` must be known before any write. With `blocks`, the last pass reduces no rows.
+
+    With `whole` they are sections, for a back end that works on whole arrays.
+    """
     checks, columns = [] if check is None else [check], dict(columns or {})
-    if trace.shaped:
-        return _sections(Section(ELEMENT, result=result, clears=clears, shape=trace.shape), stores, [*reports], checks)
+    if trace.shaped or whole:
+        last_section = Section(ELEMENT, result=result, clears=clears, columns=columns, shape=trace.shape)
+        return _sections(last_section, stores, [*reports], checks)
     outputs = [node for node in stores.values() if node.extent == ELEMENT] + ([] if result is None else [result])
     outputs += columns.values()
     nodes = live([*stores.values(), *outputs, *reports, *checks], lambda node: node.extent == STEP)

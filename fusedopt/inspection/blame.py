@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..compiler.plan import is_total, model_key
+from ..language.evaluator import axes_in, axes_of, lined_up
 from ..language.extents import ELEMENT, MODEL, STEP, has_axes, within
 from ..language.formula import formula, name_of
 from ..language.graph import Node, live
 from ..language.shapes import ROUTINES, VIEWS
-from .reference import Reference, axes_in, axes_of, lined_up, outputs_of
+from .reference import Reference, outputs_of
 from .shares import Share
 
 _PLACE_BITS, _NODE_BITS = 48, 14

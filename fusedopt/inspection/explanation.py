@@ -310,6 +310,8 @@ def _slow_paths(runtime: Runtime, selection: Selection) -> list[list[str]]:
             words = ["a scratch array" if word in made_up else word for word in job.layout.slow.split()]
             reasons.setdefault(" ".join(words), []).extend(own)
     lines = [f"{some_names(_in_order(selection, own), 6)}: {reason}" for reason, own in reasons.items()]
+    if evaluated := [tensor for tensor in selection.tensors if not tensor.backend.has_kernels]:
+        lines.append(f"{some_names(evaluated, 6)}: the torch back end evaluates the rule, with no fused kernel")
     if runtime.backend.name == "numpy":
         lines.append('all tensors: backend="numpy" interprets the kernels, and is meant for debugging')
     if runtime.backend.name == "opencl":

@@ -12,15 +12,29 @@ import numpy as np
 
 from ..compiler.plan import is_total, model_key
 from ..language.errors import rule_error
-from ..language.extents import ELEMENT, MODEL, STEP, Shape, domain, varies
+from ..language.evaluator import Namespace, axes_in, lined_up
+from ..language.extents import ELEMENT, MODEL, STEP
 from ..language.graph import Node, live
 from ..language.ops import OPS
 from ..language.recorder import MAX_OPERATIONS
-from ..language.shapes import ROUTINES, VIEWS, is_array
+from ..language.shapes import ROUTINES, VIEWS
 from ..language.trace import PerTensor
 from ..runtime.tensors import FLOATS
 from .linear_algebra import nudged, routine
 from .shares import Share
+
+
+class _NumPy(Namespace):
+    xp, views, routine = np, VIEWS, staticmethod(routine)
+    elementwise = {name: op.numpy for name, op in OPS.items()}  # noqa: RUF012
+
+    def reduce(self, kind: str, terms: np.ndarray, axes: tuple[int, ...] | None) -> Any:
+        return (
+            np.max(terms, axes, initial=-math.inf, keepdims=True) if kind == "max" else terms.sum(axes, keepdims=True)
+        )
+
+
+_NUMPY = _NumPy()
 
 
 class Reference:
@@ -68,23 +82,16 @@ class Reference:
         if is_total(node):
             return self.totals[model_key(node)]
         if node.op == "reduce":
-            total = _reduced(node.attr[0], operands[0].astype(self._dtype(share, node)), axes_of(node, share.shape))
-            return total.reshape(axes_in(node, share.shape))
-        if node.op == "spread":
-            return operands[0]
-        if node.op in VIEWS:
-            return VIEWS[node.op](operands[0], node.attr)
-        if node.op == "concatenate":
-            return np.concatenate(operands, node.attr)
+            operands = [operands[0].astype(self._dtype(share, node))]
         if node.op in ROUTINES:
             is_rounded = (
                 node.attr == "bfloat16" and share.compute == "float32" and share.tensor.backend.routines.bfloat16
             )
             error = self._nudge * (FLOATS["bfloat16"] / 16 if is_rounded else FLOATS[share.compute])
-            return routine(node, *(nudged(node, operands, error) if error else operands))
+            operands = nudged(node, operands, error) if error else operands
         if node.op == "arange":
             return np.arange(node.attr)
-        return OPS[node.op].numpy(*operands) if node.args else share.leaf(node, dtype)
+        return _NUMPY.apply(node, operands, share.shape) if node.args else share.leaf(node, dtype)
 
     def _add_up_model(self) -> None:
         """As in the runtime, a term that is alike for all tensors is counted once."""
@@ -108,7 +115,7 @@ class Reference:
             terms = self.terms[key] = pending.pop(key)
             kind = terms[0][1].attr[0]
             with np.errstate(all="ignore"):
-                parts = [_reduced(kind, self.values(s, n.args)[0].astype(self._dtype(s, n)), None) for s, n in terms]
+                parts = [_total(kind, self.values(s, n.args)[0].astype(self._dtype(s, n))) for s, n in terms]
                 self.totals[key] = (np.max if kind == "max" else np.sum)([part.reshape(()) for part in parts])
 
 
@@ -129,25 +136,5 @@ def _report(key: str | PerTensor, node: Node, number: int) -> tuple[str, Node]:
     return f'the report "{key}"', total
 
 
-def axes_in(node: Node, parameter: Shape) -> Shape:
-    """The shape in which a value is held: its own, or else one with all the axes of the parameter."""
-    return domain(node.extent, parameter) if node.shape is None else node.shape
-
-
-def lined_up(node: Node, arg: Node, values: np.ndarray) -> np.ndarray:
-    """One value for the whole tensor adds no axes to a value with a shape of its own."""
-    return values if node.shape is None or is_array(arg) else values.reshape(())
-
-
-def axes_of(reduction: Node, parameter: Shape) -> tuple[int, ...]:
-    """Those of its operand that it reduces."""
-    if reduction.shape is not None:
-        return tuple(axis for axis, length in enumerate(reduction.shape) if length == 1)
-    axes = range(len(axes_in(reduction.args[0], parameter)))
-    return tuple(axis for axis in axes if not varies(reduction.extent, axis))
-
-
-def _reduced(kind: str, terms: np.ndarray, axes: tuple[int, ...] | None) -> Any:
-    if kind == "max":
-        return np.max(terms, axes, initial=-math.inf, keepdims=True)
-    return np.sum(terms * terms if kind == "squares" else terms, axes, keepdims=True)
+def _total(kind: str, terms: np.ndarray) -> Any:
+    return _NUMPY.reduce(kind, terms * terms if kind == "squares" else terms, None)

@@ -7,7 +7,7 @@ from ..language.errors import Origin
 from ..language.extents import STEP
 from ..runtime.batches import LibraryCall, Transfer
 from ..runtime.program import Exchange, Instruction
-from ..runtime.tables import KernelCall
+from ..runtime.tables import Evaluate, KernelCall
 
 
 class Work(NamedTuple):
@@ -41,4 +41,6 @@ def work_of(instruction: Instruction) -> Work:
     if isinstance(instruction, Exchange):
         nbytes = sum(table.view(at, total.size).nbytes for total in instruction.totals for table, at in total.places)
         return Work("exchange of totals", (), nbytes)
+    if isinstance(instruction, Evaluate):
+        return Work(f"{instruction.title}, in torch's operations")
     return Work("wait for a transfer")

@@ -104,14 +104,14 @@ class Decider:
         """None for a step that leaves nothing to the devices."""
         program, maths = selection.program, maths_of(step, selection, bool(replays))
         unchecked = [index for index in selection.sparse.values() if index.bad]
-        skips = bool(step.skip or program.checks_gradients)
+        skips = bool(step.skip or (program.checks_gradients and program.tables))
         if not (skips or maths or unchecked or replays):
             return None
         backends = [table.backend for table in program.tables] or [(replays or step.skip).backend]  # type: ignore[union-attr]
         may_skip = skips or bool(unchecked) or any(own.math.guards or SCALE in own.leaves for own in maths)
         # A library's routine knows of no verdict, and only a product is safe on what skipped kernels left unwritten.
         waits = (skips and not ends) or any(op != "matmul" for _, op in program.routines)
-        waits = may_skip and (waits or not all(backend.is_async for backend in backends))
+        waits = may_skip and (waits or not all(own.is_async for own in backends) or bool(program.evaluations))
         if waits and step.is_captured:
             raise refusal("the rule sorts, and the host would have to know first whether the step is skipped.")
         controls = [Control(own) if step.is_captured else self._controls(own) for own in backends]

@@ -10,7 +10,7 @@ from ..backends.overlap import reach
 from ..backends.protocol import View
 from ..compiler.buffers import Placement
 from ..compiler.lower import Storage
-from ..compiler.pipeline import Kind, Pipeline
+from ..compiler.pipeline import Kind, Pipeline, Plan
 from ..compiler.strides import is_dense
 from ..language.extents import ELEMENT, MODEL, Shape
 from .arrays import GRAD, Arrays, Role
@@ -98,7 +98,7 @@ class Entry:
                 placement = placement._replace(strided=True, local=None, is_home=True, stacked=tensor.shape[0])
                 kind = kind._replace(shard=tensor.shard._replace(is_home=True), stack=path.stack)
             kind = kind._replace(placement=placement, shapes=shapes)
-        self.plan = pipeline.plan(kind)
+        self.plan = pipeline.plan(kind) if self.backend.has_kernels else Plan([], kind, {})
 
 
 def _whole_inputs(tensor: Tensor, traced: Mapping[str, Shape | None], views: Mapping[Role, View]) -> dict[Any, Shape]:

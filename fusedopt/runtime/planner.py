@@ -196,8 +196,9 @@ class Planner:
                 )
                 blocks, scaled = state.has_blocks, {} if tensor.index in arrays.sparse else dict(state.scaled)
                 trace = with_squares(path.trace) if measures else path.trace
-                stages = lambda: plan_step(trace, *flags, blocks, scaled)  # noqa: B023, E731
-                pipeline = path.pipeline((mode, measures, blocks, *scaled.items()), mode, stages)
+                whole = not tensor.backend.has_kernels
+                stages = lambda: plan_step(trace, *flags, blocks, scaled, whole)  # noqa: B023, E731
+                pipeline = path.pipeline((mode, measures, blocks, whole, *scaled.items()), mode, stages)
                 if client.in_parts:
                     pipeline = pipeline.for_tensors
                 path.entries[keys[i]] = Entry(tensor, path, pipeline, arrays, state, options.rounding)
@@ -278,6 +279,7 @@ class Planner:
         """Run a pipeline that needs no gradient for each of some tensors. `prepare` may fill in the model's totals."""
         arrays, given = self._without_gradients(step, pipelines, client, outputs)
         selection = self._select_once(step, pipelines, paths, stores, arrays, client)
+        selection.new = stores  # where a back end without kernels finds the state
         selection.load(step, arrays)
         prepare(selection.program)
         with running(selection.program, given):
@@ -339,4 +341,6 @@ def running(program: Program, arrays: list[Any]) -> Iterator[None]:
         for table in program.tables:
             table.backend.begin(arrays)
             stack.callback(table.backend.end)
+        for evaluation in program.evaluations:
+            stack.enter_context(evaluation.using(arrays))
         yield

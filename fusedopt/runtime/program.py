@@ -10,7 +10,7 @@ from ..backends.protocol import ITEMSIZE, Backend, Launch, View
 from ..compiler.buffers import Pass
 from ..compiler.order import turns
 from ..compiler.pipeline import Job, Pipeline, Sum, totalling, utility_job
-from ..compiler.plan import NONFINITE, Section, Stage, model_key
+from ..compiler.plan import NONFINITE, Section, Stage, is_total, model_key
 from ..language.extents import ELEMENT, MODEL
 from ..language.graph import Node
 from ..language.trace import PerTensor
@@ -20,7 +20,7 @@ from .entries import Entry
 from .report import TensorReports
 from .state import State
 from .step import Action
-from .tables import Addresses, KernelCall, Memory, Table
+from .tables import Addresses, Evaluate, Evaluation, KernelCall, Memory, Table
 from .tensors import Tensor
 
 _Calls = dict[tuple[int, Table, object], KernelCall]  # by wave, table and kernel
@@ -58,7 +58,7 @@ class Links(Protocol):
         """What starts a `Transfer`, and what waits for it. Those of different waves may be under way together."""
 
 
-Instruction = KernelCall | LibraryCall | Transfer | Wait | Exchange
+Instruction = KernelCall | LibraryCall | Transfer | Wait | Exchange | Evaluate
 
 
 class Observer(ABC):
@@ -101,18 +101,22 @@ class Program:
         self._members: dict[Pipeline, dict[Entry, list[int]]] = {pipeline: {} for pipeline in self._oldest}
         self.tensor_reports: list[TensorReports] = []
         self._waits: dict[Transfer, Action] = {}
+        self._batches: Batches | None = None
         self._enter()
         self._assemble(state)
-        self.tables = list(self._tables.values())
+        self.tables = [table for table in self._tables.values() if table.backend.has_kernels]
+        self.evaluations = [table for table in self._tables.values() if isinstance(table, Evaluation)]
         self.calls = [each for each in self.instructions if isinstance(each, KernelCall)]
         self._launches: dict[Instruction, Launch] = {}
         for table in self.tables:
             calls = [call for call in self.calls if call.table is table]
             self._launches.update(zip(calls, table.fill(calls, self.addresses, memories), strict=True))
         self._link()
-        totals = {key: (table.backend, table.view(at)) for table in self.tables for key, at in table.totals.items()}
+        tables = self._tables.values()
+        totals = {key: (table.backend, table.view(at)) for table in tables for key, at in table.totals.items()}
         self.reports: dict[Any, tuple[Backend, View]] = {key: totals[key] for key in totals if isinstance(key, str)}
         self.checks_gradients = NONFINITE in totals
+        self.nonfinite = totals.get(NONFINITE)
 
     @functools.cached_property
     def routines(self) -> list[tuple[str, str]]:
@@ -142,7 +146,9 @@ class Program:
         batched: dict[Any, Any] = {}
         for entry, own in by_entry.items():
             backend, plan = entry.backend, entry.plan
-            table = self._tables.get(backend) or self._tables.setdefault(backend, Table(backend, self.entries))
+            if not (table := self._tables.get(backend)):
+                make: Any = functools.partial(Table, backend) if backend.has_kernels else backend.table  # type: ignore[attr-defined]
+                table = self._tables[backend] = make(self.entries)
             table.tensors += own
             self._members.setdefault(entry.pipeline, {})[entry] = own
             if plan.phases:
@@ -157,11 +163,13 @@ class Program:
         writes: list[tuple[int, str]] = []
         for ready, finished in turns(list(self._members)):
             sections, jobs = {stage for _, stage in ready if isinstance(stage, Section)}, Jobs()
-            for passes, after in self._batches.turns(sections) if sections else ():
+            for passes, after in self._batches.turns(sections) if sections and self._batches else ():
                 self._add_stages(passes, [], parts)
                 self.instructions += after
-            for pipeline, stage in (pair for pair in ready if pair[1] not in sections):
+            for pipeline, stage in ready:
                 members = self._members[pipeline]
+                if stage in sections:
+                    members = {entry: own for entry, own in members.items() if not entry.backend.has_kernels}
                 if stage.extent == MODEL:  # it is the same for all tensors
                     entry = self.entries[i := self._oldest[pipeline]]
                     members, table = {entry: [i]}, self._tables[entry.backend]
@@ -176,20 +184,30 @@ class Program:
                 self.writes_from = len(self.instructions)
         if any(isinstance(key, PerTensor) for key in parts):
             self.tensor_reports = [TensorReports(table, parts) for table in self._tables.values()]
+            self.instructions += [own.gather for own in self.tensor_reports if own.gather]
         calls, by_age = _Calls(), list(self._oldest.values())
         for i, name in sorted(writes, key=lambda write: by_age.index(write[0])):
             key = state.key_of(self._tensors[i], name, self.entries[i].state.stores[name].slot)
             self.writers.setdefault(key, (i, name))
         for i, name in self.writers.values():
             table = self._tables[self.entries[i].backend]
+            if isinstance(table, Evaluation):
+                self.instructions.append(table.copy_next(i, name))
+                continue
             call = _add(calls, table, utility_job(table.backend.target, 0, ("copy",), (1,), 0, table.nexts[i, name]))
             call.copies_to.append(self.addresses.starts[i] + self.entries[i].state.buffers.index((name, 0)))
         self.instructions += calls.values()
 
     def _add_stages(self, jobs: Jobs, finished: list[Hashable], parts: dict[Hashable, list[_Part]]) -> None:
         """Add independent stages, and complete their sums and those totals of the model that are `finished`."""
-        calls, totals = _Calls(), list[Total]()
+        calls, totals, actions = _Calls(), list[Total](), list[Evaluate]()
         for stage, entry, table, own in jobs:
+            if isinstance(table, Evaluation):
+                actions.append(table.stage(stage, entry, own))
+                for node in filter(is_total, stage.reductions):
+                    each = Sum("max" if node.attr[0] == "max" else "add", node, 1)
+                    parts.setdefault(model_key(node), []).extend((stage, table, i, each) for i in own)
+                continue
             for number in entry.plan.numbers[stage]:
                 _add(calls, table, entry.plan.jobs[number], own)
             for each, i in itertools.product(entry.plan.sums[stage], own):
@@ -200,12 +218,12 @@ class Program:
                     across = tensor.shard.across(stage.extent, each.node.extent)
                     totals.append(Total(each.kind, each.size, [place], tensor, [across]))
         totals.sort(key=lambda total: total.tensor.index if total.tensor else 0)
-        totals += [self._total(calls, key, parts[key]) for key in finished if not isinstance(key, PerTensor)]
-        self.instructions += [calls[key] for key in sorted(calls, key=lambda key: key[0])]
+        totals += [self._total(calls, actions, key, parts[key]) for key in finished if not isinstance(key, PerTensor)]
+        self.instructions += [*(calls[key] for key in sorted(calls, key=lambda key: key[0])), *actions]
         if shared := [total for total in totals if self._links and (total.is_split or len(total.places) > 1)]:
             self.instructions.append(Exchange(shared))
 
-    def _total(self, calls: _Calls, key: Hashable, parts: list[_Part]) -> Total:
+    def _total(self, calls: _Calls, actions: list[Evaluate], key: Hashable, parts: list[_Part]) -> Total:
         """Lay the partial results of a total of the model side by side, and add up those that are split alike."""
         kind = parts[0][3].kind
         total = self.totals[key] = Total(kind, 1, [], None, [], any(stage.extent != MODEL for stage, *_ in parts))
@@ -232,6 +250,9 @@ class Program:
                     table.parts[i, each.node] = offset + start * word
                 total.places.append((table, offset))
                 total.across.append(None if may_repeat else across)
+                if isinstance(table, Evaluation):
+                    actions.append(table.total(key, kind, offset, [(i, each.node) for i, each in own]))
+                    continue
                 for job in totalling(table.backend.target, kind, size, 1, offset):
                     _add(calls, table, job)
         return total
@@ -259,6 +280,8 @@ class Program:
     def _prepared(self, instruction: Instruction) -> Callable[[], object]:
         if isinstance(instruction, KernelCall):
             return instruction.table.backend.prepare([self._launches[instruction]], instruction.table.memory.table)
+        if isinstance(instruction, Evaluate):
+            return instruction.run
         if isinstance(instruction, LibraryCall):
             return instruction.prepare()
         assert self._links

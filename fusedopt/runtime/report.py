@@ -11,7 +11,7 @@ from ..backends.protocol import ITEMSIZE
 from ..language.rule import suggest
 from ..language.trace import PerTensor
 from .hyper import UnknownName
-from .tables import Table
+from .tables import Evaluation, Table
 from .tensors import Tensor
 
 Fetch = Callable[[], Any]  # gives an array of one total, or a dict with a number for each tensor
@@ -80,6 +80,10 @@ class TensorReports:
                 table.parts[i, nodes[i]] = table.scratch_bytes + place * word
             self._size += len(nodes)
         self._offset = table.reserve(self._size * word)
+        self.gather = None  # what puts them there, if no kernel does
+        if isinstance(table, Evaluation) and self._size:
+            own = [part for part, at in table.parts.items() if at >= self._offset]
+            self.gather = table.total(None, None, self._offset, own)
 
     @functools.cached_property
     def _view(self) -> Any:

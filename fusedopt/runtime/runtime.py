@@ -90,6 +90,9 @@ class Runtime(ABC):
     def check_paths(self, step: Step, paths: Mapping[Tensor, Path]) -> None:  # noqa: B027
         """These tensors are about to take these paths for the first time. A subclass may refuse."""
 
+    def interrupted(self, step: Step, selection: Selection, error: Exception) -> None:  # noqa: B027
+        """A step has failed while it ran, with this error. A subclass may put things in order, and raise another."""
+
     def replace(self, tensors: Iterable[Tensor]) -> None:
         """Go on with new descriptions of some tensors."""
         for tensor in tensors:
@@ -108,7 +111,7 @@ class Runtime(ABC):
         self._local: Any = threading.local() if self.options.hogwild else SimpleNamespace()
         backends = list(dict.fromkeys(tensor.backend for tensor in self.tensors if not tensor.is_idle))
         self._streams = [backend for backend in backends if backend.is_async]
-        self._may_replay = self.options.capturable and len(backends) == 1
+        self._may_replay = self.options.capturable and len(backends) == 1 and backends[0].has_kernels
         # Numbers stay on the devices only if the host need not wait for any of them anyway.
         self._holders = backends if self._streams == backends or self._may_replay else []
         if self.replays and [self.replays.backend] != backends:
@@ -169,7 +172,11 @@ class Runtime(ABC):
             defers = is_plain and self.options.hogwild  # its threads take turns only to decide and to count
             if decision or step.skipped or not (defers or (is_plain and program.is_native and step.is_native)):
                 with uninterrupted():
-                    self._run(step, selection, decision, given, arrays, [] if defers else program.writing)
+                    try:
+                        self._run(step, selection, decision, given, arrays, [] if defers else program.writing)
+                    except Exception as error:
+                        self.interrupted(step, selection, error)
+                        raise
             elif defers:
                 self._advance()
             else:  # no Python runs between these calls, so nor can Ctrl-C
@@ -311,6 +318,9 @@ class Runtime(ABC):
                 if known > 1:
                     raise ValueError(f"{self._decider.fault(known)}. Nothing was updated.")
                 step.skipped |= bool(known)
+            elif program.nonfinite and not step.skipped:  # and no kernel to decide by it
+                _each(program.reading)
+                step.skipped = bool(program.nonfinite[0].peek(program.nonfinite[1])[0])
             controls = decision.controls if decision and verdict else []
             if not step.skipped:
                 _unless(controls, 0, [*writes, *(decision.after if decision else ())])

@@ -39,7 +39,7 @@ class Selection:
         options: Options,
     ) -> None:
         self.indices, self.tensors, self.paths = arrays.present, tensors, paths
-        self.scalars, self.program, self._options = scalars, program, options
+        self.scalars, self.program, self.options = scalars, program, options
         self.which, self.counts_version = step.settings.which, step.counts.version
         self.arrays_version = -1  # that it has loaded
         self.new: Stores = {}  # state that its tensors get once the step is taken
@@ -52,7 +52,7 @@ class Selection:
             table.scalars, wide = scalars, table.backend.target.wide
             mailbox = table.memory.numbers(len(cases) + scalars.size + 1)
             self.mailboxes.append((mailbox, mailbox.words[len(cases) :].view(wide)[: scalars.size], table))
-            own = table.tensors if len(program.tables) > 1 else slice(None)
+            own = table.tensors if len(table.tensors) < len(tensors) else slice(None)
             values = np.array(scalars.offsets) * ITEMSIZE[wide] + (mailbox.view.position + 8 * len(cases))
             addresses.run("scalars")[own] = values[case_of[own]]
             if self._counted:
@@ -88,6 +88,8 @@ class Selection:
                 mailbox.words[: len(self._counted)] = step.counts.all.take(self._counted)
             if table.backend.queued:
                 mailbox.send()
+        for evaluation in self.program.evaluations:
+            evaluation.load(step, self, arrays)
 
     def _only_inputs_meet(self, arrays: Arrays) -> bool:
         """A quick answer for one array that serves many tensors, which is no fault: inputs are only read."""
@@ -105,7 +107,7 @@ class Selection:
         ]
         pairs = [*itertools.product(arrays.roles, self.tensors), *((("state", name), t) for t, name, _ in state)]
         views = [*map(arrays.views.__getitem__, self._places), *(view for _, _, view in state)]
-        refuse_overlap(pairs, views, addresses.positions, addresses.reaches, self._options.zero_grads)
+        refuse_overlap(pairs, views, addresses.positions, addresses.reaches, self.options.zero_grads)
 
 
 class Workspace:

@@ -75,6 +75,13 @@ class Index:
     def distinct(self) -> np.ndarray:
         return self._rows[: self._count[0]].copy()
 
+    def listing(self) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct rows, and the place among them of each index that was given."""
+        starts = self._starts[: self._count[0] + 1]
+        places = np.empty(starts[-1], np.int64)
+        places[self._order[: starts[-1]]] = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+        return self.distinct(), places
+
 
 class DeviceIndex:
     """An `Index` that the device checks and sorts by itself. With an index out of range, it lists no rows."""

@@ -3,9 +3,12 @@
 A program's tensors go by their numbers: 0 for the first that takes part, and so on.
 """
 
+import contextlib
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -14,11 +17,12 @@ from ..compiler.body import Operand
 from ..compiler.buffers import Access, Buffer
 from ..compiler.kernel import Kernel
 from ..compiler.pipeline import NOISE_KEY, Job, aligned, is_models
-from ..compiler.plan import model_key
+from ..compiler.plan import Stage, model_key
 from ..language.graph import Node
 from .arrays import Role
 from .entries import Entry
 from .scalars import Scalars
+from .step import Action, Step
 
 INDEX = "row_count", "rows", "starts", "order"  # the parts of a sparse gradient's index
 _SCRATCH = "temporary", "partial", "total", "source", "result"
@@ -162,3 +166,37 @@ class Table:
         if role == "total" and is_models(operand):
             return [self.totals[model_key(name)]]  # type: ignore[arg-type]
         return [self.own.get(i, 0) for i in tensors] if role in _SCRATCH else None
+
+
+@dataclass(eq=False)
+class Evaluate:
+    """The instruction that works on whole arrays, on a back end that has no kernels."""
+
+    title: str
+    run: Action
+
+
+class Evaluation(Table, ABC):
+    """In place of a table, on a back end that has no kernels. It makes its own instructions."""
+
+    unstepped: set[int]  # the tensors that the running step has yet to write
+
+    @abstractmethod
+    def stage(self, stage: Stage, entry: Entry, own: list[int]) -> Evaluate:
+        """What runs a stage for some tensors."""
+
+    @abstractmethod
+    def total(self, key: Hashable, kind: str | None, offset: int, parts: list[tuple[int, Node]]) -> Evaluate:
+        """What leaves the "add" or "max" of those tensors' parts at that offset, or with no `kind` the parts."""
+
+    @abstractmethod
+    def copy_next(self, i: int, name: str) -> Evaluate:
+        """What stores the next value of the model's state, once no tensor needs the old."""
+
+    @abstractmethod
+    def load(self, step: Step, selection: Any, arrays: Any) -> None:
+        """Take note of the step that is about to run, and refuse it if it cannot."""
+
+    @abstractmethod
+    def using(self, given: list[Any]) -> contextlib.AbstractContextManager[None]:
+        """Its instructions run in this block, on the step's arrays."""

@@ -35,6 +35,7 @@ class Base(torch.optim.Optimizer):
     _setup: Setup
     _given_options: dict[str, Any]  # those that were given, and are not the defaults
     _zero: Callable[[], Any]  # gives the `ZeroRedundancyOptimizer` whose part this is, if any
+    _is_portable = False  # whether the torch back end steps any of its tensors
     _starts_state = False  # whether state is made before the first step
 
     @staticmethod
@@ -130,7 +131,7 @@ class Base(torch.optim.Optimizer):
         earlier, runtime.dicts, runtime.state.entries = self._runtime, groups, entries
         if runtime.options is not self._setup.options:
             runtime.use(self._setup.options)
-        self._runtime, self._runtimes = runtime, runtimes
+        self._runtime, self._runtimes, self._is_portable = runtime, runtimes, bool(runtime.devices.portable)
         if earlier and earlier is not runtime:
             earlier.dicts, earlier.state.entries = [], {}  # or it would keep what the user has dropped
             if earlier.captured:

@@ -14,7 +14,7 @@ from ..language import Expr, State, rule
 from ..language.rule import layers_of, title_of
 from .optimizer import Optimizer
 from .rule_classes import OPTIONS, RuleClass
-from .runtime import DIFFERENTIABLE, TorchRuntime
+from .runtime import TorchRuntime
 from .state.reading import slot_of
 
 
@@ -34,8 +34,6 @@ class _Named(RuleClass):
         return f"`torch.optim.{cls.__name__}`, with the options of `Optimizer`."
 
     def __init__(self, params: ParamsT, *args: Any, **kwargs: Any) -> None:
-        if kwargs.get("differentiable"):
-            raise ValueError(DIFFERENTIABLE)
         options = {option.name: kwargs[option.name] for option in OPTIONS if option.name in kwargs}
         if "capturable" in options:
             options["capturable"] = bool(options["capturable"])  # torch takes any value, such as None
@@ -60,6 +58,7 @@ class _Named(RuleClass):
             raise
         if any(group.get("capturable") for group in self.param_groups):
             self._setup.options = dataclasses.replace(self._setup.options, capturable=True)
+        self._setup.differentiable |= bool(self.defaults.get("differentiable"))  # which may be given by position
         self.state.clear()  # Adagrad's, which has the parameter's precision
 
 

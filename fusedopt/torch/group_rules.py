@@ -44,6 +44,15 @@ def params_and_rule(params: Any, rules: Any, hyper: Mapping[str, Any]) -> tuple[
     return groups, no_rule(**{name: first[name] for name in no_rule.defaults if name in first})
 
 
+def is_taken(name: str, params: Any, rules: Any) -> bool:
+    """Whether a keyword of that name would go to a rule."""
+    if rules is None:
+        groups = params if isinstance(params, list | tuple) else ()
+        rules = {i: group["rule"] for i, group in enumerate(groups) if isinstance(group, dict) and "rule" in group}
+    each = rules.values() if isinstance(rules, Mapping) else [rules]
+    return any(full_names(name, hyperparameters_of(unchecked(own))) for own in each)
+
+
 def _split(groups: list[dict[str, Any]], rules: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Cut each group that has no rule into one for each pattern, with the group's other keys."""
     entries = [(i, *entry) for i, group in enumerate(groups) for entry in _named(group)]

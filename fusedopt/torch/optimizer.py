@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -23,7 +24,8 @@ from .devices.gpu import OutOfMemoryError
 from .distributed.meshes import is_dtensor
 from .distributed.zero import enclosing_zero
 from .evaluation import Evaluating
-from .group_rules import params_and_rule
+from .group_rules import is_taken, params_and_rule
+from .portable.compiling import compiling, set_compiler
 from .profiler import FLAG, STATUS, toggle
 from .runtime import Groups, Setup
 from .scaling import unscale_gradients
@@ -31,7 +33,7 @@ from .wrappers import KeptByOriginal, hand_on, inherits_options, on_original
 
 
 class Optimizer(Checkpointing, Evaluating):
-    """Steps CPU and CUDA parameters by `rule`, whose hyperparameters are the keys of `param_groups`.
+    """Steps parameters by `rule`, whose hyperparameters are the keys of `param_groups`.
 
     Keywords set them. A wrapper's may go by its bare name, here or in a group, if no other has that name.
     A group may name its own `"rule"`. If all do, as those of `param_groups` do, leave `rule` out. It may also be a dict
@@ -41,6 +43,8 @@ class Optimizer(Checkpointing, Evaluating):
     With `in_backward`, gradients are applied and freed during `backward()`, and `step()` ends the step.
     With `offload`, the state of CUDA parameters is kept in pinned host memory. With `fused`, a `GradScaler` leaves
     unscaling and skipping to the step. With `capturable`, a step can be captured in a CUDA graph.
+    With `backend="torch"`, torch's own operations take the place of kernels, as they do for any tensor that no kernel
+    can reach. With `differentiable`, they do too, and autograd records the step.
     The other options are those of `fusedopt.Optimizer`.
     """
 
@@ -64,6 +68,8 @@ class Optimizer(Checkpointing, Evaluating):
         fused: bool | None = None,
         offload: bool = False,
         capturable: bool = False,
+        backend: str | None = None,
+        differentiable: bool = False,
         **hyper: Any,
     ) -> None:
         options = Options.checked(
@@ -74,9 +80,14 @@ class Optimizer(Checkpointing, Evaluating):
             raise ValueError(f"max_grad_norm must be above 0, or None for no clipping, not {max_grad_norm!r}.")
         if not isinstance(offload, bool):
             raise TypeError(f"offload must be True or False, not {offload!r}.")
+        if backend is not None and is_taken("backend", params, rule):
+            hyper["backend"], backend = backend, None
+        if backend not in (None, "torch"):
+            raise ValueError(f'backend must be "torch", or None for kernels where they can run, not {backend!r}.')
         params, rule = params_and_rule(params, rule, hyper)
         self._setup = Setup(rule, options, None if max_grad_norm is None else float(max_grad_norm))
         self._setup.in_backward, self._setup.offload, self._setup.fused = bool(in_backward), offload, bool(fused)
+        self._setup.backend, self._setup.differentiable = backend, bool(differentiable)
         self._prepare()
         self._add_groups(params)
         if zero := enclosing_zero(params_in(self.param_groups)):
@@ -105,7 +116,9 @@ class Optimizer(Checkpointing, Evaluating):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch. If the group is refused, nothing changes."""
         if isinstance(param_group, dict):
-            whole = {name: getattr(self._setup, name) for name in ("max_grad_norm", "in_backward", "offload")}
+            whole = {
+                name: getattr(self._setup, name) for name in ("max_grad_norm", "in_backward", "offload", "backend")
+            }
             for name, own in (self._setup.options.public | whole).items():
                 if name not in self.defaults and dtype_names(param_group.get(name, own)) != own:
                     raise ValueError(f"{name} holds for the whole optimizer, so a group cannot set it.")
@@ -127,6 +140,8 @@ class Optimizer(Checkpointing, Evaluating):
         """torch compares each new group with all others, which takes seconds for thousands. It is shown the first."""
         groups = self.param_groups
         self.param_groups = groups[:1]
+        if self._setup.differentiable:  # or torch would take only leaves
+            self.defaults["differentiable"] = True
         try:
             super().add_param_group(group)
         finally:
@@ -161,6 +176,8 @@ class Optimizer(Checkpointing, Evaluating):
 
         `hyper` holds for this step only. A value for each element is a dict from parameter, or from name, to tensor.
         """
+        if self._is_portable and torch.compiler.is_compiling():
+            return _take_compiled(self, closure, hyper)
         return self._take(closure, hyper)
 
     @torch.compiler.disable  # not on `step`: torch 2.6 would compile that without its `self`
@@ -263,3 +280,13 @@ class Optimizer(Checkpointing, Evaluating):
         title = "Parameters that have no gradient, as when they are unused or are detached views:"
         block = section(title, some(lost, 4 * MOST_ITEMS))
         return Verdict(paragraphs([] if found.ok else [found], block), ok=False) if lost else found
+
+
+@functools.partial(torch.compiler.disable, recursive=False)  # which leaves the compiler in place, to be found
+def _take_compiled(optimizer: Optimizer, closure: Callable[[], Any] | None, hyper: Mapping[str, Any]) -> Any:
+    compiler = set_compiler(None)
+    try:
+        with compiling(optimizer._runtime.devices.portable.values(), compiler):  # type: ignore[union-attr]
+            return optimizer._take(closure, hyper)
+    finally:
+        set_compiler(compiler)

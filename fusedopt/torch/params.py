@@ -17,6 +17,7 @@ from .devices.cpu import unsupported, view_of
 from .devices.gpu import Devices
 from .distributed.meshes import Split, is_dtensor, local_of, splits_of, whole_of
 from .distributed.peers import Peers, shard_of
+from .subclasses import unwrapped
 
 
 def kind_of(param: Any) -> object:
@@ -43,21 +44,20 @@ class Param(Tensor):
     def of(
         cls, index: int, name: str, group: int, param: Any, devices: Devices, peers: Peers | None, merged: int = 1
     ) -> "Param":
-        """Raises if kernels cannot step it."""
+        """Raises if it cannot be stepped."""
         try:
             if fault := unsupported(param):
                 raise Unusable(fault)
             if param.is_conj():
                 raise Unusable("is a lazily conjugated view. Use its .resolve_conj().")
-            view = view_of(memory := memory_of(param, merged))
+            view = view_of(memory := memory_of(param, merged), may_be_opaque=True)
             if view.dtype not in FLOATS:
                 raise Unusable(f"has dtype {view.dtype}. Use float32, float64, float16 or bfloat16.", TypeError)
             layout = view.dtype, view.shape, view.strides, shard_of(param, view.shape, peers)
+            backend = devices.backend_for(memory, name)
         except Unusable as error:
             raise error.kind(f'the parameter "{name}" {error}') from None
-        new = cls(
-            index, name, *layout, devices.backend_on(memory.device), group, kind=kind_of(param), identity=id(param)
-        )
+        new = cls(index, name, *layout, backend, group, kind=kind_of(param), identity=id(param))
         new.device, new.outer_shape, new.is_complex, new.merged = (
             memory.device,
             tuple(param.shape),
@@ -85,11 +85,13 @@ class Param(Tensor):
             )
         if hasattr(grad, "wait"):  # the result of a collective
             grad = grad.wait()
+        grad = unwrapped(grad)
         if not (self.is_complex or self.merged > 1 or grad.is_sparse or grad.is_neg()):
             return grad
         grad = grad.resolve_neg()
         if grad.is_sparse and grad.sparse_dim() == self.merged and not densify:
-            return Rows(_rows(grad._indices(), self.outer_shape[: self.merged]), _real(grad._values().resolve_conj()))
+            indices = grad._indices() if self.backend.has_kernels else grad._indices().cpu()
+            return Rows(_rows(indices, self.outer_shape[: self.merged]), _real(grad._values().resolve_conj()))
         grad = _real((grad.to_dense() if grad.is_sparse else grad).resolve_conj())
         return grad.flatten(0, self.merged - 1) if self.merged > 1 else grad
 
@@ -167,7 +169,7 @@ class Param(Tensor):
 
 def memory_of(param: torch.Tensor, merged: int) -> torch.Tensor:
     """A parameter's own memory as kernels take it, which is mostly the same object."""
-    local = _real(local_of(param))
+    local = _real(unwrapped(local_of(param)))
     if merged > 1 and not local.is_contiguous():
         raise Unusable(f"must be contiguous to take a gradient with {merged} sparse axes.")
     return local.detach().flatten(0, merged - 1) if merged > 1 else local

@@ -18,6 +18,7 @@ from ..runtime.paths import Path
 from ..runtime.program import Program
 from ..runtime.report import NOTHING_TO_REPORT, Report
 from ..runtime.runtime import Runtime
+from ..runtime.selection import Selection
 from ..runtime.step import Step
 from ..runtime.tensors import Tensor, whole
 from .backward.checks import refuse_totals
@@ -31,15 +32,12 @@ from .distributed.meshes import is_dtensor, is_elsewhere, local_attribute, local
 from .distributed.peers import Peers
 from .keys import for_one_step, names_of
 from .params import Param, kind_of, memory_of
+from .portable.failures import count_stepped
 from .state.counts import new_count
 from .state.entries import Entries
 
 Groups = Sequence[dict[str, Any]]
 
-DIFFERENTIABLE = (
-    "differentiable=True is not supported: fusedopt.torch steps tensors in place, outside autograd. "
-    "Leave it out, or use torch.optim."
-)
 _CUT = "FSDP1, DeepSpeed or Megatron has cut the parameters up, so a report would cover only a part. Use FSDP2."
 
 _grad, _placements = operator.attrgetter("grad"), operator.attrgetter("_spec.placements")
@@ -55,6 +53,8 @@ class Setup:
     in_backward: bool = False
     fused: bool = False
     offload: bool = False
+    backend: str | None = None
+    differentiable: bool = False
 
 
 class TorchRuntime(Runtime):
@@ -75,10 +75,12 @@ class TorchRuntime(Runtime):
 
         `densifies` says whether a group's sparse gradients are made dense, and `first` is its first parameter's index.
         """
-        if any(group.get("differentiable") for group in groups):
-            raise ValueError(DIFFERENTIABLE)
+        if not setup.differentiable and any(group.get("differentiable") for group in groups):
+            raise ValueError("differentiable holds for the whole optimizer, so a group cannot set it.")
         self.setup, self.dicts, self._densifies, self.in_parts = setup, groups, densifies, setup.in_backward
-        self.devices: Devices = earlier.devices if earlier else Devices(setup.offload)
+        self.devices: Devices = (
+            earlier.devices if earlier else Devices(setup.offload, setup.backend == "torch", setup.differentiable)
+        )
         self.flattening: Flattening = earlier.flattening if earlier else Flattening()
         self.captured: dict[tuple[int, str], Any] = {}  # the state that CUDA graphs step
         params, names = (
@@ -90,7 +92,7 @@ class TorchRuntime(Runtime):
         tensors: list[Any] = [self._described(i, names[id(p)].pop(0), group_of[i], p) for i, p in enumerate(params)]
         self.stand_ins = zeros.add_stand_ins(zero, len(groups), tensors, self.devices) if zero else []
         self._gpus = (
-            [p.device if p.is_cuda and not unsupported(p) else None for own in zero.param_groups for p in own["params"]]
+            [None if p.is_cpu or unsupported(p) else p.device for own in zero.param_groups for p in own["params"]]
             if zero
             else None
         )
@@ -134,13 +136,17 @@ class TorchRuntime(Runtime):
         """Work out how the tensors' devices and processes work together."""
         tensors = [tensor for tensor in self.tensors if not tensor.is_idle]
         # Totals meet on the first GPU. All ranks must use the same kind of device, so under ZeRO all parameters count.
-        places = self._gpus or [tensor.device if tensor.device.type == "cuda" else None for tensor in tensors]
+        places = self._gpus or [None if tensor.device.type == "cpu" else tensor.device for tensor in tensors]
         gpu = next(filter(None, places), None)
-        hub = self.devices.backend_on(gpu) if gpu else self.devices.cpu
-        self._skips_on_gpu = None not in places and not (self.peers and len(set(places)) > 1)
+        portable = self.devices.portable
+        gpu = None if gpu in portable and gpu.type != "cuda" and not self.peers else gpu  # type: ignore[union-attr]
+        hub = (portable.get(gpu) or self.devices.backend_on(gpu)) if gpu else self.devices.cpu
+        self._skips_on_gpu = None not in places and not (self.peers and len(set(places)) > 1) and not portable
         if self.peers:
             choose_homes(tensors, params, [group.title for group in self.groups], earlier)
-        is_spread = self.peers or any(tensor.backend is not hub for tensor in tensors)
+        is_spread = self.peers or len({tensor.backend for tensor in tensors}) > 1
+        if is_spread and self.setup.differentiable:
+            raise ValueError("differentiable=True needs all parameters on one device of one process.")
         self.links = Links(hub, self.peers) if is_spread else None
         self.asks_others = bool(self.peers)
         self.flattening.check(self, params[: len(self.tensors) - len(self.stand_ins)], {})
@@ -283,6 +289,10 @@ class TorchRuntime(Runtime):
             )
         for key, (i, _) in self.latest.program.writers.items():
             self.state.link(step.params, key, writer=self.latest.tensors[i])
+
+    def interrupted(self, step: Step, selection: Selection, error: Exception) -> None:
+        if selection.program.evaluations:
+            count_stepped(self, step, selection, error)
 
     def agree(self, step: Step, program: Program) -> bool:
         assert self.peers and isinstance(self.links, Links)

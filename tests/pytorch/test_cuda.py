@@ -355,10 +355,9 @@ class TestTrouble:
                 ours.step()
         assert_alike(ours, run(theirs, 3))
 
-    def test_an_amd_gpu(self, simulated, monkeypatch):
+    def test_an_amd_gpu_gets_the_torch_back_end(self, simulated, monkeypatch):
         monkeypatch.setattr(torch.version, "hip", "6.2")
-        with pytest.raises(ValueError, match=r'"0" is on the device cuda:0, an AMD GPU.*use torch.optim'):
-            run(ft.AdamW(on("cuda:0")), 1)
+        assert "with the torch back end on cuda:0" in ft.AdamW(on("cuda:0")).explain()
 
 
 @pytest.mark.parametrize("length", [pytest.param(2**32 + 17, marks=real)])

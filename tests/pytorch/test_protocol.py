@@ -101,7 +101,7 @@ def test_a_parameter_without_a_gradient_has_no_state_and_frozen_integers_are_let
     [
         ({"lr": -1.0}, "lr must be at least 0"),
         ({"betas": (0.9, 1.0)}, r"betas\[1\]"),
-        ({"differentiable": True}, "differentiable=True is not supported"),
+        ({"differentiable": True}, "a group cannot set it"),
         ({"state_dtype": "int8"}, "a group cannot set it"),
     ],
 )
@@ -252,7 +252,7 @@ def test_steps_from_two_threads_take_turns():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"differentiable": True}, "not supported"),
+        ({"backend": "llvm"}, 'backend must be "torch"'),
         ({"max_grad_norm": -1}, "above 0"),
         ({"state_dtype": torch.float16}, "state_dtype='float16' is not known"),
     ],

@@ -128,7 +128,7 @@ def to_meta(param):
         (lambda p: setattr(p, "data", p.data[:1].expand(9)), "share memory"),
         (lambda p: setattr(p, "data", p.data.double()), "is float32 but the parameter is float64"),
         (lambda p: setattr(p.grad, "data", p.grad.data[:5]), "has shape"),
-        (to_meta, "supports only the CPU and NVIDIA"),
+        (to_meta, "holds no values"),
     ],
 )
 def test_a_tensor_gone_bad_is_refused_before_any_write(spoil, message):

@@ -72,7 +72,7 @@ class Totals:
             step.totals.setdefault(name, []).append(backend.fetch_later(view))
 
     def _send(self, program: Program) -> None:
-        for table in program.tables:
+        for table in (*program.tables, *program.evaluations):
             for key in table.totals.keys() & self._so_far.keys():
                 kind, parts = self._so_far[key]
                 joined = torch.cat([part.to(parts[-1].device) for part in parts])

@@ -9,7 +9,7 @@ import torch
 from ...backends.host import dtype_named
 from ...backends.llvm import LlvmBackend
 from ...backends.overlap import reach
-from ...backends.protocol import ITEMSIZE, Unusable, View
+from ...backends.protocol import ITEMSIZE, OPAQUE, Unusable, View
 from ...backends.routines import Routines
 from ...compiler.layout import dense_strides
 from ...language.extents import Shape
@@ -19,14 +19,21 @@ from .routines import TorchRoutines, is_cpu_fast_in_bfloat16
 _DTYPES = {getattr(torch, name): name for name in ITEMSIZE}
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that has no memory of its own."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def has_kernels(device: torch.device) -> bool:
+    return device.type == "cpu" or (device.type == "cuda" and not torch.version.hip)
+
+
 def unsupported(tensor: torch.Tensor) -> str | None:
-    """Why there is no plain memory behind it that kernels can reach, if there is none."""
-    if not (tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)):
-        device = f"{tensor.device}, an AMD GPU" if tensor.is_cuda else tensor.device
-        return (
-            f"is on the device {device}, but fusedopt.torch supports only the CPU and NVIDIA's GPUs. "
-            "Move the model to one of those, or use torch.optim."
-        )
+    """Why no back end can step it, if none can."""
+    if tensor.is_meta:
+        return "is on the device meta, which holds no values. Give the model real ones first, as with to_empty()."
+    if isinstance(tensor, torch._subclasses.FakeTensor):
+        return "is a FakeTensor, which has no memory of its own. Use a real tensor."
     if torch.nn.parameter.is_lazy(tensor):
         return "is not initialized yet. Run the lazy module once first."
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -35,15 +42,20 @@ def unsupported(tensor: torch.Tensor) -> str | None:
     return None
 
 
-def view_of(tensor: torch.Tensor, base: object = None) -> View:
+def view_of(tensor: torch.Tensor, base: object = None, may_be_opaque: bool = False) -> View:
+    """Only the torch back end takes a tensor that is opaque: one whose memory has no address."""
     if fault := unsupported(tensor):
         raise Unusable(fault)
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if is_wrapper(tensor) and not may_be_opaque:
         raise Unusable(f"is a {type(tensor).__name__}, which has no memory of its own. Use a plain tensor.", TypeError)
     if tensor.dtype not in _DTYPES:
         raise Unusable(f"has dtype {tensor.dtype}. Use float32, float64, float16 or bfloat16.", TypeError)
     if tensor.is_neg():
         raise Unusable("is a lazily negated view. Use its .resolve_neg().")
+    if is_wrapper(tensor) or not (tensor.is_cpu or tensor.is_cuda):
+        if not may_be_opaque:
+            raise Unusable(f"is on the device {tensor.device}, but the parameter is not. Move it.")
+        return View(_DTYPES[tensor.dtype], tuple(tensor.shape), tensor.stride(), True, OPAQUE, id(tensor), base)
     address, storage = tensor.data_ptr(), tensor.untyped_storage()
     view = View(_DTYPES[tensor.dtype], tuple(tensor.shape), tensor.stride(), True, address, address, base)
     if tensor.numel() and not (

@@ -1,4 +1,4 @@
-"""The back ends of one optimizer: the CPU's, and one for each CUDA device that has a parameter."""
+"""The back ends of one optimizer: the CPU's, one for each CUDA device in use, and torch's for the rest."""
 
 import math
 import weakref
@@ -17,8 +17,10 @@ from ...backends.protocol import ITEMSIZE, Backend, Unusable, View
 from ...backends.routines import Routines
 from ...language.extents import Shape
 from ...runtime.hyper import dtype_name
+from ...runtime.journal import logger
+from ..portable.backend import AnyMatcher, PortableBackend
 from . import cuda
-from .cpu import TorchBackend, Unfetched, as_array, as_tensor, dense_zeros, view_of
+from .cpu import TorchBackend, Unfetched, as_array, as_tensor, dense_zeros, has_kernels, is_wrapper, view_of
 from .matcher import tensor_matcher
 from .routines import TorchRoutines
 
@@ -144,13 +146,34 @@ class TorchCudaBackend(CudaBackend):
 def copy(result: torch.Tensor, source: torch.Tensor) -> None:
     """Of a few bytes, after the work on both devices' current streams. The host waits only if they are for the CPU."""
     with torch.inference_mode():
+        if result.dtype != source.dtype:  # on the CPU, as a device may have no float64
+            source = source.cpu().to(result.dtype)
         result.copy_(source, non_blocking=result.is_cuda)
 
 
 class Devices:
-    def __init__(self, offload: bool) -> None:
-        self.cpu, self._offload = TorchBackend(), offload
+    def __init__(self, offload: bool, is_forced: bool = False, differentiable: bool = False) -> None:
+        """If `is_forced`, all tensors get the torch back end."""
+        self.cpu, self._offload, self.differentiable = TorchBackend(), offload, differentiable
         self.cuda: dict[int, TorchCudaBackend] = {}
+        self.portable: dict[torch.device, PortableBackend] = {}
+        self._is_forced = is_forced or differentiable
+
+    def backend_for(self, tensor: torch.Tensor, name: str) -> Backend:
+        """Kernels, if they can reach the memory of that parameter."""
+        device = tensor.device
+        if has_kernels(device) and not (self._is_forced or is_wrapper(tensor)):
+            return self.backend_on(device)
+        if self._offload and device.type != "cpu":
+            raise Unusable("needs the torch back end, which cannot keep state on the host. Leave out offload=True.")
+        if is_wrapper(tensor) or device.type not in ("cpu", "cuda"):
+            self.cpu.matcher = AnyMatcher
+        if device not in self.portable:
+            self.portable[device] = PortableBackend(device, self.differentiable)
+            if not self._is_forced:
+                kind = f"a {type(tensor).__name__}" if is_wrapper(tensor) else f"on {device}"
+                logger.info('"%s" is %s, which no kernel can reach. The torch back end steps such tensors.', name, kind)
+        return self.portable[device]
 
     def backend_on(self, device: torch.device) -> Backend:
         """A device is not touched until it has a parameter."""

@@ -12,7 +12,7 @@ import torch
 from ...backends.llvm.jit import Function
 from ...backends.llvm.matcher import HEADER, NativeMatcher, Record, compile_matcher, interleaved, record_of, word_at
 from ...backends.overlap import reach
-from ...backends.protocol import ITEMSIZE, UNSEEN, Matcher, View
+from ...backends.protocol import ITEMSIZE, OPAQUE, UNSEEN, Matcher, View
 
 _FIELDS = ("dtype", "dim", "sizes", "strides", "storage_offset", "storage_size", "device_index", "data_ptr")
 _GETTERS = [f"aoti_torch_get_{field}" for field in _FIELDS]  # of torch's stable C interface
@@ -35,7 +35,7 @@ class TensorMatcher(NativeMatcher):
     @staticmethod
     def record(array: Any, view: View) -> Record | None:
         layout = _layout()
-        if not (layout and isinstance(array, torch.Tensor)):
+        if not (layout and isinstance(array, torch.Tensor)) or view.address == OPAQUE:
             return None
         span, keys = reach(view)[1], word_at(array._cdata + layout.keys_at)
         words = id(type(array)), keys, layout.dtypes[view.dtype], len(view.shape), span and ITEMSIZE[view.dtype], span
@@ -51,7 +51,8 @@ class GuardMatcher(Matcher):
     @staticmethod
     def record(array: Any, view: View) -> Any:
         span = reach(view)[1]
-        return (_guard(array), span and ITEMSIZE[view.dtype], span) if isinstance(array, torch.Tensor) else None
+        has_address = isinstance(array, torch.Tensor) and view.address != OPAQUE
+        return (_guard(array), span and ITEMSIZE[view.dtype], span) if has_address else None
 
     def _position(self, array: Any, record: Any) -> int:
         guard, itemsize, span = record

@@ -40,7 +40,8 @@ class Encoded(torch.Tensor):
         shape = param.outer_shape if slot.shape is None else param.shape_of(slot)
         dtype = torch.complex64 if param.is_complex else torch.float32
         like = torch.empty(shape, dtype=dtype, device="meta") if like is None else like
-        device = local_of(coding.buffers[0]).untyped_storage().device
+        first = local_of(coding.buffers[0])
+        device = first.untyped_storage().device if first.is_cpu or first.is_cuda else first.device
         new: Encoded = torch.Tensor._make_wrapper_subclass(
             cls, like.shape, like.stride(), dtype=like.dtype, device=device
         )

@@ -195,7 +195,7 @@ class Entries(State):
         for array, whole, buffer in zip(arrays, given, format.buffers, strict=True):
             if not (
                 not isinstance(whole, Encoded)
-                and (array.data_ptr(), array.nbytes) == (whole.data_ptr(), whole.nbytes)
+                and (array is whole or (array.data_ptr(), array.nbytes) == (whole.data_ptr(), whole.nbytes))
                 and dtype_name(array.dtype) == buffer.dtype
                 and tensor.backend.holds(array, is_large=slot.extent == ELEMENT)
                 and (may_stride or array.is_contiguous())
@@ -212,7 +212,7 @@ class Entries(State):
     def _store(
         self, tensor: Any, name: str, slot: Slot, format: Any, arrays: Sequence[torch.Tensor], value: Any
     ) -> Store:
-        views = [view_of(array, array) for array in arrays]
+        views = [view_of(array, array, not tensor.backend.has_kernels) for array in arrays]
         if slot.shape is not None and tensor.shard.axes and not slot.is_cut:
             tensor.at_home[name] = slot.shape
         # The matcher sees only what is in the dict, and cannot tell pinned memory from any other.
@@ -278,11 +278,10 @@ class Entries(State):
             for tensor in [*holders, *filter(None, [reader])]:
                 if tensor.backend not in shared:
                     own: Any = holders.get(tensor, _NONE).get(name)
-                    fits = isinstance(own, torch.Tensor) and own.dtype == torch.float64 and own.shape == source.shape
+                    wide = tensor.backend.target.wide
+                    fits = isinstance(own, torch.Tensor) and dtype_name(own.dtype) == wide and own.shape == source.shape
                     fits = fits and tensor.backend.holds(own, is_large=False)
-                    shared[tensor.backend] = own = (
-                        own if fits else tensor.backend.zeros("float64", (), (), is_large=False)
-                    )
+                    shared[tensor.backend] = own = own if fits else tensor.backend.zeros(wide, (), (), is_large=False)
                     if own is not source:
                         copy(own, source)
                 holders.get(tensor, {})[name] = shared[tensor.backend]

@@ -1,0 +1,1 @@
+"""The torch back end, which evaluates a rule with torch's own operations on any device."""

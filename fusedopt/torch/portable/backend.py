@@ -1,0 +1,110 @@
+"""Describes and allocates tensors on any device, for a back end that has no kernels."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from ...backends.overlap import reach
+from ...backends.protocol import ITEMSIZE, OPAQUE, UNSEEN, Backend, Mailbox, Matcher, Unusable, View
+from ...compiler.kernel import Target
+from ...language.extents import Shape
+from ..devices.cpu import as_array, as_tensor, dense_zeros, is_wrapper, view_of
+from ..devices.routines import TorchRoutines
+from .evaluation import TorchEvaluation
+
+
+class PortableBackend(Backend):
+    name, has_kernels, offloads = "torch", False, False
+    compiler: Any = None  # while a step runs under `torch.compile`
+
+    def __init__(self, place: torch.device, differentiable: bool) -> None:
+        self.place, self.differentiable = place, differentiable
+        self.routines = TorchRoutines(self.array, False)
+        self.graphs: dict[Any, Any] = {}  # that `torch.compile` has been given
+        self.device = "the CPU" if place.type == "cpu" else str(place)
+        self.target = Target(0, wide="float64" if place.type in ("cpu", "cuda") else "float32")
+
+    def wide_for(self, dtype: str) -> str:
+        return "float64" if dtype == "float64" else self.target.wide
+
+    def table(self, entries: Sequence[Any]) -> Any:
+        return TorchEvaluation(self, entries)
+
+    def view(self, array: object) -> View:
+        if not isinstance(array, torch.Tensor):
+            raise Unusable(f"is a {type(array).__name__}, but must be a tensor on {self.device}.", TypeError)
+        if array.device != self.place:
+            raise Unusable(f"is on {array.device}, but the parameter is on {self.place}. Move it there.")
+        return view_of(array, may_be_opaque=True)
+
+    def zeros(self, dtype: str, shape: Shape, strides: Shape, is_large: bool) -> torch.Tensor:
+        """A new tensor of state."""
+        try:
+            if self.place.type in ("cpu", "cuda"):
+                return dense_zeros(dtype, shape, strides, self.place)
+            return torch.zeros(shape, dtype=getattr(torch, dtype), device=self.place)
+        except RuntimeError as error:  # which is all that most of torch's allocators raise
+            raise MemoryError(f"{error}.") from None
+
+    def holds(self, tensor: torch.Tensor, is_large: bool) -> bool:
+        return tensor.device == self.place
+
+    def allocate(self, sizes: Sequence[int]) -> list[View]:
+        """Only totals lie in it."""
+        with torch.inference_mode(False):
+            rooms = [self.zeros(self.target.wide, (-(-n // ITEMSIZE[self.target.wide]),), (1,), False) for n in sizes]
+        return [view_of(room, room, may_be_opaque=True) for room in rooms]
+
+    def mailbox(self, words: int) -> Mailbox:
+        return Mailbox(np.zeros(words, np.int64), View("int64", (words,), (1,), True, 0, 0))
+
+    def array(self, view: View) -> torch.Tensor:
+        return view.base
+
+    def fetch(self, array: Any) -> np.ndarray:
+        if is_wrapper(array):
+            array = torch.empty(array.shape, dtype=array.dtype, device=self.place).copy_(array.detach())
+        return as_array(array.detach().cpu())
+
+    def write(self, view: View, values: np.ndarray) -> None:
+        with torch.no_grad():
+            given = as_tensor(np.array(values)).to(view.base.dtype)
+            view.base.copy_(given) if given.ndim else view.base.fill_(given.item())  # which does not wait
+
+    def fetch_later(self, view: View) -> Callable[[], np.ndarray]:
+        return functools.partial(as_array, view.base.clone())
+
+    def _has_no_kernels(self, *_: Any) -> NoReturn:
+        raise TypeError("the torch back end has no kernels.")
+
+    for_array = prepare = source = assembly = _has_no_kernels  # type: ignore[assignment]
+
+
+class AnyMatcher(Matcher):
+    """Asks only what every tensor can tell, for an optimizer with some whose memory has no address."""
+
+    @staticmethod
+    def record(array: Any, view: View) -> Any:
+        if not isinstance(array, torch.Tensor):
+            return None
+        return _shared((_form(array), None if view.address == OPAQUE else reach(view)[1]))
+
+    def _position(self, array: Any, record: Any) -> int:
+        form, span = record
+        if not isinstance(array, torch.Tensor) or _form(array) != form:
+            return UNSEEN
+        if span is None:
+            return id(array)
+        fits = array.storage_offset() * array.itemsize + span <= array.untyped_storage().nbytes()
+        return array.data_ptr() if fits else UNSEEN
+
+
+_shared = functools.lru_cache(4096)(lambda record: record)  # layouts are told apart by their records' identity
+
+
+def _form(array: torch.Tensor) -> object:
+    is_dense = array.layout is torch.strided and not (array.is_nested or array.is_neg())
+    return is_dense and (type(array), array.dtype, array.device, array.shape, array.stride())

@@ -1,0 +1,190 @@
+"""Evaluates one stage for a stack of small tensors, or for one tensor, a piece at a time. It writes nothing."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.functional import pad
+
+from ...compiler.body import Operand
+from ...compiler.layout import dense_strides
+from ...compiler.whole import Whole
+from ...formats import BLOCK, padded
+from ...language.evaluator import axes_in
+from ...language.extents import ELEMENT, Shape, domain, varies
+from ...language.graph import Node
+from ...runtime.entries import Entry
+from .operations import TORCH, dtype_of, loaded, number, primitive, rows_of, stored
+
+Key = tuple[str, Hashable, int]  # of an array: its operand's role, name and buffer
+
+
+def key_of(operand: Operand) -> Key:
+    return operand.role, operand.name, operand.buffer
+
+
+class Given(NamedTuple):
+    """All that changes from one evaluation to the next."""
+
+    arrays: Mapping[Key, torch.Tensor]
+    scalars: Sequence[torch.Tensor]
+    keys: Sequence[torch.Tensor]  # of the noise
+
+
+class Piece:
+    """Some rows of a tensor's first axis, or all of it. With a `batch`, the arrays are stacks of that many tensors."""
+
+    def __init__(self, whole: Whole, entry: Entry, batch: Shape, rows: range | torch.Tensor | None = None) -> None:
+        self._whole, self._stores, self._batch, self._rows = whole, entry.state.stores, batch, rows
+        kind, self._device = entry.plan.kind, entry.backend.place  # type: ignore[attr-defined]
+        self._shard, self._local = kind.shard, kind.shard.shape if kind.storage.sparse else kind.shape
+        self.shape = self._local if rows is None else (len(rows), *self._local[1:])
+
+    def evaluate(self, given: Given) -> tuple[dict[Operand, torch.Tensor], dict[Operand, torch.Tensor]]:
+        """What to write, and each tensor's part of the totals of the model."""
+        whole, values = self._whole, dict(zip(self._whole.keys, given.keys, strict=True))
+        for node, freed in whole.freed.items():
+            values[node] = self._value(node, [values[arg] for arg in node.args], given)
+            for arg in freed:
+                del values[arg]
+        sums = {}
+        for operand, (kind, node) in whole.sums.items():
+            terms = values[node].expand(self._batch + axes_in(operand.name.args[0], self.shape))  # type: ignore[attr-defined]
+            sums[operand] = TORCH.reduce(kind, terms, tuple(range(len(self._batch), terms.ndim))).reshape(-1)
+        return {operand: values[node] for operand, node in whole.writes.items()}, sums
+
+    def _value(self, node: Node, operands: list[torch.Tensor], given: Given) -> torch.Tensor:
+        if node.op == "math" and operands:
+            return TORCH.apply(node.attr, operands, self.shape, self._batch)
+        if node.op == "block_max":
+            blocks = self._in_blocks(operands[0], slot := self._whole.slot_of[node])
+            return self._from_blocks(primitive(node, blocks).expand(blocks.shape), slot)
+        if operands:
+            return primitive(node, *operands)
+        if node.op == "read":
+            operand, place = node.attr
+            if operand.role in ("scalars", "row_count"):
+                return (
+                    given.scalars[place] if operand.role == "scalars" else number(self.shape[0], "int64", self._device)
+                )
+            return self._read(operand, given.arrays[key_of(operand)])
+        if node.op == "position":
+            return self._position(*node.attr)
+        if node.op == "math":
+            return torch.arange(node.attr.attr, dtype=dtype_of(node.dtype), device=self._device)
+        value = math.prod(domain(node.attr[1], self._shard.shape)) if node.op == "field" else node.attr
+        return number(node.op == "active" or value, node.dtype, self._device)
+
+    def _read(self, operand: Operand, array: torch.Tensor) -> torch.Tensor:
+        if operand.role == "total":
+            return loaded(array, operand.dtype)
+        if operand.role == "grad" and isinstance(self._rows, torch.Tensor):  # it has only the listed rows
+            return loaded(array, operand.dtype)
+        if node := self._whole.inputs.get(operand):
+            array = self._own_part(array, node)
+        value = loaded(self.part(operand, array), operand.dtype)
+        if not self._is_in_blocks(operand):
+            shape = self._batch + (axes_in(node, self.shape) if node else self._shape_of(operand))
+            return value if value.shape == shape else value.reshape(shape)
+        codes = (
+            torch.stack([value & 15, value >> 4], -1)
+            if operand.per == 2
+            else value[..., None].expand(*value.shape, operand.per)
+        )
+        return self._from_blocks(codes, operand.name)
+
+    def _own_part(self, array: torch.Tensor, node: Node) -> torch.Tensor:
+        """An input may have the values of all ranks, and lack axes of length 1."""
+        local = axes_in(node, self._local)
+        if array.numel() == math.prod(self._batch + local):
+            return array.reshape(self._batch + local)
+        array = array.reshape(self._batch + axes_in(node, self._shard.shape))
+        for axis in (axis for axis in self._shard.axes if varies(node.extent, axis)):
+            array = array.narrow(len(self._batch) + axis, self._shard.offset[axis], local[axis])
+        return array
+
+    def part(self, operand: Operand, array: torch.Tensor) -> torch.Tensor:
+        """This piece of an array. It is a view, unless the rows are listed."""
+        rows = self._rows
+        if rows is None or not varies(operand.extent, 0):
+            return array
+        if isinstance(rows, torch.Tensor):
+            return self._by_rows(array).index_select(0, rows)
+        if operand.per > 1 and not self._stores[operand.name].format.split:  # type: ignore[index]
+            row = math.prod(self._local[1:])
+            return array[rows.start * row // operand.per : -(-rows.stop * row // operand.per)]
+        return array[rows.start : rows.stop]
+
+    def writing(self, operand: Operand, value: torch.Tensor, targets: list[torch.Tensor]) -> Callable[[], object]:
+        """What writes a result to each tensor's array. That takes no more memory."""
+        like = self.part(operand, target := targets[0])
+        if self._is_in_blocks(operand):
+            value = self._in_blocks(value, operand.name)
+            value = value[..., ::2] | value[..., 1::2] << 4 if operand.per == 2 else value[..., :: operand.per]
+            value = value.reshape(*self._batch, -1)[..., : like.numel()]
+        elif value.numel() != math.prod(self._batch) * like.numel():
+            value = value.expand(self._batch + self._shape_of(operand))
+        value = stored(value, like.dtype)
+        value = value if value.shape == self._batch + like.shape else value.reshape(self._batch + like.shape)
+        if self._batch:
+            return functools.partial(torch._foreach_copy_, targets, rows_of(value))
+        if isinstance(self._rows, torch.Tensor) and like is not target:
+            return functools.partial(self._by_rows(target).index_copy_, 0, self._rows, value)
+        return functools.partial(like.copy_, value)
+
+    def _by_rows(self, array: torch.Tensor) -> torch.Tensor:
+        return array if len(array) == self._local[0] else array.view(self._local[0], -1)
+
+    def _is_in_blocks(self, operand: Operand) -> bool:
+        """Whether its array lacks the shape of its values."""
+        return operand.per > 1 or (operand.blockwise and bool(self._stores[operand.name].format.split))  # type: ignore[index]
+
+    def _shape_of(self, operand: Operand) -> Shape:
+        own = self._stores[operand.name].slot.shape if operand.role in ("state", "next") else None  # type: ignore[index]
+        return domain(operand.extent, self.shape) if own is None else own
+
+    def _blocks(self, slot: Any) -> tuple[Shape, Shape, int]:
+        """A slot's shape, the shape of its rows of whole blocks, and how many of a row's values are in use."""
+        store = self._stores[slot]
+        shape, split = store.slot.shape_for(self.shape), store.format.split
+        return self._batch + shape, self._batch + padded(shape, split), math.prod(shape[split:])
+
+    def _in_blocks(self, value: torch.Tensor, slot: Any) -> torch.Tensor:
+        shape, (*outer, row), used = self._blocks(slot)
+        value = value.expand(shape).reshape(*outer, used)
+        return (pad(value, (0, row - used)) if row > used else value).reshape(*outer, row // BLOCK, BLOCK)
+
+    def _from_blocks(self, value: torch.Tensor, slot: Any) -> torch.Tensor:
+        shape, (*outer, _), used = self._blocks(slot)
+        return value.reshape(*outer, value.numel() // (math.prod(outer) or 1))[..., :used].reshape(shape)
+
+    def _position(self, half: int, own: Shape | None) -> torch.Tensor:
+        """One half of each element's index in the whole tensor, or in a value with a shape of its own."""
+        shape, whole, offsets = (
+            (self.shape, self._shard.shape, self._shard.offset) if own is None else (own, own, [0] * len(own))
+        )
+        dtype = torch.int64 if math.prod(whole) >= 2**31 else torch.int32
+        index = torch.zeros((), dtype=dtype, device=self._device)
+        for axis, (length, offset, stride) in enumerate(zip(shape, offsets, dense_strides(whole), strict=True)):
+            first = offset + (self._rows.start if isinstance(self._rows, range) and not axis else 0)
+            at = torch.arange(first, first + length, dtype=dtype, device=self._device)
+            index = (
+                index[..., None]
+                + (self._rows.to(dtype) if isinstance(self._rows, torch.Tensor) and not axis else at) * stride
+            )
+        return index if dtype == torch.int32 else (((index >> 32 * half) << 32) >> 32).int()
+
+
+def pieces_of(whole: Whole, entry: Entry, limit: int) -> list[Piece]:
+    """Pieces of one tensor with about `limit` values each, if its rows are independent."""
+    shape, row = entry.plan.kind.shape, math.prod(entry.plan.kind.shape[1:])
+    is_tied = entry.plan.kind.placement or any(not varies(node.extent, 0) for node in whole.reductions)
+    if math.prod(shape) <= limit or is_tied or any(not varies(o.extent, 0) for o in whole.writes if o.role != "next"):
+        return [Piece(whole, entry, ())]
+    if not all(operand.name.args[0].extent == ELEMENT for operand in whole.sums):  # type: ignore[attr-defined]
+        return [Piece(whole, entry, ())]
+    unit = BLOCK // math.gcd(row, BLOCK)  # rows that make whole blocks
+    height = max(limit // row // unit, 1) * unit
+    return [Piece(whole, entry, (), range(top, min(top + height, shape[0]))) for top in range(0, shape[0], height)]

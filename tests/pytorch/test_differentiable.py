@@ -1,0 +1,92 @@
+"""Gradients through steps, against torch's own and against finite differences."""
+
+import functools
+
+import pytest
+import torch
+
+import fusedopt as fo
+import fusedopt.torch as ft
+
+CLASSES = ["SGD", "Adam", "AdamW", "Adagrad", "RMSprop", "Adadelta", "Adamax", "NAdam", "RAdam", "ASGD", "Rprop"]
+
+
+def leaves(*values):
+    random = torch.Generator().manual_seed(0)
+    made = (torch.randn(own, generator=random) if isinstance(own, tuple) else torch.tensor(own) for own in values)
+    return [own.double().requires_grad_() for own in made]
+
+
+def unrolled(make, start, target, steps=3, **hyper):
+    params = [start.clone(), start.flip(0) * 2]
+    optimizer = make(params, differentiable=True, **hyper)
+    for _ in range(steps):
+        for param in params:
+            param.grad = (param - target).tanh()
+        optimizer.step()
+    return sum(param.sin().sum() for param in params)
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_gradients_match_torchs(name):
+    inputs, hyper = (
+        leaves((3, 2), (3, 2)),
+        {"lr": 0.125, "steps": 1 if name in ("Adamax", "Rprop") else 3},
+    )  # as far as torch's go
+    ours, theirs = (unrolled(getattr(module, name), *inputs, **hyper) for module in (ft, torch.optim))
+    expected = torch.autograd.grad(theirs, inputs, materialize_grads=True)
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, inputs, materialize_grads=True), expected, rtol=1e-4, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda lr, x: fo.rules.adamw(lr=lr, betas=(x, 0.9), weight_decay=x),
+        lambda lr, x: fo.rules.adafactor(lr=lr, weight_decay=x),
+        lambda lr, x: fo.rules.clip_by_global_norm(fo.rules.sgd(lr=lr, momentum=0.5), max_norm=x),
+        lambda lr, x: fo.rules.muon(lr=lr, momentum=x, ns_steps=2, precision=None),
+        lambda lr, x: fo.rules.prodigy(lr=lr, d0=x),
+        lambda lr, x: fo.rules.rprop(lr=lr, etas=(x, 1.2)),
+        lambda lr, x: fo.rules.adagrad(lr=lr, initial_accumulator_value=x),
+    ],
+)
+def test_gradients_match_finite_differences_for_weights_and_hyperparameters(rule):
+    def loss(start, target, lr, x):
+        return unrolled(functools.partial(ft.Optimizer, rule=rule(lr, x)), start, target)
+
+    assert torch.autograd.gradcheck(loss, leaves((3, 2), (3, 2), 0.1, 0.6), fast_mode=True, atol=1e-6, rtol=1e-4)
+
+
+def test_gradients_reach_an_array_of_rates():
+    def loss(start, target, rates):
+        return unrolled(functools.partial(ft.Optimizer, rule=fo.rules.adam(lr=rates.abs())), start, target, 2)
+
+    assert torch.autograd.gradcheck(loss, leaves((3, 2), (3, 2), (3, 2)), fast_mode=True)
+
+
+@pytest.mark.parametrize("rule", [fo.rules.adam, fo.rules.lamb, fo.rules.adafactor, fo.rules.muon])
+def test_a_root_of_zero_gives_no_nan(rule):
+    start, lr = torch.zeros(3, 2, requires_grad=True), torch.tensor(0.1, requires_grad=True)
+    loss = unrolled(functools.partial(ft.Optimizer, rule=rule(lr=lr)), start, 0.0, 1)
+    assert all(own.isfinite().all() for own in torch.autograd.grad(loss, [start, lr]))
+
+
+@pytest.mark.parametrize(
+    ("odd", "message"),
+    [
+        (lambda x: x, "a leaf that requires grad"),
+        (lambda x: x.bfloat16(), "float32 or float64"),
+        (lambda x: x.cdouble(), "plain, real"),
+    ],
+)
+def test_what_gradients_cannot_flow_through_is_refused_before_any_write(odd, message):
+    (start,) = leaves((3,))
+    params = [start.clone(), odd(start)]
+    optimizer = ft.Adam(params, differentiable=True)
+    for param in params:
+        param.grad = torch.ones_like(param)
+    with pytest.raises(ValueError, match=message):
+        optimizer.step()
+    assert torch.equal(params[0], start) and not optimizer.state

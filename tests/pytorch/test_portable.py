@@ -1,0 +1,400 @@
+"""The torch back end, against the kernels, torch's optimizers and the kernels' NumPy interpreter."""
+
+import copy
+import functools
+import logging
+
+import numpy as np
+import pytest
+import torch
+import torch._lazy.ts_backend
+from rules.trial import bound
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import fusedopt as fo
+import fusedopt.torch as ft
+from fusedopt.language.rule import Definition
+from fusedopt.torch.devices.cpu import as_array
+from fusedopt.torch.portable import evaluation
+
+RULES = [name for name in fo.rules.__all__ if isinstance(getattr(fo.rules, name), Definition)]
+SHAPES = [(6, 5), (6, 5), (7,), ()]
+aten = torch.ops.aten
+
+
+@functools.cache
+def lazy():
+    torch._lazy.ts_backend.init()
+    return "lazy"
+
+
+def drawn(shapes, seed, dtype=torch.float32):
+    random = torch.Generator().manual_seed(seed)
+    return [torch.randn(shape, generator=random).to(dtype) for shape in shapes]
+
+
+def params_on(devices, shapes=SHAPES, dtype=torch.float32):
+    devices = [devices] * len(shapes) if isinstance(devices, str) else devices
+    return [own.to(device).requires_grad_() for own, device in zip(drawn(shapes, 0, dtype), devices, strict=True)]
+
+
+def params_of(optimizer):
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def give_gradients(optimizer, seed):
+    params = params_of(optimizer)
+    for param, grad in zip(params, drawn([param.shape for param in params], seed), strict=True):
+        param.grad = grad.to(param.dtype).to(param.device)
+
+
+def run(optimizer, steps=3, first=1):
+    for seed in range(first, first + steps):
+        give_gradients(optimizer, seed)
+        optimizer.step()
+    return optimizer
+
+
+def interpreted(rule, shapes, dtype=torch.float32, steps=3, **options):
+    params = [as_array(own) for own in drawn(shapes, 0, dtype)]
+    optimizer = fo.Optimizer(params, rule, backend="numpy", **options)
+    for seed in range(1, steps + 1):
+        report = optimizer.step([as_array(own) for own in drawn(shapes, seed, dtype)])
+    return params, report
+
+
+def assert_close(optimizer, expected, tolerance=1e-5):
+    expected = params_of(expected) if isinstance(expected, torch.optim.Optimizer) else expected
+    for own, other in zip(params_of(optimizer), expected, strict=True):
+        own, other = (np.float64(as_array(x.cpu()) if torch.is_tensor(x) else x) for x in (own, other))
+        np.testing.assert_allclose(own, other, rtol=tolerance, atol=tolerance)
+
+
+class LikeMps(TorchFunctionMode):
+    """Refuses float64 on the lazy device, and whatever would make the host wait for it."""
+
+    READS = frozenset(["item", "tolist", "numpy", "nonzero", "equal", "__bool__", "__float__", "__int__", "__index__"])
+
+    def __init__(self, may_read=False):
+        super().__init__()
+        self.may_read = may_read
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        tensors = [own for own in tree_leaves([args, result]) if torch.is_tensor(own)]
+        there = [own for own in tensors if own.device.type == "lazy"]
+        assert torch.float64 not in {own.dtype for own in there}, function
+        assert self.may_read or not (there and (function.__name__ in self.READS or len(there) < len(tensors))), function
+        return result
+
+
+def like_mps(optimizer, may_read=False):
+    for seed in range(1, 4):
+        give_gradients(optimizer, seed)
+        with LikeMps(may_read):
+            optimizer.step()
+    return optimizer
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_every_rule_and_wrapper_agrees_with_the_kernels(name):
+    try:
+        rule, shapes = bound(name), [(5, 5), (5, 5), (7,)]
+        expected, report = interpreted(rule, shapes, torch.float64)
+    except (ValueError, fo.RuleError):  # it takes only matrices, or needs an array
+        needs = {"masked": {"mask": True}, "qk_clip": {"max_logits": 200.0}}.get(name, {})
+        rule, shapes = bound(name, **needs), [(5, 5), (5, 5)]
+        expected, report = interpreted(rule, shapes, torch.float64)
+    ours = run(ft.Optimizer(params_on("cpu", shapes, torch.float64), rule, backend="torch"))
+    assert_close(ours, expected, 1e-7)
+    assert {key: ours.report[key] for key in report} == {key: pytest.approx(report[key]) for key in report}
+
+
+@pytest.mark.parametrize("piece", [2**17, 1000])
+@pytest.mark.parametrize(
+    ("dtype", "state_dtype", "rounding"),
+    [
+        (torch.bfloat16, "bfloat16", "stochastic"),
+        (torch.bfloat16, "int8", "kahan"),
+        (torch.float16, "int4", "residual"),
+        (torch.float16, {"*/m": "int4_unscaled"}, "master"),
+    ],
+)
+def test_formats_and_noise_give_the_kernels_bits_in_stacks_and_in_pieces(
+    dtype, state_dtype, rounding, piece, monkeypatch
+):
+    @fo.rule
+    def rootless(p, g, s):
+        s.m = 0.5 * s.m + g
+        s.v = 0.75 * s.v + g * g
+        return p - 0.125 * s.m / (s.v + 1) + 0.01 * fo.uniform()
+
+    monkeypatch.setattr(evaluation, "CPU_PIECE", piece)
+    shapes, options = [(67, 63), (67, 63), (4099,)], {"state_dtype": state_dtype, "rounding": rounding, "seed": 5}
+    ours = run(ft.Optimizer(params_on("cpu", shapes, dtype), rootless, backend="torch", **options))
+    assert_close(ours, interpreted(rootless, shapes, dtype, **options)[0], 0)
+
+
+@pytest.mark.parametrize(
+    ("rule", "dtype", "options"),
+    [
+        (fo.rules.adamw, torch.float32, {"max_grad_norm": 0.5}),
+        (fo.rules.adamw, torch.bfloat16, {"state_dtype": "int4"}),
+        (fo.rules.prodigy, torch.float32, {}),
+        (fo.rules.adafactor, torch.float32, {}),
+        (fo.rules.muon(precision=None), torch.float32, {}),
+    ],
+)
+def test_another_device_gets_it_unasked_and_needs_no_float64_and_no_reads(rule, dtype, options, caplog):
+    shapes = [(64, 64), (64, 64), (3, 4)]
+    with caplog.at_level(logging.INFO, "fusedopt"):
+        ours = like_mps(ft.Optimizer(params_on(lazy(), shapes, dtype), rule, **options))
+    assert caplog.text.count("The torch back end steps") == 1
+    assert "with the torch back end on lazy" in ours.explain()
+    theirs = run(ft.Optimizer(params_on("cpu", shapes, dtype), rule, backend="torch", **options))
+    assert_close(ours, theirs, 1e-5 if dtype == torch.float32 else 2**-7)
+
+
+def test_the_mode_does_refuse():
+    x = torch.ones(2, device=lazy())
+    for refused in (x.double, x.cpu, x.sum().item):
+        with pytest.raises(AssertionError), LikeMps():
+            refused()
+
+
+def test_a_norm_and_a_skip_span_the_back_ends():
+    ours = ft.AdamW(params_on([lazy(), "cpu", lazy(), "cpu"]), max_grad_norm=0.1, eps=0.1, skip_nonfinite=True)
+    theirs = torch.optim.AdamW(params_on("cpu"), eps=0.1)
+    theirs.register_step_pre_hook(lambda own, *_: torch.nn.utils.clip_grad_norm_(params_of(own), 0.1) and None)
+    assert_close(like_mps(ours, may_read=True), run(theirs), 1e-6)
+    assert "the llvm back end" in ours.explain() and "the torch back end" in ours.explain()
+    for spoiled in params_of(ours)[:2]:
+        give_gradients(ours, 9)
+        spoiled.grad = spoiled.grad * torch.inf
+        ours.step()
+        assert ours.report.skipped and {own["step"].item() for own in ours.state.values()} == {3}
+        assert_close(ours, theirs, 1e-6)
+
+
+def test_the_models_state_is_one_across_back_ends():
+    ours = run(ft.Optimizer(params_on([lazy(), "cpu", lazy(), "cpu"]), fo.rules.prodigy(d0=0.01)), 6)
+    assert_close(ours, interpreted(fo.rules.prodigy(d0=0.01), SHAPES, steps=6)[0])
+
+
+@pytest.mark.parametrize("state_dtype", [None, "int4"])
+def test_a_checkpoint_moves_between_back_ends(state_dtype):
+    def make(device):
+        return ft.AdamW(params_on(device, [(64, 64), (3,)]), state_dtype=state_dtype)
+
+    current = run(make("cpu"), 1)
+    for first, device in [(2, lazy()), (3, "cpu")]:
+        before, current = current, make(device)
+        with torch.no_grad():
+            torch._foreach_copy_(params_of(current), [own.to(device) for own in params_of(before)])
+        current.load_state_dict(before.state_dict())
+        run(current, 1, first)
+    assert_close(current, run(make("cpu")))
+
+
+def test_sparse_complex_and_evaluation_weights():
+    ours, theirs = (torch.nn.Embedding.from_pretrained(*drawn([(9, 4)], 0), False, sparse=True) for _ in range(2))
+    pairs = (
+        (ours, ft.SparseAdam(ours.parameters(), backend="torch")),
+        (theirs, torch.optim.SparseAdam(theirs.parameters())),
+    )
+    for table, optimizer in pairs:
+        table(torch.tensor([7, 2, 7])).square().sum().backward()
+        optimizer.step()
+    torch.testing.assert_close(ours.weight, theirs.weight)
+
+    ours, theirs = (params_on("cpu", dtype=torch.complex64) for _ in range(2))
+    run(ft.Adam(ours, backend="torch")), run(torch.optim.Adam(theirs))
+    torch.testing.assert_close(ours, theirs)
+
+    ours = run(ft.Optimizer(params_on("cpu"), fo.rules.ema(fo.rules.sgd(lr=1.0), decay=0.5), backend="torch"))
+    with ours.evaluating():
+        assert_close(ours, [ours.state[param]["ema.average"] for param in params_of(ours)], 0)
+
+
+def test_the_option_is_checked_is_kept_by_a_copy_and_yields_to_a_rules_own():
+    @fo.rule
+    def either(p, g, s, *, backend="up"):
+        return p + g if backend == "up" else p - g
+
+    assert "torch back end" in copy.deepcopy(ft.SGD(params_on("cpu"), backend="torch")).explain()
+    own = ft.Optimizer(params_on("cpu"), either, backend="down")
+    assert own.param_groups[0]["backend"] == "down" and "torch back end" not in own.explain()
+
+
+class Wrapper(torch.Tensor):
+    """Its values are those of the tensor in it, times a number."""
+
+    def __new__(cls, inner, scale):
+        return torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+
+    def __init__(self, inner, scale):
+        self.inner, self.scale = inner, scale
+
+    def __tensor_flatten__(self):
+        return ["inner"], self.scale
+
+    @staticmethod
+    def __tensor_unflatten__(inner, scale, *_):
+        return Wrapper(inner["inner"], scale)
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        if function is aten.copy_.default and isinstance(args[0], cls):
+            args[0].inner.copy_(args[1] / args[0].scale)
+            return args[0]
+        return function(*tree_map_only(cls, lambda own: own.inner * own.scale, args), **kwargs or {})
+
+
+@pytest.mark.parametrize(("scale", "backend"), [(1.0, "llvm"), (4.0, "torch")])
+def test_only_a_subclass_that_keeps_its_values_as_they_are_is_unwrapped(scale, backend):
+    params = [Wrapper(own / scale, scale) for own in drawn(SHAPES, 0)]
+    ours = run(ft.AdamW(params, lr=0.1))
+    assert f"with the {backend} back end" in ours.explain()
+    torch.testing.assert_close(
+        [own.inner * scale for own in params], params_of(run(torch.optim.AdamW(params_on("cpu"), lr=0.1)))
+    )
+
+
+def test_torchaos_float8_weights_get_the_kernel():
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    config = Float8LinearConfig(emulate=True, enable_fsdp_float8_all_gather=True)
+    plain = torch.nn.Sequential(torch.nn.Linear(16, 16))
+    model = convert_to_float8_training(copy.deepcopy(plain), config=config)
+    ours, theirs = ft.AdamW(model.parameters(), lr=0.1), torch.optim.AdamW(plain.parameters(), lr=0.1)
+    for x in drawn([(16, 16)] * 2, 0):
+        ours.zero_grad()
+        model(x).square().sum().backward()
+        for own, other in zip(model.parameters(), plain.parameters(), strict=True):
+            other.grad = torch.empty_like(other).copy_(own.grad)
+        ours.step(), theirs.step()
+    assert type(model[0].weight).__name__ == "WeightWithDynamicFloat8CastTensor"
+    assert "torch back end" not in ours.explain()
+    torch.testing.assert_close(model[0].weight._tensor, plain[0].weight.detach())
+
+
+class Allocations(TorchDispatchMode):
+    """Counts operations and the bytes that are held at once, and runs out of memory from one operation on."""
+
+    def __init__(self, fails_at=None):
+        super().__init__()
+        self.count, self.peak, self._fails_at, self._held = 0, 0, fails_at, {}
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        allocates = not (function.is_view or function._schema.is_mutable)
+        self.count += allocates
+        if allocates and self._fails_at is not None and self.count > self._fails_at:
+            raise torch.OutOfMemoryError("no room.")
+        result = function(*args, **kwargs or {})
+        if allocates and torch.is_tensor(result):
+            self._held[torch.multiprocessing.reductions.StorageWeakRef(result.untyped_storage())] = result.nbytes
+            self._held = {storage: size for storage, size in self._held.items() if not storage.expired()}
+            self.peak = max(self.peak, sum(self._held.values()))
+        return result
+
+
+def test_small_tensors_are_stepped_together_and_temporaries_do_not_grow_with_the_model(monkeypatch):
+    def measured(shapes):
+        optimizer = run(ft.AdamW(params_on("cpu", shapes), backend="torch", max_grad_norm=1.0), 1)
+        with Allocations() as mode:
+            optimizer.step()
+        return mode
+
+    monkeypatch.setattr(evaluation, "CPU_PIECE", 4096)
+    assert measured([(8,)] * 200).count == measured([(8,)] * 2).count
+    assert measured([(256, 256)] * 3 + [(1024,)] * 50).peak < 4 * 256 * 256 * 4
+
+
+def test_running_out_of_memory_leaves_each_tensor_stepped_or_untouched(monkeypatch):
+    def make(steps):
+        return run(ft.AdamW(params_on("cpu", [(32, 16), (3,), (3,), (48, 16)]), backend="torch"), steps)
+
+    monkeypatch.setattr(evaluation, "CPU_PIECE", 256)
+    twins, outcomes = {steps: make(steps) for steps in (1, 2)}, set()
+    whole = make(1)
+    with Allocations() as all_of_it:
+        whole.step()
+    for fails_at in range(0, all_of_it.count, 9):
+        give_gradients(ours := make(1), 2)
+        with (
+            pytest.raises(torch.OutOfMemoryError, match=r"Nothing was updated|Untouched") as error,
+            Allocations(fails_at),
+        ):
+            ours.step()
+        counts = [int(ours.state[param]["step"]) for param in params_of(ours)]
+        for i, (param, count) in enumerate(zip(params_of(ours), counts, strict=True)):
+            twin = params_of(twins[count])[i]
+            torch.testing.assert_close((param, ours.state[param]), (twin, twins[count].state[twin]), rtol=0, atol=0)
+            assert 2 not in counts or (f'"{i}"' in str(error.value)) == (count == 1)
+            param.grad = None if count == 2 else param.grad
+        outcomes.add(tuple(counts))
+        ours.step()
+        assert_close(ours, twins[2], 0)
+    assert outcomes == {(1, 1, 1, 1), (2, 1, 1, 1), (2, 2, 2, 1)}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_torch_compile_gets_the_step_as_one_graph_and_a_new_rate_compiles_nothing(dtype):
+    graphs = []
+
+    def counting(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    ours, theirs = (ft.SGD(params_on("cpu", [(6, 5)] * 3, dtype), 0.1, 0.9, backend="torch") for _ in range(2))
+    step = torch.compile(lambda: ours.step(), backend=counting)
+    for seed in range(3):
+        for optimizer, take in ((ours, step), (theirs, theirs.step)):
+            optimizer.param_groups[0]["lr"] = 0.1 / (seed + 1)
+            give_gradients(optimizer, seed)
+            take()
+        assert len(graphs) == 1
+    assert_close(ours, theirs, 0)
+
+
+@pytest.mark.parametrize(
+    "rule", [fo.rules.adamw, fo.rules.monitor(fo.rules.clip_by_running_norm(fo.rules.sgd(lr=0.1), warmup_steps=1))]
+)
+def test_in_backward_and_the_profile(rule):
+    ours, theirs = (ft.Optimizer(params_on("cpu"), rule, backend="torch", in_backward=way) for way in (True, False))
+    for optimizer in (ours, theirs):
+        with optimizer.profile() as profile:
+            for _ in range(4):
+                optimizer.zero_grad()
+                sum(param.sin().sum() for param in params_of(optimizer)).backward()
+                optimizer.step()
+        assert "in torch's operations" in str(profile)
+    assert_close(ours, theirs, 1e-7)
+
+
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+def test_rows_that_are_off_keep_their_bits(state_dtype, monkeypatch):
+    monkeypatch.setattr(evaluation, "CPU_PIECE", 1000)
+    visible = torch.arange(130) % 3 == 0
+    ours, theirs = (
+        run(
+            ft.Optimizer(
+                params_on("cpu", [(130, 32)], torch.bfloat16),
+                fo.rules.masked(fo.rules.adamw(lr=0.1), mask=torch.ones(130, dtype=bool)),
+                state_dtype=state_dtype,
+                backend=backend,
+            ),
+            1,
+        )
+        for backend in ("torch", None)
+    )
+    (param,) = params_of(ours)
+    before = [own.clone()[~visible] for own in (param, ours.state[param]["exp_avg"])]
+    for optimizer in (ours, theirs):
+        optimizer.param_groups[0]["masked.mask"] = visible
+        run(optimizer, 1, 2)
+    assert all(map(torch.equal, before, [own.clone()[~visible] for own in (param, ours.state[param]["exp_avg"])]))
+    assert_close(ours, theirs, 2**-7)
