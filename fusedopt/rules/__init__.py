@@ -30,6 +30,7 @@ from .wrappers import (
     monitor,
     penalize,
     project,
+    qk_clip,
 )
 
 __all__ = [
@@ -38,7 +39,7 @@ __all__ = [
     "classical_momentum", "clip_by_global_norm", "clip_by_running_norm", "clip_by_value", "decoupled_decay", "dion2",
     "ema", "galore", "gradient_noise", "grokfast", "hold", "hyperball", "keras_adam", "kl_soap", "lamb", "lars", "lion",
     "lookahead", "mars", "masked", "monitor", "muon", "nadam", "normuon", "novograd", "penalize", "powerball",
-    "powersign", "prodigy", "prodigy_plus", "project", "psgd_kron", "radam", "rmsprop", "rowwise_adagrad", "rprop",
-    "schedule_free_adamw", "schedule_free_sgd", "scion", "sgd", "shampoo", "soap", "sophia", "sparse_adam", "splus",
-    "stable_adamw", "windowgrad", "yogi",
+    "powersign", "prodigy", "prodigy_plus", "project", "psgd_kron", "qk_clip", "radam", "rmsprop", "rowwise_adagrad",
+    "rprop", "schedule_free_adamw", "schedule_free_sgd", "scion", "sgd", "shampoo", "soap", "sophia", "sparse_adam",
+    "splus", "stable_adamw", "windowgrad", "yogi",
 ]  # fmt: skip

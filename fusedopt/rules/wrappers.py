@@ -6,6 +6,7 @@ from ..language import (
     Expr,
     Inner,
     State,
+    arange,
     clip,
     isfinite,
     lerp,
@@ -22,7 +23,8 @@ from ..language import (
     when,
     where,
 )
-from .checks import at_least, checked_bounds, decay_rate, fraction, positive, rounded_rate, whole
+from .checks import at_least, checked_bounds, decay_rate, fraction, positive, require, rounded_rate, whole
+from .terms import zeros_like
 
 
 @rule
@@ -162,6 +164,34 @@ def hyperball(p: Expr, g: Expr, s: State, inner: Inner) -> Expr:
     is_held, length = s.radius > 0, norm(change)
     p = p + where(is_held & (length > 0), rounded_rate(inner.lr) * s.radius / length, 1) * change
     return where(is_held & (norm(p) > 0), s.radius / norm(p), 1) * p
+
+
+@rule
+def qk_clip(
+    p: Expr, g: Expr, s: State, inner: Inner, *, logits: Expr | None = None, threshold: float = 100.0,
+    exponent: float = 0.5,
+) -> Expr:  # fmt: skip
+    """After the step, shrink the query and key weights of each head whose largest logit is too high (Kimi Team 2025).
+
+    Matches `pytorch_optimizer.MuonClip` when it wraps `muon(nesterov=False, adjust_lr_fn="match_rms_adamw")`. `logits`
+    is an array of each head's largest attention logit in this step's batch, and the heads are equal parts of the first
+    axis. A head is scaled by `min(1, threshold / logit) ** exponent`. Give each layer's array to its queries and keys,
+    and `None` to all else: `opt.step(grads, logits={"layers.0.[qk]_proj.*": largest, "*": None})`.
+
+    The exponents of a query and its key add up to 1. So where heads share a key, give the queries `exponent=1` and
+    the key no logits. A fused QKV takes the logits twice, and then as many zeros for its values.
+    """
+    positive(threshold=threshold)
+    fraction(exponent=exponent)
+    p = inner(p, g)
+    if logits is None:
+        return p
+    heads, rows = logits.size, p.shape[0] if p.ndim else 1
+    expected = f"a vector with one value for each head, and the heads must divide the parameter's {rows} rows"
+    require(logits.ndim <= 1 and heads > 0 and rows % heads == 0, "logits", logits, expected)
+    scale = (threshold / maximum(logits, threshold)) ** exponent
+    for_each_row = scale.reshape(heads, 1) + zeros_like(arange(rows // heads))
+    return for_each_row.reshape(p.shape[:1] + (1,) * (p.ndim - 1)) * p
 
 
 @rule

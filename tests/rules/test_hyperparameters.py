@@ -44,6 +44,7 @@ ACTIVE = {
     "clip_by_running_norm": {"warmup_steps": 3},
     "prodigy_plus": {"slice_p": 1, "lr": 2.0},
     "sophia": {"hessian": 100.0},
+    "qk_clip": {"logits": 101.0},
     "schedule_free_sgd": {"warmup_steps": 20},
 }
 
@@ -110,7 +111,7 @@ OUT_OF_RANGE = {
     "adjust_lr_fn": "rms", "precision": "float16", "update_scale": "rms", "max_precondition_dim": 0, "scale": -0.5,
     "split": 0, "fraction": 1.5, "ef_decay": -0.5, "norm_type": "nuclear", "precondition_lr": 1.0, "ema_rate": 1.0,
     "max_size_triangular": 0, "inverse_steps": 0, "nonstandard_constant": -0.5, "max_dim": 0, "scale_type": "row",
-    "max_growth": 0.5, "ratio": 0.0, "slice_p": 0, "max_update_rms": 0.0,
+    "max_growth": 0.5, "ratio": 0.0, "slice_p": 0, "max_update_rms": 0.0, "exponent": 1.5,
 }  # fmt: skip
 
 

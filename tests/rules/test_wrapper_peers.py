@@ -14,6 +14,7 @@ from rules.matrix_runs import assert_matches, ours, problem, runs, theirs
 from rules.peers import TorchRun, in_float64
 from rules.recorded_peers import CASES, SHAPES, recorded
 from rules.trial import assert_close
+from support import Backend
 
 import fusedopt as fo
 import fusedopt.torch as ft
@@ -157,3 +158,36 @@ def test_prodigy_plus_steps_a_tensor_without_the_others_gradients(slice_p):
     (a, first), (b, second) = (ours(rule, params, own, "numpy") for own in (grads[:20], changed))
     np.testing.assert_equal(a["(3, 33)"], b["(3, 33)"])
     assert first.state["(3, 33)"]["d_numerator"] != second.state["(3, 33)"]["d_numerator"]
+
+
+@pytest.mark.parametrize(("backend", "dtype"), [("llvm", "float64"), ("opencl", "float32")])
+def test_qk_clip_matches_muon_clip(backend, dtype):
+    backend, (params, grads) = Backend(backend), problem([(8, 6), (12, 6), (4, 6)], 5)
+    (query, key, other), hyper = params, {"lr": 0.02, "momentum": 0.9, "weight_decay": 0.1}
+    roles = [{"qk_clip": "query", "attention_name": "a"}, {"qk_clip": "key", "attention_name": "a"}, {}]
+
+    def muon_clip(tensors):
+        groups = [{"params": [p], "use_muon": True, **role} for p, role in zip(tensors, roles, strict=True)]
+        return pytorch_optimizer.MuonClip(groups, qk_clip_threshold=30, qk_clip_alpha=0.75, **hyper)
+
+    muon = fo.rules.muon(nesterov=False, adjust_lr_fn="match_rms_adamw", precision=None, **hyper)
+    run, weights = TorchRun(muon_clip, params), backend.put({name: p.astype(dtype) for name, p in params.items()})
+    opt = backend.optimizer(weights, fo.rules.qk_clip(muon, threshold=30, exponent={query: 0.75, "*": 0.25}))
+    for tree, largest in zip(grads, np.random.default_rng(0).uniform(-10, 90, (5, 4)).astype("f"), strict=True):
+        run.set_grads(tree)
+        with in_float64():
+            run.optimizer.step(attention_max_logits={"a": torch.from_numpy(largest)})
+        logits = dict.fromkeys([query, key], backend.put(largest)) | {other: None}
+        opt.step(backend.put({name: g.astype(dtype) for name, g in tree.items()}), logits=logits)
+    assert_matches(backend.get(weights), run.weights, dtype)
+
+
+def test_qk_clip_scales_a_bias_and_refuses_heads_that_do_not_divide_the_rows():
+    params = {"bias": np.ones(4), "by_head": np.ones((2, 1, 3))}
+    opt = fo.Optimizer(params, fo.rules.qk_clip(fo.rules.sgd(lr=0.0)))
+    grads = {name: p.copy() for name, p in params.items()}
+    opt.step(grads, logits=np.array([400.0, 50.0]))
+    for bad in (np.full(3, 400.0), np.full((2, 1), 400.0), np.ones(0)):
+        with pytest.raises(ValueError, match="logits must be a vector with one value for each head"):
+            opt.step(grads, logits=bad)
+    assert params["bias"].tolist() == [0.5, 0.5, 1, 1] and params["by_head"][:, 0, 2].tolist() == [0.5, 1]

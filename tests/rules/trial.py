@@ -18,6 +18,7 @@ SHAPES = {"matrix": (6, 19), "stack": (2, 3, 5), "fresh": (19,), "idle": (6, 19)
 
 # A valid value for each numeric hyperparameter that is far from its default. A rule's own name goes first.
 CHANGED = {
+    "logits": 110.0, "threshold": 90.0, "exponent": 1.0,
     "lr": 0.03, "betas": (0.7, 0.8, 0.6), "eps": 0.02, "eps_root": 0.03, "weight_decay": 0.2, "momentum": 0.6,
     "dampening": 0.3, "alpha": 0.6, "rho": 0.7, "beta": 0.3, "gamma": 0.8, "base": 1.5, "sign_decay": 0.4,
     "lr_decay": 0.05, "initial_accumulator_value": 0.3, "momentum_decay": 0.1, "lambd": 0.3, "t0": 2.0,
