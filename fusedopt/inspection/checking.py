@@ -12,6 +12,7 @@ from ..language.errors import RuleError
 from ..language.extents import ELEMENT, Shape
 from ..language.graph import live
 from ..language.rule import Definition, Rule, as_rule, layers_of, title_of
+from ..runtime.hyper import is_per_tensor
 from ..runtime.options import Options, one_of
 from ..runtime.standalone import Standalone
 from ..runtime.tensors import FLOATS
@@ -264,11 +265,7 @@ def _placed(tree: dict[str, np.ndarray], backend: str) -> Any:
 def _shapes_for(rule: Rule) -> list[Shape]:
     """A rule with rows and columns refuses a vector, and one that divides by `p.size` an empty tensor."""
     given = {layer.prefix + name: value for layer in layers_of(rule) for name, value in layer.hyper.items()}
-    for name in (
-        name
-        for name, value in given.items()
-        if isinstance(value, dict) or (hasattr(value, "__len__") and hasattr(value, "shape"))
-    ):
+    for name in (name for name, value in given.items() if is_per_tensor(value)):
         raise ValueError(f"check makes its own tensors, so {name} must be one value for all of them.")
     shapes, refusals = _taken(rule, SHAPES)
     if not shapes:

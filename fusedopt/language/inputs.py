@@ -8,6 +8,7 @@ those axes. So a rule that only broadcasts its arrays stays element-wise, and ne
 from collections.abc import Iterable
 
 from . import extents
+from .errors import origin_of, user_frame
 from .extents import ELEMENT, Shape
 from .graph import Graph, Node, live
 from .shapes import SUMMED, broadcast, is_array, long_axes, shape_of
@@ -50,9 +51,16 @@ class Inputs:
         missing = len(parameter) - len(node.shape)
         return self._along(node, tuple(axis + missing for axis in long_axes(node.shape))) or node
 
-    def behind(self, nodes: Iterable[Node]) -> list[str]:
-        """The names of the arrays with a shape of their own that these values are made from."""
-        return list(dict.fromkeys(n.attr for n in live(nodes) if n.op == "input" and self.shapes[n.attr] is not None))
+    def refuse_misfits(self, tensor: str, problem: str, nodes: Iterable[Node]) -> None:
+        """Raise if these values, whose shapes do not fit, are made from arrays that have shapes of their own."""
+        leaves = (node for node in live(node for node in nodes if node.shape is not None) if node.op == "input")
+        if shapes := {leaf.attr: shape for leaf in leaves if (shape := self.shapes[leaf.attr]) is not None}:
+            arrays = " and ".join(f'{name} for "{tensor}" has shape {shape}' for name, shape in shapes.items())
+            raise ValueError(
+                f"{arrays} but the parameter has {self._parameter}. At {origin_of(user_frame())}, {problem}. Give a "
+                "number, an array whose lengths are equal to those or 1 from the last axis back, or a dict with one "
+                "for each parameter. Nothing was updated."
+            )
 
     def _along(self, node: Node, axes: Axes) -> Node | None:
         if not is_array(node):

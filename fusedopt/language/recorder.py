@@ -102,14 +102,8 @@ class Recorder:
 
     def refuse_misfit_inputs(self, problem: str, nodes: tuple[Node, ...]) -> None:
         """Shapes that do not fit are the fault of the caller's arrays, and not of the rule, if any went into them."""
-        if names := self.inputs.behind(node for node in nodes if node.shape is not None):
-            self.just_assumed = False
-            arrays = " and ".join(f'{name} for "{self.name}" has shape {self.inputs.shapes[name]}' for name in names)
-            raise ValueError(
-                f"{arrays} but the parameter has {self.shape}. At {origin_of(user_frame())}, {problem}. Lengths must "
-                "be equal or 1, from the last axis back: reshape the array, or give a dict with one for each "
-                "parameter. Nothing was updated."
-            )
+        self.just_assumed = False
+        self.inputs.refuse_misfits(self.name, problem, nodes)
 
     def use_shapes(self) -> None:
         self.read(Reads.SHAPE)

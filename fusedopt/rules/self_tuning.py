@@ -4,7 +4,7 @@ from math import inf
 
 from ..language import Expr, State, lerp, maximum, mean, minimum, rsqrt, rule, shape, sqrt, sum, where
 from .checks import a_number, at_least, checked_betas, checked_rate, decay_rate, positive, whole
-from .terms import is_used, times_square, with_l2
+from .terms import is_used, times_square, varying_as, with_l2
 
 
 @rule
@@ -23,7 +23,7 @@ def schedule_free_adamw(
     b1, b2 = checked_betas(betas)
     positive(**{"betas[0]": b1})
     s.init(z=p)
-    s.init(lr_max=0.0, weight_sum=0.0, per="tensor")
+    s.init(lr_max=0.0, weight_sum=0.0, per=varying_as(p, lr, r, weight_lr_power, warmup_steps))
     if s.evaluating:
         return lerp(p, s.z, 1 - 1 / b1)
     rate = lr * (s.t / maximum(s.t, warmup_steps))
@@ -54,7 +54,7 @@ def schedule_free_sgd(
     positive(momentum=momentum)
     decay_rate(momentum=momentum)
     s.init(z=p)
-    s.init(lr_max=0.0, weight_sum=0.0, per="tensor")
+    s.init(lr_max=0.0, weight_sum=0.0, per=varying_as(p, lr, r, weight_lr_power, warmup_steps))
     if s.evaluating:
         return lerp(p, s.z, 1 - 1 / momentum)
     rate = lr * (s.t / maximum(s.t, warmup_steps))

@@ -24,6 +24,7 @@ from .step import Step
 from .tensors import FLOATS, Tensor
 
 MAX_PATHS = 256  # remembered for one kind of tensor; past that, the oldest is traced again when it is needed
+MAX_KINDS = 1024  # likewise for a rule: a mask that grows with its tensors makes new ones throughout a run
 
 
 class Path:
@@ -128,4 +129,6 @@ class Paths:
         path = Path(self._layers, self._functions, situation, values.form, self._bodies)
         known = self._known.setdefault(((values.form, tensor.dtype, step.evaluating), path.trace.reads.of(shape)), [])
         known[:] = [path, *known[: MAX_PATHS - 1]]
+        if len(self._known) > MAX_KINDS:
+            del self._known[next(iter(self._known))]
         return path

@@ -12,6 +12,8 @@ from torch.optim.optimizer import ParamsT
 from .. import rules
 from ..language import Expr, State, rule
 from ..language.rule import layers_of, title_of
+from ..rules.terms import is_used
+from ..runtime.hyper import is_per_tensor
 from .optimizer import Optimizer
 from .rule_classes import OPTIONS, RuleClass
 from .runtime import TorchRuntime
@@ -47,6 +49,8 @@ class _Named(RuleClass):
 
     def _add_groups(self, params: ParamsT) -> None:
         args, kwargs = vars(self).pop("_arguments")
+        given = dict(zip(list(self._torchs)[2:], args, strict=False)) | kwargs  # after self and params
+        args, kwargs = list(map(_checkable, args)), {name: _checkable(value) for name, value in kwargs.items()}
         try:
             super(Optimizer, self).__init__(params, *args, **kwargs)
         except TypeError as error:
@@ -56,10 +60,26 @@ class _Named(RuleClass):
                     f"use as_class(fusedopt.rules.{title_of(layers_of(self._rule))})."
                 ) from None
             raise
+        for name in (name for name, value in given.items() if is_per_tensor(value) and name in self.defaults):
+            for group in [own for own in (*self.param_groups, self.defaults) if own[name] is self.defaults[name]]:
+                group[name] = given[name]
         if any(group.get("capturable") for group in self.param_groups):
             self._setup.options = dataclasses.replace(self._setup.options, capturable=True)
         self._setup.differentiable |= bool(self.defaults.get("differentiable"))  # which may be given by position
         self.state.clear()  # Adagrad's, which has the parameter's precision
+
+
+def _checkable(value: Any) -> Any:
+    """torch's constructors refuse an array of several numbers, so they get its largest in its place."""
+    if isinstance(value, Mapping) or not is_per_tensor(value):
+        return value
+    if isinstance(value, tuple | list):
+        return tuple(float(_checkable(item)) for item in value)
+    return float(value.max())
+
+
+def _is_set(value: Any) -> bool:
+    return is_per_tensor(value) or bool(value)
 
 
 @rule
@@ -69,7 +89,7 @@ def sgd(
 ) -> Expr:  # fmt: skip
     """torch asks for a momentum with `nesterov` only in its constructor. A group, or a warm-up, may have none."""
     same = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay, "maximize": maximize}
-    return rules.sgd.function(p, g, s, nesterov=nesterov and bool(momentum), **same)
+    return rules.sgd.function(p, g, s, nesterov=nesterov and is_used(momentum), **same)
 
 
 class SGD(_Named, torch.optim.SGD, rule=sgd):
@@ -77,11 +97,16 @@ class SGD(_Named, torch.optim.SGD, rule=sgd):
 
     @staticmethod
     def _densifies(group: Mapping[str, Any]) -> bool:
-        return bool(group["momentum"] or group["weight_decay"])
+        return _is_set(group["momentum"]) or _is_set(group["weight_decay"])
 
     def _before_step(self, runtime: TorchRuntime, params: list[Any]) -> None:
         """A buffer's first gradient is not damped, and the rule knows it by the count. So both start together."""
-        for group in (group for group in runtime.dicts if group.get("dampening") and group.get("momentum")):
+        for group in runtime.dicts:
+            dampening = group.get("dampening")
+            if type(dampening) in (int, float) and not dampening:  # the usual case, with no call
+                continue
+            if not (_is_set(dampening) and _is_set(group.get("momentum"))):
+                continue
             for own in filter(None, map(runtime.state.entries.get, group["params"])):
                 if own.get("momentum_buffer") is None and not any(slot_of(key) != key for key in own):
                     own.pop("step", None)

@@ -93,6 +93,7 @@ def test_says_what_it_could_not_run(monkeypatch):
     [
         (fo.rules.sgd(lr=-1), {}, "lr must be at least 0"),
         (plain(lr=np.ones(3)), {}, "lr must be one value"),
+        (fo.rules.adam(betas=(0.9, np.full(3, 0.9))), {}, "betas must be one value"),
         (plain, {"backends": ["metal"]}, "backend='metal'"),
         (plain, {"dtypes": []}, "dtypes is empty"),
     ],

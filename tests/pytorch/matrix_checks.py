@@ -154,6 +154,26 @@ def two_dimensions(placements):
     assert_alike(*pair, 1e-9)
 
 
+def arrays_as_hyperparameters():
+    """Every rank gives all of each array. Along the first axis, one rank's shards are empty."""
+    shapes, rates = [(4, 2, 3), (4, 5, 3), (4, 1, 3)], noise((4, 1, 2), 1, torch.float64).abs()[:, :, :1]
+    whole = {str(i): noise(shape, 2, torch.float64).abs() for i, shape in enumerate(shapes)}
+    adamw = fo.rules.adamw(lr=rates, betas=(torch.tensor([0.0, 0.5, 0.9]), 0.9), weight_decay=whole)
+    summed = fo.rule(lambda p, g, s, *, x: p - g * fo.sum(x.reshape(-1) * fo.arange(6)))(x=noise((3, 2), 3).T)
+    clipped = fo.rules.qk_clip(fo.rules.muon(lr=rates, ns_steps=1, flatten=False), logits=torch.tensor([50.0, 400.0]))
+    for axis, rule in [(0, adamw), (2, adamw), (0, summed), (0, clipped)]:
+        pair = twins(shapes, mesh(), [Shard(axis)])
+        for params in pair:
+            step(optimizer := ft.Optimizer(params, rule), 0)
+            step(optimizer, 1)
+            assert rule is not adamw or optimizer.diagnose().ok
+        assert_alike(*pair, 1e-9)
+    optimizer = ft.Optimizer(pair[0], fo.rules.sgd)
+    with pytest.raises(ValueError, match=r"is sharded, but has not the parameter's shape. Pass its .full_tensor\(\)"):
+        optimizer.step(lr=distribute_tensor(rates.contiguous(), mesh(), [Shard(0)]))
+    assert_alike(*pair, 1e-9)
+
+
 def work_and_traffic():
     """The shapes of the bases that this rank keeps, before and after a group is added, and a step's collectives."""
     pair = twins([(4, 4)] * 3 + [(8, 8), (8, 8), (4, 4), (8, 8), (4, 4), (4, 4), (16, 16)], mesh(), [Shard(0)])

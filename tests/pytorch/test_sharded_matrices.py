@@ -115,3 +115,7 @@ def test_a_stack_that_two_dimensions_of_a_mesh_cut_is_stepped_where_it_lies(rank
 
 def test_each_shard_makes_its_own_part_of_a_triangles_mask(ranks):
     assert ranks.run("bytes_sent", "triangles", [(5, 7), (2, 5, 3)], (0, 1)) == [0] * 4
+
+
+def test_arrays_as_hyperparameters_match_one_process(ranks):
+    ranks.run("arrays_as_hyperparameters", size=3)

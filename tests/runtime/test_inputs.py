@@ -136,6 +136,7 @@ def test_narrow_state_is_as_with_numbers(state_dtype):
         ("asgd", {"lr": [0.1, 0.2], "t0": [1.0, 3.0]}),
         ("nadam", {"betas": [(0.9, 0.99), (0.5, 0.9)]}),
         ("radam", {"betas": [(0.9, 0.999), (0.5, 0.5)]}),
+        ("schedule_free_adamw", {"lr": [0.1, 0.2], "betas": [(0.9, 0.99), (0.5, 0.9)]}),
         ("muon", {"lr": [0.1, 0.2], "momentum": [0.9, 0.5], "precision": None}),
     ],
 )
