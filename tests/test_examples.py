@@ -5,9 +5,12 @@ import re
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+
+import fusedopt as fo
 
 
 def load(name):
@@ -72,3 +75,16 @@ def test_adams_first_update_is_the_rate_so_its_ratio_is_the_rate_over_the_weight
     ratios = example.train(model, 1e-3, steps=3)
     assert [len(own) for own in ratios.values()] == [3] * 4
     assert ratios["output.weight"][0] == pytest.approx(expected, rel=0.01)
+
+
+def test_the_sweep_trains_each_model_as_if_alone_and_plots_all(tmp_path, capsys):
+    example = load("stacked_sweep")
+    stack = example.sweep(steps=10)
+    for row, column in [(0, 2), (5, 3)]:
+        alone = example.train(1, fo.rules.adamw(lr=example.RATES[column], betas=example.BETAS[row]), steps=10)
+        for name, (weights,) in alone.items():
+            np.testing.assert_allclose(stack[name][8 * row + column], weights, atol=1e-4)
+    example.main(tmp_path / "sweep.svg")
+    best = number_before("% of 450 held-out", capsys.readouterr().out)
+    cells = [float(cell.text) for cell in ElementTree.parse(tmp_path / "sweep.svg").findall("{*}text[@fill]")]
+    assert len(cells) == 64 and max(cells) == best >= 95 and min(cells) < 50

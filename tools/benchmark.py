@@ -23,6 +23,7 @@ from bench import (
     report,
     sparse,
     splatting,
+    stacked,
     sweep,
     training,
 )
@@ -52,6 +53,7 @@ SECTIONS = {
     "adapter": (adapter.adapter, {}),
     "changing": (changing.changing, {}),
     "offload": (offload.offload, {}),
+    "stacked": (stacked.stacked, {}),
     "muon": (matrices.muon, {}),
     "soap": (matrices.soap, {}),
     "sweep": (sweep.sweep, {}),
