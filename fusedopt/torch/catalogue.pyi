@@ -15,6 +15,7 @@ class AdaBelief(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class AdamMini(RuleClass):
@@ -25,6 +26,7 @@ class AdamMini(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class Adan(RuleClass):
@@ -36,6 +38,7 @@ class Adan(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class AddSign(RuleClass):
@@ -46,6 +49,7 @@ class AddSign(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class AdEMAMix(RuleClass):
@@ -57,6 +61,7 @@ class AdEMAMix(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class ADOPT(RuleClass):
@@ -68,6 +73,7 @@ class ADOPT(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class CAME(RuleClass):
@@ -80,6 +86,7 @@ class CAME(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class ClassicalMomentum(RuleClass):
@@ -89,6 +96,7 @@ class ClassicalMomentum(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class Dion2(RuleClass):
@@ -103,6 +111,7 @@ class Dion2(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class GaLore(RuleClass):
@@ -114,6 +123,7 @@ class GaLore(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class KerasAdam(RuleClass):
@@ -124,6 +134,7 @@ class KerasAdam(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class KLSOAP(RuleClass):
@@ -136,6 +147,7 @@ class KLSOAP(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class LAMB(RuleClass):
@@ -146,6 +158,7 @@ class LAMB(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class LARS(RuleClass):
@@ -157,6 +170,7 @@ class LARS(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class Lion(RuleClass):
@@ -167,6 +181,7 @@ class Lion(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class MARS(RuleClass):
@@ -179,6 +194,7 @@ class MARS(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class NorMuon(RuleClass):
@@ -193,6 +209,7 @@ class NorMuon(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class NovoGrad(RuleClass):
@@ -203,6 +220,7 @@ class NovoGrad(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class Powerball(RuleClass):
@@ -212,6 +230,7 @@ class Powerball(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class PowerSign(RuleClass):
@@ -222,6 +241,7 @@ class PowerSign(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class Prodigy(RuleClass):
@@ -234,6 +254,7 @@ class Prodigy(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class ProdigyPlusScheduleFree(RuleClass):
@@ -247,6 +268,7 @@ class ProdigyPlusScheduleFree(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class PSGDKron(RuleClass):
@@ -258,6 +280,7 @@ class PSGDKron(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class RowWiseAdagrad(RuleClass):
@@ -268,6 +291,7 @@ class RowWiseAdagrad(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class ScheduleFreeAdamW(RuleClass):
@@ -279,6 +303,7 @@ class ScheduleFreeAdamW(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class ScheduleFreeSGD(RuleClass):
@@ -290,6 +315,7 @@ class ScheduleFreeSGD(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class Scion(RuleClass):
@@ -304,6 +330,7 @@ class Scion(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class Shampoo(RuleClass):
@@ -316,6 +343,7 @@ class Shampoo(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class SOAP(RuleClass):
@@ -327,6 +355,7 @@ class SOAP(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class Sophia(RuleClass):
@@ -338,6 +367,7 @@ class Sophia(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class SPlus(RuleClass):
@@ -349,6 +379,7 @@ class SPlus(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class StableAdamW(RuleClass):
@@ -359,6 +390,7 @@ class StableAdamW(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class WindowGrad(RuleClass):
@@ -368,6 +400,7 @@ class WindowGrad(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class Yogi(RuleClass):
@@ -378,6 +411,7 @@ class Yogi(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
 
 class APOLLO(RuleClass):
@@ -390,4 +424,5 @@ class APOLLO(RuleClass):
         state_dtype: str | torch.dtype | Mapping[str, str | torch.dtype | None] | None = None,
         rounding: str | None = None, skip_nonfinite: bool = False, max_grad_norm: float | None = None, seed: int = 0,
         in_backward: bool = False, fused: bool | None = None, offload: bool = False, capturable: bool = False,
+        backend: str | None = None, differentiable: bool = False,
     ) -> None: ...
