@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..backends.protocol import Backend
@@ -28,16 +28,18 @@ from .picture import page
 from .words import MOST_ITEMS, Text, counted, paragraphs, section, size, some, table
 from .work import work_of
 
-MOST_KERNELS, MOST_INSTRUCTIONS, MOST_BLOCKS = 6, 12, 48  # that are listed one by one
+MOST_KERNELS, MOST_INSTRUCTIONS = 6, 12  # that are listed one by one
+MOST_LINES = 42  # of all plans. Beyond that, they are told by the lines of the rule.
 
 
 class Explanation(Text):
     """The plan of a step. It is a string, which a notebook shows as a picture."""
 
     plans: Sequence[tuple[str, list[Block]]] = ()
+    in_full: str  # the same, but with every operation even if they do not fit on a screen
 
     def _repr_html_(self) -> str:
-        return page(self.plans, self)
+        return page(self.plans, self.in_full)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Text, (str(self),)
@@ -55,19 +57,24 @@ def explain(runtime: Runtime) -> Explanation:
             f"The {'latest' if runtime.latest else 'next'} step, with {' and '.join(map(_backend, backends))}.",
         ]
         plans = _plans(selection)
-        explanation = Explanation(
-            paragraphs(
-                opening,
-                *_told(selection, plans[:MOST_ITEMS]),
-                [f"And {counted(len(plans) - MOST_ITEMS, 'more plan')}."] * (len(plans) > MOST_ITEMS),
-                section("Kernels, in the order of kernels():", _kernels(selection)),
-                _program(selection),
-                section("Memory:", _memory(runtime, selection, state)),
-                section("State that is kept wider than state_dtype asks:", some(_widened(state), 16)),
-                section("State that may be larger than it needs to be:", some(_oversized(selection))),
-                section("Slow paths:", list(some(_slow_paths(runtime, selection))) or ["none"]),
-            )
+        rest = [
+            [f"And {counted(len(plans) - MOST_ITEMS, 'more plan')}."] * (len(plans) > MOST_ITEMS),
+            section("Kernels, in the order of kernels():", _kernels(selection)),
+            _program(selection),
+            section("Memory:", _memory(runtime, selection, state)),
+            section("State that is kept wider than state_dtype asks:", some(_widened(state), 16)),
+            section("State that may be larger than it needs to be:", some(_oversized(selection))),
+            section("Slow paths:", list(some(_slow_paths(runtime, selection))) or ["none"]),
+        ]
+        told = list(_told(selection, plans[:MOST_ITEMS]))
+        has_calls = any(path and path.trace.shaped for path in set(selection.paths))
+        shown = (
+            told
+            if sum(map(len, told)) <= MOST_LINES or not has_calls
+            else list(_told_briefly(selection, plans[:MOST_ITEMS]))
         )
+    explanation = Explanation(paragraphs(opening, *shown, *rest))
+    explanation.in_full = Text(paragraphs(opening, *told, *rest))
     explanation.plans = [(plan.title, plan.blocks) for plan in plans[:MOST_ITEMS]]
     return explanation
 
@@ -125,7 +132,7 @@ def _told(selection: Selection, plans: Sequence[_Plan]) -> Iterator[list[str]]:
         head = _common(blocks, earlier)
         tail = _common(blocks[head:][::-1], earlier[head:][::-1])
         lines = [f"As above, for the first {counted(_length(blocks[:head]), 'operation')}."] * bool(head)
-        lines += some([_block(block, quoted) for block in blocks[head : len(blocks) - tail]], MOST_BLOCKS)
+        lines += [line for block in blocks[head : len(blocks) - tail] for line in _block(block, quoted)]
         lines += [f"As above, for the last {counted(_length(blocks[-tail:]), 'operation')}."] * bool(tail)
         lines += ["No pass: this step changes nothing."] * (not blocks)
         whose = f' (as for "{selection.tensors[own[0]].name}")' if len(cases) > 1 else ""
@@ -136,6 +143,28 @@ def _told(selection: Selection, plans: Sequence[_Plan]) -> Iterator[list[str]]:
         lines += ["It holds under the same conditions."] * bool(holds) if conditions in said else holds
         said = {conditions}
         yield section(f"{title}:", lines)
+
+
+def _told_briefly(selection: Selection, plans: Sequence[_Plan]) -> Iterator[list[str]]:
+    """What each line of the rule takes. A later plan of the same rule gets only its totals."""
+    seen = set[str]()
+    for title, blocks, own in plans:
+        path, by_line = selection.paths[own[0]], dict[Origin | None, Counter[str]]()
+        assert path
+        for rounds, each in ((block.rounds, each) for block in blocks for each in block.operations):
+            by_line.setdefault(next(iter(each.lines), None), Counter())[each.routine or each.kind] += rounds
+        lines = [f"In all: {_tally(sum(by_line.values(), Counter()))}"]
+        if path.title not in seen:
+            lines += table([[_tally(counts), place_of(origin)] for origin, counts in by_line.items() if origin])
+            lines += section("This plan holds while:", some([[line] for line in _branches(path, by_line)]))
+        seen.add(path.title)
+        yield section(f"{title}:", lines)
+    yield ["To see each pass and call, print explain().in_full."]
+
+
+def _tally(counts: Counter[str]) -> str:
+    plurals = {"pass": "passes", "stage": "stages", "move": "moves"}
+    return ", ".join(counted(number, kind, plurals.get(kind, kind)) for kind, number in counts.items())
 
 
 def _common(blocks: Sequence[Block], others: Sequence[Block]) -> int:
@@ -161,7 +190,7 @@ def _hoisted(path: Path, values: Sequence[float]) -> Iterator[str]:
     return some([[f"{spelled(node, 6)} = {values[i]:.6g}"] for node, i in computed])
 
 
-def _branches(path: Path, quoted: set[Origin]) -> Iterator[str]:
+def _branches(path: Path, quoted: Container[Origin | None]) -> Iterator[str]:
     """Range checks are left out: on their other side lies an error, not a kernel. So is an unused `grad_scale`."""
     for guard, outcome in path.trace.guards.items():
         sources, origin = {node.op for node in live([guard]) if not node.args} - {"const"}, guard.origin

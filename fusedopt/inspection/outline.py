@@ -32,6 +32,7 @@ class Operation:
     title: str
     detail: str
     lines: list[Origin]
+    routine: str = ""  # of a call
     reads: list[str] = field(default_factory=list)  # of the parameter, the gradient, the state and the inputs
     writes: list[str] = field(default_factory=list)
     takes: dict[Hashable, str] = field(default_factory=dict)  # the arrays in scratch memory, with their names
@@ -45,6 +46,7 @@ class Block:
     key: Hashable  # equal for blocks that differ only in sizes, numbers and transposes
     operations: list[Operation]
     loop: str = ""  # how often it runs, in words
+    rounds: int = 1
 
 
 def outline_of(entry: Entry, trace: Trace) -> list[Block]:
@@ -72,10 +74,25 @@ def _folded(work: list[Work]) -> Iterator[list[list[Work]]]:
             while keys[at + rounds * body :][:body] == keys[at : at + body] and at + body < len(keys):
                 rounds += 1
             if rounds > 1 and body * rounds >= max(SHORTEST_LOOP, best[0] * best[1] + 1):
-                best = body, rounds
+                own = [work[at + i * body :][:body] for i in range(rounds)]
+                best = (body, rounds) if _is_loop(own, work[at + body * rounds :]) else best
         body, rounds = best
         yield [work[at + i * body :][:body] for i in range(rounds)]
         at += body * rounds
+
+
+def _is_loop(rounds: list[list[Work]], after: list[Work]) -> bool:
+    """Whether the rounds are wired alike, and later work needs only the last. Like work on other arrays is no loop."""
+    taken, left = ([[array for each in own for array in ends(each)] for own in rounds] for ends in (_taken, _left))
+    for i in range(1, len(rounds)):
+        # An array is the same in both rounds, or is made at the same place in each, or in the round before each.
+        earlier = dict(zip(left[i], left[i - 1], strict=False))
+        if len(taken[i]) != len(taken[i - 1]) or any(
+            earlier.get(now, now) != then and now not in left[i - 1]
+            for then, now in zip(taken[i - 1], taken[i], strict=True)
+        ):
+            return False
+    return {array for own in left[:-1] for array in own}.isdisjoint(array for each in after for array in _taken(each))
 
 
 def _key(work: Work) -> Hashable:
@@ -123,7 +140,7 @@ class _Teller:
         own = [(name.rpartition(".")[2], node) for name, node in trace.variables.items()]
         self._variables = {base_of(node): name for name, node in own if name.isidentifier()}
         self._names: dict[Hashable, str] = {}
-        self._numbers = Counter[str]()
+        self._numbers, self._uses = Counter[str](), Counter[str]()
 
     def block(self, rounds: Sequence[list[Work]]) -> Block:
         """A loop is told by its last round, whose values are those that the rule's variables end up with."""
@@ -143,20 +160,29 @@ class _Teller:
             if carried in same and carried in self._names and start in self._names
         }
         operations = list(map(self._told, last))
-        for each in operations:  # from outside, the loop takes what its first round does
-            each.takes = {first.get(array, array): name for array, name in each.takes.items()}
+        for told in operations:  # from outside, the loop takes what its first round does
+            told.takes = {first.get(array, array): name for array, name in told.takes.items()}
         given = ", ".join(f"{self._names[carried]} = {self._names[start]}" for carried, start in first.items())
-        return Block(key, operations, f"{len(rounds)} times{', from ' * bool(given)}{given} (the last is shown)")
+        return Block(
+            key, operations, f"{len(rounds)} times{', from ' * bool(given)}{given} (the last is shown)", len(rounds)
+        )
 
     def _name(self, made: Buffer | Node, node: Node, label: str | None) -> None:
+        if _array(made) in self._names:
+            return
         if label and not MADE_UP.fullmatch(label):
             name = re.sub(r"_\d+$", "", label) if label != node.label else label
-        elif not (name := self._variables.get(node, "")):
+        else:
+            name = self._variables.get(node, "")
+        if name:  # a variable may hold several arrays in turn
+            self._uses[name] += 1
+            name += f"#{self._uses[name]}" * (self._uses[name] > 1)
+        else:
             text = node.origin.text if node.origin else ""
             stem = found[1] if (found := _ASSIGNED.match(text)) else "result" if text.startswith("return") else "value"
-            self._numbers[stem] += _array(made) not in self._names
+            self._numbers[stem] += 1
             name = f"{stem}.{self._numbers[stem]}"
-        self._names.setdefault(_array(made), name)
+        self._names[_array(made)] = name
 
     def _name_outputs(self, work: Work) -> None:
         if isinstance(work, Move):
@@ -203,7 +229,9 @@ class _Teller:
             text, notes = f"{call.op}({', '.join(names)})", [shapes[0], *(n for n, on in call.options.items() if on)]
         results = ", ".join(self._called(ref.buffer) for ref in call.outputs)
         origin = call.node.origin
-        return Operation("call", "Call", f"{results} = {text} ({', '.join(notes)})", [origin] if origin else [])
+        return Operation(
+            "call", "Call", f"{results} = {text} ({', '.join(notes)})", [origin] if origin else [], call.op
+        )
 
     def _stage(self, stage: Stage) -> Operation:
         nodes = [node for node in stage.nodes() if not node.args and node.extent != STEP]
@@ -227,7 +255,7 @@ class _Teller:
         else:
             kind, title = "stage", f"A small stage, with one value {self._for_each(stage.extent)}"
         return Operation(
-            kind, title, "; ".join(filter(None, does)), _lines(stage), reads, writes + ["g"] * stage.clears
+            kind, title, "; ".join(filter(None, does)), _lines(stage), "", reads, writes + ["g"] * stage.clears
         )
 
     def _found(self, node: Node, loads: dict[str, str], stage: Stage) -> str:

@@ -58,7 +58,11 @@ class Profile(Observer):
         cells, notes = [["", "runs", "time", "share", "speed"]], list[list[str]]([[]])
         for row in [*self.rows, Row("Python", (), 0, self.python_seconds)]:
             amount, unit = (row.flops, "GFLOP/s") if row.flops else (row.nbytes, "GB/s")
-            speed = f"{amount / row.seconds / 1e9:,.2f} {unit}" if amount and row.seconds else ""
+            speed = (
+                f"{amount / row.seconds / 1e9:,.{2 if amount > 1e8 * row.seconds else 4}f} {unit}"
+                if amount and row.seconds
+                else ""
+            )
             runs, share = f"{row.runs / steps:.3g}" if row.runs else "", f"{row.seconds / self.seconds:.0%}"
             cells.append([row.name, runs, _duration(row.seconds / steps), share, speed])
             again = [place_of(line).partition("   ")[0] for line in row.lines if line in quoted]
@@ -127,6 +131,9 @@ def profile(runtime: Runtime, owner: object, *methods: str) -> Iterator[Profile]
     found = Profile()
     try:
         runtime.observers["profile"] = found
+        with runtime.lock:
+            if runtime.latest and not runtime.replays:  # or preparing its launches would count as the first step's time
+                runtime.latest.program.observe(runtime.observers, ends_step=False)
         vars(owner).update({name: found._including(getattr(owner, name)) for name in methods})
         yield found
     finally:

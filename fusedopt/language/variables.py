@@ -21,7 +21,7 @@ def variables_of(function: Callable[..., Any], caller: FrameType, frames: Iterab
             chain.append(outer)
         if outer is caller:  # and not the call of a rule within this one
             own |= dict.fromkeys(reversed(chain))
-    found, code = {}, inspect.unwrap(function).__code__
+    found, code = dict[str, Node](), inspect.unwrap(function).__code__
     for frame in own:
         helper, library = frame.f_code.co_name, str(frame.f_globals.get("__name__")).partition(".")[0]
         if frame.f_code is code or (helper.isidentifier() and library not in ("fusedopt", "numpy", "torch")):

@@ -119,6 +119,14 @@ def test_a_users_loop_is_folded_but_like_work_on_other_state_is_not():
     assert "eigh(covariance_0_new)" in text and "eigh(covariance_1_new)" in text
 
 
+def test_a_long_plan_is_counted_by_line_and_no_two_arrays_share_a_name():
+    text = fo.Optimizer([zeros(12, 4), zeros(4, 4)], fo.rules.psgd_kron()).explain()
+    assert len(text.splitlines()) < 60 < len(text.in_full.splitlines())
+    assert re.search(r"2 solve_triangular +matrix_fitted.py:\d+ +b = ", text)
+    made = re.findall(r"Call: (\S+) = ", text.in_full.split("\n\n")[1])
+    assert len(set(made)) == len(made) == sum(map(int, re.findall(r"(\d+) (?!pass)", text.splitlines()[4])))
+
+
 def test_a_notebook_gets_a_picture_in_which_the_users_text_stays_text():
     @fo.rule
     def marked(p, g, s):

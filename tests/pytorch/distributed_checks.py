@@ -631,6 +631,23 @@ def monitored(how, rule):
     return sorted(report.get("grad_rms", ()))
 
 
+def peeked_and_profiled():
+    """Returns the names of the profile's rows."""
+    model = fully_shard(network(), mesh=mesh())
+    rules = {"0.weight": fo.rules.muon(ns_steps=1), "0.bias": fo.rules.lamb(), "*": fo.rules.sgd(lr=0.5)}
+    optimizer = ft.Optimizer(model.named_parameters(), rules)
+    with optimizer.profile() as profile:
+        train_my_part(model, optimizer, 1)
+    weight = model[2].weight
+    expected = weight.to_local().detach() - 0.5 * weight.grad.to_local()
+    torch.testing.assert_close(torch.from_numpy(optimizer.peek("2.weight")["return"]), expected)
+    for name in ("0.weight", "0.bias"):
+        with pytest.raises(ValueError, match="needs all of the tensor, and other processes hold parts"):
+            optimizer.peek(name)
+    assert "Move" in optimizer.explain().in_full and "<svg" in optimizer.explain()._repr_html_()
+    return [row.name for row in profile.rows if row.nbytes]
+
+
 def saved_while_evaluating(folder):
     """A distributed checkpoint loads only what is there, so the optimizer that loads it calls `eval()` too."""
 

@@ -32,6 +32,10 @@ def test_under_zero_each_rank_reports_on_the_tensors_that_it_steps(ranks):
     assert ranks.run("monitored", "zero", "adamw", size=3) == [["0"], ["1"], []]
 
 
+def test_a_profile_has_what_ranks_send_and_peek_gives_a_shard_or_refuses(ranks):
+    assert {"transfer of sharded matrices", "exchange of totals"} <= set(ranks.run("peeked_and_profiled", size=3)[0])
+
+
 def test_sharded_state_starts_from_the_hyperparameters_of_the_first_step(ranks):
     ranks.run("fsdp2_with_a_warm_up", size=3)
 
