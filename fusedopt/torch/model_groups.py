@@ -96,7 +96,8 @@ def param_groups(
 
 def _uses(model: Module) -> Iterator[_Use]:
     modules = dict(model.named_modules(remove_duplicate=False))
-    for name, param in model.named_parameters(remove_duplicate=False):
+    # Module's own method, as wrappers override it to leave themselves out of the names.
+    for name, param in Module.named_parameters(model, remove_duplicate=False):
         if torch.nn.parameter.is_lazy(param):
             raise ValueError(f'"{name}" has no shape yet. Run the model once before param_groups.')
         path = re.sub(r"\bparametrizations\.(\w+)\.original1?$", r"\1", name).split(".")

@@ -74,12 +74,17 @@ class MuonWithAdamW(Optimizer):
             hidden = rules.muon(lr=lr, weight_decay=weight_decay, momentum=momentum, adjust_lr_fn=adjust_lr_fn)
             other = rules.adamw(lr=lr if adamw_lr is None else adamw_lr, weight_decay=weight_decay, betas=betas)
             groups = param_groups(model, hidden=hidden, other=other, split_qkv=split_qkv)
-        elif not isinstance(params, list) or not all(isinstance(own, dict) and "rule" in own for own in params):
+        elif not _are_an_optimizers_groups(params):
             raise TypeError(
                 "MuonWithAdamW needs the model, to tell its hidden matrices from its embeddings. Pass the model, or "
                 'model.parameters() itself. Under Trainer: optimizer_cls_and_kwargs=(MuonWithAdamW, {"model": model}).'
             )
         super().__init__(groups, None, **options)
+
+
+def _are_an_optimizers_groups(params: Any) -> bool:
+    """Tools that rebuild an optimizer pass those. They hold every hyperparameter already."""
+    return isinstance(params, list) and all(isinstance(own, dict) and {"rule", "lr"} <= own.keys() for own in params)
 
 
 def _model_of(params: Any) -> torch.nn.Module | None:

@@ -6,7 +6,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Mapping
 from inspect import Parameter
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar, cast
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -61,7 +61,7 @@ class RuleClass(Optimizer):
         for layer in layers_of(cls._rule):
             for name, argument in inspect.signature(layer.definition).parameters.items():
                 is_typed = argument.annotation is not Parameter.empty and not isinstance(argument.annotation, str)
-                types[layer.prefix + name] = Hyper[argument.annotation] if is_typed else Parameter.empty  # type: ignore[name-defined]
+                types[layer.prefix + name] = cast(Any, Hyper)[argument.annotation] if is_typed else Parameter.empty
         own = []
         for name in dict.fromkeys(full.rpartition(".")[2] for full in hyper):
             if len(matches := full_names(name, hyper)) == 1 and name not in _ARGUMENTS:

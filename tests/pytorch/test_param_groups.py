@@ -55,6 +55,13 @@ def test_a_weight_that_is_tied_to_an_embedding_or_the_output_is_not_hidden_and_i
     assert names_in(model) == {"hidden": ["2.weight"], "other": ["0.weight", "1.weight"]}
 
 
+def test_a_wrapper_that_renames_parameters_hides_no_layer():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    found = names_in(checkpoint_wrapper(nn.Sequential(nn.Linear(2, 2, False), nn.Linear(2, 2, False))))
+    assert found["hidden"][0].endswith("0.weight") and found["other"][0].endswith("1.weight")
+
+
 def test_a_keyword_reaches_every_rule_but_gives_vectors_no_decay():
     groups = ft.param_groups(Vision(), hidden=fo.rules.lion, other=fo.rules.decoupled_decay(fo.rules.rprop))
     hidden, other, vectors = ft.Optimizer(groups, weight_decay=0.5).param_groups
@@ -159,6 +166,7 @@ def test_muon_with_adamw_takes_only_what_leads_to_the_whole_model():
         for own in (optimizer, type(optimizer)(optimizer.param_groups)):
             assert [group["lr"] for group in own.param_groups] == [0.5, 0.25, 0.25]
     next(begun := model.parameters())
-    for params in (list(model.parameters()), begun, model.parameters(recurse=False), (p for p in model.parameters())):
+    parts = begun, model.parameters(recurse=False), (p for p in model.parameters())
+    for params in (*parts, list(model.parameters()), ft.param_groups(model, **RULES)):
         with pytest.raises(TypeError, match="needs the model"):
             ft.MuonWithAdamW(params)
