@@ -250,7 +250,7 @@ class _Teller:
             "zeroes g" * stage.clears,
         ]
         if stage.extent == ELEMENT or (isinstance(stage, Pass) and stage.shape):
-            kind, title = "pass", f"Pass {stage.number}"
+            kind, title = "pass", f"Pass {stage.number}" if stage.number else "An evaluation with no kernel"
             title += f" reads {', '.join(dict.fromkeys([*reads, *loads.values()]))}" * bool(reads or loads)
         else:
             kind, title = "stage", f"A small stage, with one value {self._for_each(stage.extent)}"

@@ -66,6 +66,9 @@ def assert_as_one_process(make, stage):
     assert (outputs(alone) - outputs(network())).abs().max() > 0.01
     torch.testing.assert_close(outputs(engine), outputs(alone))
     assert dict(ours.report) == ({} if stage else pytest.approx(dict(optimizer.report)))
+    if stage:
+        with pytest.raises(KeyError, match="DeepSpeed has cut the parameters up"):
+            ours.report["grad_rms"]
 
 
 def element_wise(stage):

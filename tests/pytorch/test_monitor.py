@@ -28,6 +28,15 @@ def rms(tensor):
     return pytest.approx(tensor.detach().cpu().double().square().mean().sqrt().item(), rel=1e-5)
 
 
+def test_the_torch_back_end_reports_and_is_profiled_too():
+    model = network()
+    optimizer = ft.Optimizer(model.named_parameters(), monitor(adamw()), backend="torch")
+    with optimizer.profile() as profile:
+        train(model, optimizer, [0])
+    assert optimizer.report["grad_rms"] == {name: rms(param.grad) for name, param in model.named_parameters()}
+    assert "in torch's operations" in str(profile) and "An evaluation with no kernel reads p" in optimizer.explain()
+
+
 def test_in_backward_joins_the_reports_of_all_buckets(monkeypatch):
     monkeypatch.setattr(hooks, "BUCKET_BYTES", 16)
     model, twin = network(), network()
