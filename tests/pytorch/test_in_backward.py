@@ -115,6 +115,13 @@ def test_no_more_than_a_bucket_and_one_gradient_are_alive_at_once():
     assert WIDTH * WIDTH * 4 <= max(peak) <= backward.BUCKET_BYTES + WIDTH * WIDTH * 4
 
 
+def test_explain_shows_all_tensors_and_not_the_last_bucket(monkeypatch):
+    monkeypatch.setattr(backward, "BUCKET_BYTES", 1)
+    model = Net()
+    train(model, optimizer := ft.AdamW(model.layers[1].named_parameters(), in_backward=True), 1)
+    assert 'adamw for "weight", "bias"' in optimizer.explain() and optimizer.kernels()
+
+
 def test_reports_cover_the_whole_step():
     @fo.rule
     def telling(p, g, s, *, lr=0.5):
@@ -445,11 +452,17 @@ def test_a_change_of_applied_gradients_is_refused_and_training_can_go_on(edit):
     train(model, optimizer, 1)
 
 
-@pytest.mark.parametrize("name", [*MAKERS, "accumulating"])
+UNREAD = {  # their updates do not read all of the gradient
+    "accumulating": fo.rules.accumulate(fo.rules.sgd(), k=2),
+    "masked": fo.rules.masked(fo.rules.adamw(), mask=torch.arange(WIDTH) < 5),
+}
+
+
+@pytest.mark.parametrize("name", [*MAKERS, *UNREAD])
 def test_the_norm_is_true_for_any_rule(name):
-    make = MAKERS.get(name) or ft.as_class(fo.rules.accumulate(fo.rules.sgd(), k=2))
+    make = MAKERS.get(name) or ft.as_class(UNREAD[name])
     model = Net().to(torch.bfloat16 if name == "narrow" else torch.float32)
-    expected, optimizer = norm_after_backward(copy.deepcopy(model)), make(model.parameters(), in_backward=True)
+    expected, optimizer = norm_after_backward(copy.deepcopy(model)), make(model.layers.parameters(), in_backward=True)
     assert norm_after_backward(model) == pytest.approx(expected, rel=4e-3 if name == "narrow" else 1e-5)
     assert model.layers[3].weight.grad is None
     optimizer.step()

@@ -183,6 +183,7 @@ class Backward:
     def _end(self) -> Report:
         assert self._step
         self._totals.finish(self._runtime, self._step, self._places)
+        self._runtime.latest = None  # it has only the last bucket, and `explain()` should show all tensors
         report: Report = self._runtime.end(self._step)
         return report
 
