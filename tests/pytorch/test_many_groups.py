@@ -8,14 +8,14 @@ import torch
 from pytorch.twins import assert_alike, make_params, params_of, run
 
 import fusedopt.torch as ft
-from fusedopt.compiler import pipeline
+from fusedopt.compiler import bodies
 from fusedopt.runtime import paths
 
 
 def test_a_new_group_is_neither_traced_nor_planned(monkeypatch):
     both = [run(module.AdamW(make_params([(6,)])), 1) for module in (ft, torch.optim)]
     monkeypatch.delattr(paths, "trace")
-    monkeypatch.delattr(pipeline, "lower")
+    monkeypatch.delattr(bodies, "lower")
     for optimizer in both:
         for i, param in enumerate(make_params([(6,)] * 40)):
             optimizer.add_param_group({"params": [param], "lr": 0.01 * i})
