@@ -11,11 +11,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..compiler.kernel import BLOCKS, COLUMN, IDENTITY, MOST_GUARDED_ROWS, REPEAT, ROW, TILE, Kernel, is_vector, loop_of
+from ..compiler.kernel import (
+    BLOCKS,
+    COLUMN,
+    HORIZON,
+    IDENTITY,
+    MOST_GUARDED_ROWS,
+    REPEAT,
+    ROW,
+    TILE,
+    Kernel,
+    is_vector,
+    loop_of,
+)
 from ..compiler.layout import AHEAD
 from ..formats import BLOCK
 from ..language.graph import Node, live
 from ..language.primitives import PRIMITIVES, spelled
+from .llvm_guards import Guard, flag_of, leave_unless
 from .llvm_lanes import (
     in_halves,
     join_pairs,
@@ -30,7 +43,9 @@ from .llvm_lanes import (
 )
 from .render import Names, comment, template, with_source_lines
 
-KERNEL_TEMPLATES = tuple(f"llvm/{name}.ll.j2" for name in ("kernel", "tile", "rows", "columns", "jobs", "search"))
+KERNEL_TEMPLATES = tuple(
+    f"llvm/{name}.ll.j2" for name in ("kernel", "tile", "rows", "columns", "runs", "jobs", "search")
+)
 
 _COUNTERS = ("tile", "row", "row_ahead", "column", "active")  # the templates define these
 _COPIES = 4  # of a block's value, to fill 128 bits: CPUs shuffle those as one
@@ -52,13 +67,6 @@ class _Fold:
     stop: str
     lines: list["str | _Fold"]
     term: str
-
-
-@dataclass(frozen=True)
-class _Guard:
-    of_rows: bool
-    lines: list[str | _Fold]
-    value: str
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,7 @@ class Writer:
         self.streams = [f"%{stream_names.fresh(stream.label)}.ptr" for stream in kernel.streams]
         self.operands: dict[Node, str] = {}
         self.declarations: set[str] = set()
+        self.runs: set[tuple[str, str]] = set()  # the suffix and element type of each that is moved without a mask
         self.repeat = ""
         self.paired = _is_paired(kernel)
         self.in_halves = kernel.lanes == _LANES_IN_HALVES and _is_in_blocks(kernel)
@@ -121,8 +130,11 @@ class Writer:
             "tile": [*pointers, *tile],
             "row": row,
             "guard": type(self)(kernel, self.annotated).guard(self.declarations),
-            "most_rows": MOST_GUARDED_ROWS,
+            "most_rows": MOST_GUARDED_ROWS + HORIZON,
             "ahead": AHEAD,
+            "horizon": kernel.horizon and self.operands[kernel.horizon],
+            "tail_lanes": vector("i1", (_literal(lane < kernel.tail, "bool") for lane in range(kernel.lanes))),
+            "runs": sorted(self.runs),
             "column": column,
             "rows": kernel.rows and [self.operands[node] for node in kernel.rows],
             "columns": [self.operands[node] for node in kernel.columns],
@@ -144,10 +156,10 @@ class Writer:
                 pending = None
             lines += instructions
             if node is self.kernel.guard and loop_of(node) == COLUMN:
-                lines += self._declared(self._leave_unless(node))
+                lines += self._declared(leave_unless(self.operands[node], self._width(node)))
         return lines
 
-    def guard(self, declarations: set[str]) -> _Guard | None:
+    def guard(self, declarations: set[str]) -> Guard | None:
         """The function that tests a tile or a row. It has names of its own, so it takes a writer of its own."""
         node, self.declarations = self.kernel.guard, declarations
         if node is None or loop_of(node) == COLUMN:
@@ -155,15 +167,8 @@ class Writer:
         nodes = live([node])
         read = sorted({each.attr for each in nodes if each.op == "load"})
         pointers = [line for stream in read for line in self._pointer(self.streams[stream], stream + 1)]
-        return _Guard(loop_of(node) == ROW, [*pointers, *self.lines(nodes)], self.operands[node])
-
-    def _leave_unless(self, guard: Node) -> Iterator[str]:
-        """Ends the function for one vector if no lane is on."""
-        some = self.operands[guard]
-        if is_vector(guard):
-            some = "%guard.any"
-            yield f"{some} = call i1 @llvm.vector.reduce.or.{self._suffix(guard)}({self._typed(guard)})"
-        yield from (f"br i1 {some}, label %guard.on, label %guard.off", "guard.off:", "ret void", "guard.on:")
+        lines, flag = [*pointers, *self.lines(nodes)], flag_of(node)
+        return Guard(loop_of(node) == ROW, lines, self.operands[node], flag and f"{self.operands[flag]}.at")
 
     def captured(self) -> list[str]:
         """What the column's nodes use from the loops around them, as arguments."""
@@ -403,6 +408,10 @@ class Writer:
         address, space = (f"<{lanes} x ptr> {at}", f"v{lanes}p0") if is_vector(node.args[0]) else (f"ptr {at}", "p0")
         function, kind = f"@llvm.masked.{_MASKED[node.op]}.{suffix}.{space}", f"<{lanes} x {element}>"
         place = f"{address}, i32 {self._alignment(node)}, <{lanes} x i1> {mask}"
+        if self.kernel.tail and node.op.endswith("_run"):  # plain moves, as masked ones are slow on many CPUs
+            self.runs.add((suffix, element))
+            function, place = f"@{node.op}.{suffix}", f"ptr {at}, <{lanes} x i1> {mask}"
+            return f"call void {function}({kind} {stored}, {place})" if stored else f"call {kind} {function}({place})"
         if stored:
             return f"call void {function}({kind} {stored}, {place})"
         return f"call {kind} {function}({place}, {kind} zeroinitializer)"

@@ -22,7 +22,7 @@ primitive are all equally wide. Offsets are int64 and count a stream's elements.
 primitives, the ops are:
 
     tile, row, column, repeat   int64: the tile's number within its job, and the loops' counters
-    row_ahead                   int64: a row of this tile that will run soon, or this one; only to prefetch by
+    row_ahead                   int64: a row before the `horizon` that is on, or this one; only to prefetch by
     field                       int64: the job's field number `attr`
     iota                        the vector 0, 1, 2, ...
     active                      the vector that is true in each lane before the end of the columns
@@ -49,7 +49,8 @@ from ..language.graph import Node
 TILE, ROW, COLUMN, REPEAT = 0, 1, 2, 4
 LANES, BLOCKS = 8, 16  # a value for each lane; or for each block of lanes, in a kernel that has several
 
-MOST_GUARDED_ROWS = 1024  # in a tile of a kernel with a guard, so that a CPU can list them in half a page of its stack
+# A CPU lists the rows that are on within a page of its stack, as a larger frame would need a helper on Windows.
+MOST_GUARDED_ROWS, HORIZON = 1024, 128  # in a tile of a kernel with a guard; and after it, to look ahead to
 
 IDENTITY = {"add": 0.0, "max": -math.inf}
 
@@ -91,6 +92,8 @@ class Kernel:
     nodes: tuple[Node, ...]  # operands first; within a loop, loads come before stores
     bytes_per_element: float
     guard: Node | None = None  # a condition, which comes before every node that it does not need
+    horizon: Node | None = None  # with a guard of rows: known for the tile, and at most `HORIZON` past its rows
+    tail: int = 0  # if it is not 0, a vector that is partly active has this many active lanes
 
     @property
     def job_words(self) -> int:

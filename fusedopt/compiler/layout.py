@@ -40,6 +40,9 @@ class Pattern(NamedTuple):
     in_order: frozenset[int] | None
     inner: int = 1
     looks_ahead: bool = False  # it has a guard and short rows, so it prefetches a later row and not later columns
+    # A CPU that visits scattered short rows spends most of its time on their ends and addresses, so it is told more:
+    tail: int = 0  # how many columns are left after a row's whole vectors, if any are
+    alike: tuple[int, ...] = ()  # for each operand, the first that has the same strides
 
 
 class Layout(NamedTuple):
@@ -162,7 +165,8 @@ def _tile(body: Body, dimensions: list[_Dimension], target: Target, whole: bool,
         width = max(team * lanes, GATHERED_COLUMNS if gathered or target.team > 1 else SUMMED_COLUMNS)
     width = columns.size if whole and not columns.strides[sums[0]] else min(width, columns.size)
     height = rows.size if whole else max(elements // max(width, 1), SUMMED_ROWS if sums_columns else 1)
-    looks_ahead = skips_rows and bool(body.guard) and target.team == 1 and columns.size <= SHORT_ROW
+    is_scattered = skips_rows and target.team == 1 and width == columns.size <= SHORT_ROW
+    looks_ahead = is_scattered and bool(body.guard)
     height = min(4 * height if looks_ahead else height, MOST_GUARDED_ROWS) if body.guard else height
     column_tiles, row_tiles = -(-columns.size // max(width, 1)), -(-rows.size // max(height, 1))
 
@@ -180,6 +184,9 @@ def _tile(body: Body, dimensions: list[_Dimension], target: Target, whole: bool,
             count *= 1 if dimension.strides[i] else dimension.size
         parts[body.operands[i]] = count
     pattern = Pattern(_steps(strides), team, lanes, whole_blocks and bool(body.blocks), None, 1, looks_ahead)
+    if is_scattered and not (body.blocks or sums):
+        each = list(zip(*strides, strict=True))
+        pattern = pattern._replace(tail=columns.size % lanes if lanes <= 16 else 0, alike=tuple(map(each.index, each)))
     slow = f"{' and '.join(gathered)} must be gathered, being strided or in another order" if gathered else None
     if not slow and rows.size > 1 and columns.size < lanes and not skips_rows:
         slow = f"its runs of {columns.size} are shorter than a vector of {lanes}"

@@ -13,7 +13,7 @@ from ..language.graph import Graph, Node, live
 from ..language.primitives import PRIMITIVES
 from ..language.values import Value, constant, leaf, select, smaller
 from .body import POSITION, Body, Operand
-from .kernel import BLOCKS, COLUMN, IDENTITY, LANES, REPEAT, ROW, TILE, Kernel, Stream, loop_of
+from .kernel import BLOCKS, COLUMN, HORIZON, IDENTITY, LANES, REPEAT, ROW, TILE, Kernel, Stream, loop_of
 from .layout import AHEAD, AHEAD_BYTES, CACHE_LINE, Pattern
 
 _WHOLE_TABLE = ("param", "state", "input", "position")  # with sparse rows, all else holds just the listed rows
@@ -79,6 +79,7 @@ class _Loops:
         self._outer: list[Value] = []
         self._effects: list[Node] = []
         self._guard: Node | None = None
+        self._totals: dict[int, Value] = {}  # of the job's rows and columns
 
     def build(self) -> Looped:
         body, graph = self._body, self._graph
@@ -112,7 +113,7 @@ class _Loops:
             total = self._index("row_count", tile.like(0)) if listed else self._field(f"{name}s")
             first = (tile * self._field(f"tile_{name}s")).named(f"first_{name}")
             end = smaller(first + self._field(f"tile_{name}s"), total).named(f"end_{name}")
-            self._tiles[name], self._bounds[loop] = tile, (first.node, end.node)
+            self._tiles[name], self._bounds[loop], self._totals[loop] = tile, (first.node, end.node), total
         if self._has_rows:
             self._outer = self._unravel(rest, range(self._outside - 1))
 
@@ -184,7 +185,8 @@ class _Loops:
             terms += [self._tiles[name] * self._field((f"{name}_part", i)) for name in summed if name in self._tiles]
         if self._has_rows:
             coordinates = enumerate([*self._outer, self._row_of(operand, ahead)])
-            terms += [at * self._field(("stride", i, d)) for d, at in coordinates if steps[d] != 0]
+            first = self._pattern.alike[i] if self._pattern.alike else i
+            terms += [at * self._field(("stride", first, d)) for d, at in coordinates if steps[d] != 0]
         return sum(terms[1:], terms[0]) if terms else None
 
     def _locate(self, operand: Operand, ahead: int = 0) -> tuple[str, Value]:
@@ -280,7 +282,11 @@ class _Loops:
     def _finish(self, kept: list[Node]) -> Looped:
         """Number the streams and fields that are really used."""
         body = self._body
-        kept = [*kept, self._guard] if self._guard else kept
+        horizon = None
+        if self._guard and loop_of(self._guard) == ROW:
+            end = Value(self._graph, self._bounds[ROW][1])
+            horizon = (smaller(end + HORIZON, self._totals[ROW]) if self._skips_rows else end).named("horizon").node
+        kept = [*kept, *filter(None, [self._guard, horizon])]
         nodes = live([*self._effects, *kept, *(bound for bounds in self._bounds.values() for bound in bounds)])
         streams: dict[Operand, int] = {}
         fields: dict[object, int] = {}
@@ -306,6 +312,8 @@ class _Loops:
             nodes=tuple(nodes),
             bytes_per_element=body.bytes_per_value if is_pass else 0.0,
             guard=self._guard,
+            horizon=horizon,
+            tail=self._pattern.tail,
         )
         return Looped(kernel, tuple(streams), tuple(fields))
 

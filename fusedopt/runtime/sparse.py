@@ -55,10 +55,25 @@ class Index:
         self._places = np.arange(capacity)
         self._bits = capacity.bit_length() - 1
         self._is_first = np.ones(capacity + 1, bool)
+        self._is_ascending = False
 
     def fill(self, indices: np.ndarray) -> None:
-        """`indices` are used up. With its place in its low bits, one plain sort also keeps repeats in their order."""
-        listed, is_first = len(indices), self._is_first
+        """`indices` are used up."""
+        if np.less(indices[:-1], indices[1:]).all():
+            self._fill_ascending(indices)
+        else:
+            self._fill_sorting(indices)
+        self._mailbox.send()
+
+    def _fill_ascending(self, indices: np.ndarray) -> None:
+        """As from a mask: each row has the value at its own place, so `starts` and `order` serve from step to step."""
+        if not self._is_ascending:
+            self._starts[: self.capacity + 1] = self._order[:] = np.arange(self.capacity + 1)
+        self._count[0], self._rows[: len(indices)], self._is_ascending = len(indices), indices, True
+
+    def _fill_sorting(self, indices: np.ndarray) -> None:
+        """With its place in its low bits, one plain sort also keeps repeats in their order."""
+        listed, is_first, self._is_ascending = len(indices), self._is_first, False
         indices <<= self._bits
         indices |= self._places[:listed]
         indices.sort()
@@ -70,7 +85,6 @@ class Index:
         self._count[0] = count = len(starts) - 1
         self._starts[: count + 1] = starts
         self._rows[:count] = indices[starts[:-1]]
-        self._mailbox.send()
 
     def distinct(self) -> np.ndarray:
         return self._rows[: self._count[0]].copy()

@@ -80,6 +80,15 @@ def test_any_layout_and_any_mask_that_broadcasts(name, shape, mask_shape, order)
     np.testing.assert_allclose(backend.get(p), expected(start, [step])[0], 1e-5, 1e-6)
 
 
+@pytest.mark.parametrize("form", ["strided", "reversed", "bytes", "floats"])
+def test_a_cpu_lists_the_rows_of_any_mask_across_tiles(form):
+    start, on = normal((2500, 3), 0), chance(2500, 1) | (np.arange(2500) % 1024 < 200)
+    masks = {"strided": on.repeat(2)[::2], "reversed": on[::-1].copy()[::-1], "bytes": on * np.uint8(128)}
+    p, step = start.copy(), (normal(start.shape, 1), on[:, None])
+    fo.Optimizer(p, rules.masked(decaying(), mask=masks.get(form, on * -0.5))).step(poisoned(*step))
+    np.testing.assert_allclose(p, expected(start, [step])[0], 1e-5, 1e-6)
+
+
 def test_a_tensor_is_off_by_its_own_gradient_and_its_count_still_advances(backend):
     start = [normal(70, 0), normal(70, 1)]
     params, grads = backend.put(start), [normal(70, 2), np.full(70, np.inf, "f")]

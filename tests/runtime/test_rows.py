@@ -313,3 +313,14 @@ def test_a_table_too_long_to_index_is_refused():
     opt = fo.Optimizer(ones(2**59, 0), momentum())
     with pytest.raises(ValueError, match='too many for "0"'):
         opt.step(fo.Rows([2**59 - 1], ones(1, 0)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_ascending_and_shuffled_indices_may_take_turns(dtype):
+    p, right = np.zeros((40, 3), dtype), np.zeros((40, 3))
+    opt = fo.Optimizer(p, fo.rules.sgd(lr=1.0))
+    for seed, listed in enumerate([range(0, 32, 2), [7, 7, 3, 39, 7], [1, 5, 39], [2, 2, 4], range(16)]):
+        values = whole_numbers((len(listed), 3), seed, dtype)
+        opt.step(fo.Rows(np.array(listed), values))
+        np.subtract.at(right, list(listed), values)
+    np.testing.assert_array_equal(p, right)
