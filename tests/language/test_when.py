@@ -6,6 +6,8 @@ from support import Backend
 
 import fusedopt as fo
 from fusedopt import rules
+from fusedopt.backends.opencl import devices
+from fusedopt.compiler.kernel import Target
 
 
 @fo.rule
@@ -87,6 +89,17 @@ def test_a_cpu_lists_the_rows_of_any_mask_across_tiles(form):
     p, step = start.copy(), (normal(start.shape, 1), on[:, None])
     fo.Optimizer(p, rules.masked(decaying(), mask=masks.get(form, on * -0.5))).step(poisoned(*step))
     np.testing.assert_allclose(p, expected(start, [step])[0], 1e-5, 1e-6)
+
+
+def test_an_opencl_gpus_teams_take_short_rows_as_one_run_and_skip_long_ones(monkeypatch):
+    monkeypatch.setattr(devices, "target_of", lambda device: Target(16, team=64))
+    backend, mask, start = Backend("opencl"), chance(70, 0), [normal((70, 3), 0), normal((70, 130), 0)]
+    params, steps = backend.put(start), [(normal(p.shape, 1), mask[:, None]) for p in start]
+    opt = backend.optimizer(params, rules.masked(decaying(), mask=backend.put(mask)))
+    opt.step(backend.put([poisoned(*step) for step in steps]))
+    assert ["!any(" in kernel.source for kernel in opt.kernels()] == [True, False]
+    for p, first, step in zip(backend.get(params), start, steps, strict=True):
+        np.testing.assert_allclose(p, expected(first, [step])[0], 1e-5, 1e-6)
 
 
 def test_a_tensor_is_off_by_its_own_gradient_and_its_count_still_advances(backend):
