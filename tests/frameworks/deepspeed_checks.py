@@ -67,7 +67,7 @@ def assert_as_one_process(make, stage):
     torch.testing.assert_close(outputs(engine), outputs(alone))
     assert dict(ours.report) == ({} if stage else pytest.approx(dict(optimizer.report)))
     if stage:
-        with pytest.raises(KeyError, match="DeepSpeed has cut the parameters up"):
+        with pytest.raises(KeyError, match=r"DeepSpeed.* has cut the parameters up"):
             ours.report["grad_rms"]
 
 
