@@ -11,6 +11,8 @@ from ..language.extents import ELEMENT, Shape
 from ..language.graph import Node
 from .plan import Stage, is_total
 
+_ITEMSIZES = {name: np.dtype(format.stored).itemsize for name, format in FLOATS.items()}
+
 
 class Placement(NamedTuple):
     """What a section's plan depends on of the tensor, beside its shape."""
@@ -38,7 +40,7 @@ class Buffer:
 
     @property
     def itemsize(self) -> int:
-        return np.dtype(FLOATS[self.dtype].stored).itemsize
+        return _ITEMSIZES[self.dtype]
 
     @property
     def nbytes(self) -> int:

@@ -1,6 +1,8 @@
 """A trace's step-wide math, which the host does once a step in float64, in generated Python functions."""
 
+import functools
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -108,7 +110,7 @@ def compile_on_host(nodes: list[Node], guards: dict[Node, bool], outputs: list[N
         text += (
             f"def {head}:\n    try:{body}\n    except (ArithmeticError, ValueError):\n        return careful_{head}\n"
         )
-    code = compile(text, "<fusedopt step-wide math>", "exec")
+    code = _compiled(text)
     # Python's own functions are quick, but raise where NumPy gives infinity or NaN.
     careful: dict[str, Any] = constants | {f"op_{name}": op.on_host for name, op in OPS.items()}
     exec(code, careful)
@@ -116,6 +118,12 @@ def compile_on_host(nodes: list[Node], guards: dict[Node, bool], outputs: list[N
     quick |= {f"careful_{name}": careful[name] for name in ("prepare", "evaluate")}
     exec(code, quick)
     return [quick["prepare"], quick["evaluate"]]
+
+
+@functools.lru_cache(64)
+def _compiled(text: str) -> CodeType:
+    """A rule's traces for all shapes have one text, with other constants."""
+    return compile(text, "<fusedopt step-wide math>", "exec")
 
 
 def _tuple(nodes: Sequence[Node]) -> str:

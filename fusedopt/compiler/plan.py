@@ -198,7 +198,7 @@ def _sections(final: Section, stores: dict[str, Node], reports: list[Node], chec
 
     def levels(fixed: dict[Node, int]) -> dict[Node, int]:
         """How many rounds of totals each node waits for."""
-        for node in nodes:
+        for node in nodes if totals else ():
             fixed.setdefault(node, max((fixed.get(arg, 0) for arg in node.args), default=0) + is_total(node))
         return fixed
 

@@ -4,6 +4,7 @@ Splitting an axis in two never needs a copy, whatever the strides. So arrays of 
 split theirs. A *cut* is a place where an array needs the loop to have an axis end: how many elements lie inside it.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Set
@@ -61,6 +62,7 @@ def reshaped(shape: Shape, strides: Shape, new: Shape) -> Shape | None:
     return tuple(found[::-1])
 
 
+@functools.lru_cache(256)
 def broadcast_to(shape: Shape, strides: Shape, new: Shape) -> Shape:
     own = tuple(stride * (length != 1) for length, stride in zip(shape, strides, strict=True))
     return ((0,) * len(new) + own)[len(own) :]

@@ -1,5 +1,6 @@
 """The error for a bad rule, and the place in the user's code that it points to."""
 
+import functools
 import linecache
 import os
 import sys
@@ -37,8 +38,8 @@ class MissingName(RuleError, AttributeError):
 
 
 def is_users(frame: FrameType) -> bool:
-    is_torchs = str(frame.f_globals.get("__name__")).startswith("torch.")
-    return not is_torchs and not frame.f_code.co_filename.startswith(_NOT_THE_USERS)
+    is_ours = frame.f_code.co_filename.startswith(_NOT_THE_USERS)
+    return not is_ours and not str(frame.f_globals.get("__name__")).startswith("torch.")
 
 
 def user_frame() -> FrameType:
@@ -50,7 +51,10 @@ def user_frame() -> FrameType:
 
 
 def origin_of(frame: FrameType) -> Origin:
-    return Origin(frame.f_code.co_filename, frame.f_lineno)
+    return _origin(frame.f_code.co_filename, frame.f_lineno)
+
+
+_origin = functools.lru_cache(1024)(Origin)  # or each node would hold one more object for the garbage collector
 
 
 def rule_error(message: str, origin: Origin | None = None) -> RuleError:

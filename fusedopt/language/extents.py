@@ -37,6 +37,8 @@ def canonical(extent: int, ndim: int) -> int:
 
 def domain(extent: int, shape: Shape) -> Shape:
     """The shape of such values, with every axis kept so that they broadcast."""
+    if extent == ELEMENT:
+        return tuple(shape)
     return tuple(size if varies(extent, axis) else 1 for axis, size in enumerate(shape))
 
 

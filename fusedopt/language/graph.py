@@ -1,5 +1,6 @@
 """The one node type, shared by the trace and by everything that the compiler makes from it."""
 
+import operator
 import struct
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -62,7 +63,8 @@ def live(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> l
     while pending:
         node = pending.pop()
         if stop is None or not stop(node):
-            fresh = [arg for arg in node.args if arg not in seen]
-            seen.update(fresh)
-            pending += fresh
-    return sorted(seen, key=lambda node: node.index)
+            for arg in node.args:
+                if arg not in seen:
+                    seen.add(arg)
+                    pending.append(arg)
+    return sorted(seen, key=operator.attrgetter("index"))

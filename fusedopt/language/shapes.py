@@ -64,6 +64,8 @@ def long_axes(shape: Shape) -> tuple[int, ...]:
 
 
 def broadcast(*shapes: Shape) -> Shape | None:
+    if len(distinct := set(shapes) - {()}) < 2:  # as it mostly is, and NumPy takes long to see
+        return next(iter(distinct), ())
     try:
         return tuple(np.broadcast_shapes(*shapes))
     except ValueError:

@@ -40,7 +40,15 @@ class LibraryCall:
         table, everyone = self.scratch, self._bound(0, len(self.calls))
         if next(iter(self.calls.values())).op != "matmul":
             return everyone
-        bound = functools.lru_cache(len(self.calls))(self._bound)
+        if all(call.alpha == call.beta == Factor() for call in self.calls.values()):
+            return functools.partial(everyone, 1.0, 1.0)
+        if len(self.calls) == 1:
+            ((i, call),) = self.calls.items()
+            return lambda: everyone(*_factors(call, table.scalars, table.scalars.case_of[i]))
+        return self._by_factors(everyone)
+
+    def _by_factors(self, everyone: Callable[..., object]) -> Callable[[], object]:
+        table, bound = self.scratch, functools.lru_cache(len(self.calls))(self._bound)
 
         def run() -> None:
             """Hyperparameters may differ within a batch, so it finds the runs of tensors whose factors are equal."""
@@ -60,7 +68,7 @@ class LibraryCall:
 
     def _bound(self, first: int, end: int) -> Callable[..., object]:
         i, call = next(itertools.islice(self.calls.items(), first, None))
-        routines = self.scratch.backend.routines
+        routines = self.scratch.routines
         inputs, outputs = (
             [_stacked(view_of(self.scratch, i, ref), ref, end - first) for ref in refs]
             for refs in (call.inputs, call.outputs)

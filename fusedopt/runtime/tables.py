@@ -4,6 +4,7 @@ A program's tensors go by their numbers: 0 for the first that takes part, and so
 """
 
 import contextlib
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..backends.protocol import Backend, Launch, Mailbox, View
+from ..backends.routines import Routines
 from ..compiler.body import Operand
 from ..compiler.buffers import Access, Buffer
 from ..compiler.kernel import Kernel
@@ -91,6 +93,10 @@ class Table:
         self.parts: dict[tuple[int, Node], int] = {}  # a tensor's partial results for a total of the model
         self.totals: dict[Hashable, int] = {}  # of the model
         self.nexts: dict[tuple[int, Hashable], int] = {}  # the next value of the model's state
+
+    @functools.cached_property
+    def routines(self) -> Routines:
+        return self.backend.routines
 
     def reserve(self, nbytes: int) -> int:
         offset = self.scratch_bytes

@@ -78,7 +78,14 @@ class TorchBackend(LlvmBackend):
 
     @property
     def routines(self) -> Routines:
-        return TorchRoutines(lambda view: as_tensor(self.array(view)), is_cpu_fast_in_bfloat16())
+        tensors: dict[object, torch.Tensor] = {}  # a program's calls take the same few views again and again
+
+        def tensor(view: View) -> torch.Tensor:
+            if (key := (view.address, view.layout)) not in tensors:
+                tensors[key] = as_tensor(self.array(view))
+            return tensors[key]
+
+        return TorchRoutines(tensor, is_cpu_fast_in_bfloat16())
 
     def view(self, array: object) -> View:
         if not isinstance(array, torch.Tensor):
@@ -124,7 +131,7 @@ def as_tensor(array: np.ndarray | torch.Tensor) -> torch.Tensor:
         return array
     if not array.size:  # torch.save takes two storages at one address for the same
         return torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu")
-    if array.dtype.name == "bfloat16":
+    if array.itemsize == 2 and array.dtype.name == "bfloat16":  # the name is slow to find
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
