@@ -15,6 +15,7 @@ from ..language.graph import Node
 from ..language.recorder import MAX_OPERATIONS
 from ..language.shapes import is_array
 from .buffers import Access, Buffer, Call, Move, Pass, Phase, Placement, Ref
+from .iterations import with_joined_steps
 from .plan import Section
 from .strides import broadcast_to, loop_with, nest, reshaped
 from .tasks import Task, Tasks
@@ -47,6 +48,7 @@ def _place(ref: Ref) -> object:
 
 
 def plan_phases(section: Section, placement: Placement) -> Phases:
+    section = section if placement.bfloat16 else with_joined_steps(section)
     tasks = Tasks(section, placement)
     writes = _writes(tasks)
     if placement.bfloat16 and placement.compute == "float32":

@@ -26,11 +26,11 @@ class Structure:
         self.triangles: dict[Node, str] = {}  # "upper" or "lower": where the values that may not be zero are
         self._parameter, self._rounds = parameter, rounds
         self._chains: dict[Node, Chain] = {}
-        self._variables: dict[Node, Node | None] = {}  # the matrix that each is a polynomial in; None for the identity
+        self.variables: dict[Node, Node | None] = {}  # the matrix that each is a polynomial in; None for the identity
         for node in nodes:
             if node.op == "matmul":
                 self._product(node)
-            elif node.op == "transpose" and node.attr == (*range(len(node.attr) - 2), *sorted(node.attr)[:-3:-1]):
+            elif is_transposed(node):
                 self._transpose(node)
             elif node.op in ("eq", "le") and (side := _side_of_diagonal(*node.args)):
                 if node.op == "eq":
@@ -51,8 +51,8 @@ class Structure:
         self._chains[node] = self._reversed(self._chain(source))
         if source in self.symmetric:
             self.symmetric.add(node)
-        if source in self._variables:
-            self._variables[node] = self._variables[source]
+        if source in self.variables:
+            self.variables[node] = self.variables[source]
         if source in self.triangles:
             self.triangles[node] = _OPPOSITE[self.triangles[source]]
 
@@ -62,7 +62,7 @@ class Structure:
         commutes = not (self._rounds and node.attr) and self._is_polynomial(node, node.args)
         if commutes or chain == self._reversed(chain):
             self.symmetric.add(node)
-            self._variables.setdefault(node, node)
+            self.variables.setdefault(node, node)
         elif len(chain) <= _LONGEST_CHAIN:
             self._chains[node] = chain
         self._keep_triangle(node, node.args)
@@ -74,9 +74,9 @@ class Structure:
             is_sum = node.op in ("add", "sub", "neg", "spread") and len(matrices) == len(node.args)
             is_multiple = node.op == "mul" and len(matrices) == 1
             if node.op == "where" and _is_identity(*node.args):
-                self._variables[node] = None
+                self.variables[node] = None
             elif not ((is_sum or is_multiple) and self._is_polynomial(node, matrices)):
-                self._variables[node] = node
+                self.variables[node] = node
         elif node.op == "where" and _is_zero(node.args[2]):
             self._keep_triangle(node, node.args[:1])
         elif node.op in ("add", "sub", "neg", "spread", "where"):
@@ -84,18 +84,23 @@ class Structure:
 
     def _is_polynomial(self, node: Node, terms: Sequence[Node]) -> bool:
         """Whether the terms are polynomials in one matrix. If so, `node` is noted as another."""
-        if not all(term in self._variables for term in terms):
+        if not all(term in self.variables for term in terms):
             return False
-        variables = {self._variables[term] for term in terms} - {None}
+        variables = {self.variables[term] for term in terms} - {None}
         if len(variables) > 1:
             return False
-        self._variables[node] = next(iter(variables), None)
+        self.variables[node] = next(iter(variables), None)
         return True
 
     def _keep_triangle(self, node: Node, sources: Sequence[Node]) -> None:
         side = self.triangles.get(sources[0])
         if side and all(self.triangles.get(source) == side for source in sources):
             self.triangles[node] = side
+
+
+def is_transposed(node: Node) -> bool:
+    """Whether it is `x.mT`."""
+    return node.op == "transpose" and node.attr == (*range(len(node.attr) - 2), len(node.attr) - 1, len(node.attr) - 2)
 
 
 def _side_of_diagonal(a: Node, b: Node) -> str | None:

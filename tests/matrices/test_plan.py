@@ -21,7 +21,10 @@ def products(monkeypatch):
         run = prepare(self, out, a, b, c, precision, symmetric, triangles)
         dtypes = {view.dtype for view in (out, a, b, c) if view}
         about = {"batch": out.shape[0], "adds": c is not None, "symmetric": symmetric, "dtypes": dtypes}
-        return lambda *factors: (made.append(about | {"factors": factors, "triangles": triangles}), run(*factors))
+        return lambda *factors: (
+            made.append(about | {"factors": factors, "triangles": triangles, "lengths": b.shape}),
+            run(*factors),
+        )
 
     monkeypatch.setattr(BlasRoutines, "matmul", matmul)
     return made

@@ -1,5 +1,7 @@
 """Products skip the half of their work that symmetry or a triangle makes needless, and only then."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -84,3 +86,29 @@ def test_shapes_share_their_kernels_and_keep_their_own_numbers():
         return {call.kernel for call in run.opt._runtime.latest.program.calls}
 
     assert len(kernels([(5, 9), (6, 9), (7, 11), (8, 13), (9, 10), (10, 12)])) == len(kernels([(5, 9), (6, 9)]))
+
+
+def iteration(precision="bfloat16", scaled=(True, True, True), also=lambda x: 0.0):
+    def formula(f, p, g, s):
+        x = g.reshape(2, 3, 8) / 8
+        for i, is_scaled in enumerate(scaled):
+            before, gram = x, f.matmul(x, x.mT, precision)
+            x = f.matmul(0.5 * gram - f.matmul(gram, gram, precision) + (i + 1) * f.eye(3), x, precision)
+            x = (2 + i) * before + x if is_scaled else x
+        return x.reshape(p.shape) + also(before)
+
+    return formula
+
+
+@pytest.mark.parametrize(
+    ("formula", "long"),
+    [
+        *((iteration(scaled=pair), 2) for pair in itertools.product([False, True], repeat=2)),
+        (iteration(), 4),
+        (iteration(precision=None), 6),
+        (iteration(scaled=(True, True), also=lambda x: x.reshape(6, 8)), 4),
+    ],
+)
+def test_two_steps_that_may_round_take_the_long_products_of_one(formula, long, products):  # noqa: F811
+    assert_like_numpy(HOST, formula, [(6, 8)], steps=1)
+    assert sum(8 in call["lengths"] for call in products) == long
