@@ -14,7 +14,7 @@ from ...language.extents import ELEMENT
 from ...language.trace import Slot
 from ...runtime.hyper import dtype_name
 from ...runtime.paths import Path
-from ...runtime.storage import Patterns, asked_for, has_same_blocks
+from ...runtime.storage import Patterns, choose, has_same_blocks
 from ..devices.cpu import Unfetched, as_tensor
 from ..distributed.homes import from_home
 from ..distributed.meshes import is_dtensor, whole_of
@@ -41,9 +41,9 @@ def placed(
     own = {name: slot.shape for name, slot in slots.items() if slot.shape is not None}
     if not (own and path.stays_in_place(param.shard)):
         return dict(slots)
+    plain = with_plain_tensors(entry)
     for name, shape in own.items():
-        asked, is_named = asked_for(param, name, patterns)
-        if (is_named and asked.blockwise) or _coded_format(name, with_plain_tensors(dict(entry))):
+        if choose(param, name, slots[name], patterns).format.blockwise or _coded_format(name, plain):
             param.at_home[name] = shape
     return dict(slots) | {name: replace(slots[name], is_cut=not param.at_home) for name in own}
 
