@@ -398,3 +398,14 @@ def test_rows_that_are_off_keep_their_bits(state_dtype, monkeypatch):
         run(optimizer, 1, 2)
     assert all(map(torch.equal, before, [own.clone()[~visible] for own in (param, ours.state[param]["exp_avg"])]))
     assert_close(ours, theirs, 2**-7)
+
+
+@pytest.mark.parametrize("name", [name for name in RULES if name not in ("masked", "qk_clip")])
+def test_every_rule_gives_the_same_in_pieces(name, monkeypatch):
+    def stepped():
+        return run(ft.Optimizer(params_on("cpu", [(40, 8)]), bound(name), backend="torch"), 2)
+
+    whole = stepped()
+    monkeypatch.setattr(evaluation, "CPU_PIECE", 128)
+    pieces = stepped()
+    torch.testing.assert_close(*([params_of(own), *own.state.values()] for own in (pieces, whole)))

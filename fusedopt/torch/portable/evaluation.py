@@ -26,10 +26,11 @@ from ...runtime.tensors import noise_key
 from ..devices.cpu import is_wrapper
 from . import autograd
 from .compiling import compiled
+from .in_place import in_place
 from .operations import TORCH, number, rows_of
 from .pieces import Given, Key, Piece, key_of, pieces_of
 
-CPU_PIECE, DEVICE_PIECE = 2**17, 2**19  # values at a time: a CPU's stay in its cache, and a device has fewer launches
+CPU_PIECE, DEVICE_PIECE = 2**18, 2**19  # values at a time: a CPU's stay in its cache, and a device has fewer launches
 _PLAIN = torch.Tensor, torch.nn.Parameter
 
 
@@ -234,6 +235,9 @@ def _step(
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """Returns the parts of totals, and the model's next state. All memory is taken before the first write."""
     given = Given({key: _joined(arrays[key]) for key in map(key_of, whole.operands) if key in arrays}, scalars, keys)
+    if len(pieces) > 1 and pieces[0].device.type in ("cpu", "cuda") and (run := in_place(whole, pieces, given, arrays)):
+        run()
+        return [], []
     writes: list[Action] = []
     parts: dict[Operand, list[torch.Tensor]] = {operand: [] for operand in whole.sums}
     for piece in pieces:

@@ -15,6 +15,9 @@ from ..devices.float32 import full_float32
 from ..devices.routines import TorchRoutines
 
 _RENAMED = {"floordiv": "floor_divide", "mod": "remainder"} | {op: f"logical_{op}" for op in LOGICAL}
+FUNCTIONS = {
+    op: getattr(torch, _RENAMED.get(op, op)) for op in OPS if op not in ("sign", "isfinite")
+}  # they take `out`
 
 # Where the derivative of an operation is not finite. It is taken as 0 there, so that no NaN flows back.
 _SINGULAR: dict[str, Callable[..., torch.Tensor]] = {
@@ -28,7 +31,7 @@ _SINGULAR: dict[str, Callable[..., torch.Tensor]] = {
 
 
 def _guarded(op: str) -> Callable[..., torch.Tensor]:
-    function = getattr(torch, _RENAMED.get(op, op))
+    function = FUNCTIONS[op]
 
     def call(*operands: torch.Tensor) -> torch.Tensor:
         if not (torch.is_grad_enabled() and any(x.requires_grad for x in operands)):
@@ -64,7 +67,8 @@ class _Decompositions(TorchRoutines):
 
 class Torch(Namespace):
     xp = torch
-    elementwise = {op: _guarded(op) for op in OPS} | {"sign": lambda x: torch.where(x != x, x, x.sign())}
+    elementwise = {op: _guarded(op) for op in FUNCTIONS}
+    elementwise |= {"sign": lambda x: torch.where(x != x, x, x.sign()), "isfinite": torch.isfinite}
     views = {"reshape": torch.reshape, "transpose": torch.permute, "slice": _slice, "diagonal": VIEWS["diagonal"]}  # noqa: RUF012
 
     def reduce(self, kind: str, terms: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
@@ -139,6 +143,8 @@ def primitive(node: Node, *operands: torch.Tensor) -> torch.Tensor:
         return (x ^ _sign_of(x)).amax(-1, keepdim=True) ^ _sign_of(x)
     if is_unsigned and node.op in ("lt", "le"):
         operands = tuple(own ^ _sign_of(x) for own in operands)
+    if node.op == "shr" and node.args[1].op == "const":  # MPS would compute the mask of a number on the host
+        return (x >> node.args[1].attr) & ~(_sign_of(x) >> node.args[1].attr << 1)
     return _PRIMITIVES[node.op](*operands)
 
 

@@ -37,16 +37,16 @@ class Piece:
     """Some rows of a tensor's first axis, or all of it. With a `batch`, the arrays are stacks of that many tensors."""
 
     def __init__(self, whole: Whole, entry: Entry, batch: Shape, rows: range | torch.Tensor | None = None) -> None:
-        self._whole, self._stores, self._batch, self._rows = whole, entry.state.stores, batch, rows
-        kind, self._device = entry.plan.kind, entry.backend.place  # type: ignore[attr-defined]
-        self._shard, self._local = kind.shard, kind.shard.shape if kind.storage.sparse else kind.shape
-        self.shape = self._local if rows is None else (len(rows), *self._local[1:])
+        self._whole, self._stores, self._batch, self.rows = whole, entry.state.stores, batch, rows
+        kind, self.device = entry.plan.kind, entry.backend.place  # type: ignore[attr-defined]
+        self._shard, self.local = kind.shard, kind.shard.shape if kind.storage.sparse else kind.shape
+        self.shape = self.local if rows is None else (len(rows), *self.local[1:])
 
     def evaluate(self, given: Given) -> tuple[dict[Operand, torch.Tensor], dict[Operand, torch.Tensor]]:
         """What to write, and each tensor's part of the totals of the model."""
         whole, values = self._whole, dict(zip(self._whole.keys, given.keys, strict=True))
         for node, freed in whole.freed.items():
-            values[node] = self._value(node, [values[arg] for arg in node.args], given)
+            values[node] = self.value(node, [values[arg] for arg in node.args], given)
             for arg in freed:
                 del values[arg]
         sums = {}
@@ -55,7 +55,7 @@ class Piece:
             sums[operand] = TORCH.reduce(kind, terms, tuple(range(len(self._batch), terms.ndim))).reshape(-1)
         return {operand: values[node] for operand, node in whole.writes.items()}, sums
 
-    def _value(self, node: Node, operands: list[torch.Tensor], given: Given) -> torch.Tensor:
+    def value(self, node: Node, operands: list[torch.Tensor], given: Given) -> torch.Tensor:
         if node.op == "math" and operands:
             return TORCH.apply(node.attr, operands, self.shape, self._batch)
         if node.op == "block_max":
@@ -67,20 +67,20 @@ class Piece:
             operand, place = node.attr
             if operand.role in ("scalars", "row_count"):
                 return (
-                    given.scalars[place] if operand.role == "scalars" else number(self.shape[0], "int64", self._device)
+                    given.scalars[place] if operand.role == "scalars" else number(self.shape[0], "int64", self.device)
                 )
             return self._read(operand, given.arrays[key_of(operand)])
         if node.op == "position":
             return self._position(*node.attr)
         if node.op == "math":
-            return torch.arange(node.attr.attr, dtype=dtype_of(node.dtype), device=self._device)
+            return torch.arange(node.attr.attr, dtype=dtype_of(node.dtype), device=self.device)
         value = math.prod(domain(node.attr[1], self._shard.shape)) if node.op == "field" else node.attr
-        return number(node.op == "active" or value, node.dtype, self._device)
+        return number(node.op == "active" or value, node.dtype, self.device)
 
     def _read(self, operand: Operand, array: torch.Tensor) -> torch.Tensor:
         if operand.role == "total":
             return loaded(array, operand.dtype)
-        if operand.role == "grad" and isinstance(self._rows, torch.Tensor):  # it has only the listed rows
+        if operand.role == "grad" and isinstance(self.rows, torch.Tensor):  # it has only the listed rows
             return loaded(array, operand.dtype)
         if node := self._whole.inputs.get(operand):
             array = self._own_part(array, node)
@@ -97,7 +97,7 @@ class Piece:
 
     def _own_part(self, array: torch.Tensor, node: Node) -> torch.Tensor:
         """An input may have the values of all ranks, and lack axes of length 1."""
-        local = axes_in(node, self._local)
+        local = axes_in(node, self.local)
         if array.numel() == math.prod(self._batch + local):
             return array.reshape(self._batch + local)
         array = array.reshape(self._batch + axes_in(node, self._shard.shape))
@@ -107,13 +107,13 @@ class Piece:
 
     def part(self, operand: Operand, array: torch.Tensor) -> torch.Tensor:
         """This piece of an array. It is a view, unless the rows are listed."""
-        rows = self._rows
+        rows = self.rows
         if rows is None or not varies(operand.extent, 0):
             return array
         if isinstance(rows, torch.Tensor):
             return self._by_rows(array).index_select(0, rows)
         if operand.per > 1 and not self._stores[operand.name].format.split:  # type: ignore[index]
-            row = math.prod(self._local[1:])
+            row = math.prod(self.local[1:])
             return array[rows.start * row // operand.per : -(-rows.stop * row // operand.per)]
         return array[rows.start : rows.stop]
 
@@ -130,12 +130,12 @@ class Piece:
         value = value if value.shape == self._batch + like.shape else value.reshape(self._batch + like.shape)
         if self._batch:
             return functools.partial(torch._foreach_copy_, targets, rows_of(value))
-        if isinstance(self._rows, torch.Tensor) and like is not target:
-            return functools.partial(self._by_rows(target).index_copy_, 0, self._rows, value)
+        if isinstance(self.rows, torch.Tensor) and like is not target:
+            return functools.partial(self._by_rows(target).index_copy_, 0, self.rows, value)
         return functools.partial(like.copy_, value)
 
     def _by_rows(self, array: torch.Tensor) -> torch.Tensor:
-        return array if len(array) == self._local[0] else array.view(self._local[0], -1)
+        return array if len(array) == self.local[0] else array.view(self.local[0], -1)
 
     def _is_in_blocks(self, operand: Operand) -> bool:
         """Whether its array lacks the shape of its values."""
@@ -166,13 +166,13 @@ class Piece:
             (self.shape, self._shard.shape, self._shard.offset) if own is None else (own, own, [0] * len(own))
         )
         dtype = torch.int64 if math.prod(whole) >= 2**31 else torch.int32
-        index = torch.zeros((), dtype=dtype, device=self._device)
+        index = torch.zeros((), dtype=dtype, device=self.device)
         for axis, (length, offset, stride) in enumerate(zip(shape, offsets, dense_strides(whole), strict=True)):
-            first = offset + (self._rows.start if isinstance(self._rows, range) and not axis else 0)
-            at = torch.arange(first, first + length, dtype=dtype, device=self._device)
+            first = offset + (self.rows.start if isinstance(self.rows, range) and not axis else 0)
+            at = torch.arange(first, first + length, dtype=dtype, device=self.device)
             index = (
                 index[..., None]
-                + (self._rows.to(dtype) if isinstance(self._rows, torch.Tensor) and not axis else at) * stride
+                + (self.rows.to(dtype) if isinstance(self.rows, torch.Tensor) and not axis else at) * stride
             )
         return index if dtype == torch.int32 else (((index >> 32 * half) << 32) >> 32).int()
 
