@@ -17,6 +17,7 @@ nav:
       - precision.md
       - checkpoints.md
       - gpu.md
+      - devices.md
       - opencl.md
       - migrating.md
   - Your own rule:

@@ -88,3 +88,8 @@ def test_the_sweep_trains_each_model_as_if_alone_and_plots_all(tmp_path, capsys)
     best = number_before("% of 450 held-out", capsys.readouterr().out)
     cells = [float(cell.text) for cell in ElementTree.parse(tmp_path / "sweep.svg").findall("{*}text[@fill]")]
     assert len(cells) == 64 and max(cells) == best >= 95 and min(cells) < 50
+
+
+def test_unrolling_learns_a_better_rate_and_decay():
+    losses = load("learn_hyperparameters").main(rounds=10)
+    assert losses[-1] < 0.6 * losses[0]

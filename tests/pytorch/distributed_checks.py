@@ -677,3 +677,20 @@ def saved_while_evaluating(folder):
         pair[1].train()
         train_my_part(*pair, 2, 3)
         assert_alike(pair[0].parameters(), alone.parameters())
+
+
+@fo.rule
+def noisy(p, g, s, *, lr=0.1, eps=0.0):
+    s.total += g * g
+    return p - lr * g / (fo.sqrt(s.total) + eps) + 0.01 * fo.uniform()
+
+
+def shards_on_the_torch_back_end():
+    model, alone = fully_shard(network()), network()
+    options = {"lr": 0.05, "eps": 0.1, "max_grad_norm": 0.05, "skip_nonfinite": True}
+    train_my_part(model, ft.Optimizer(model.named_parameters(), noisy, backend="torch", **options), 3)
+    train(alone, ft.Optimizer(alone.named_parameters(), noisy, **options), 3)
+    assert_alike(model.parameters(), alone.parameters())
+    with pytest.raises(ValueError, match="needs all of a sharded tensor at once"):
+        ft.Optimizer(model.parameters(), fo.rules.lamb, backend="torch").step()
+    assert_alike(model.parameters(), alone.parameters())

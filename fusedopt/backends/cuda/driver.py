@@ -54,7 +54,8 @@ CU_STREAM_NON_BLOCKING = 1
 CU_STREAM_CAPTURE_MODE_RELAXED = 2
 CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTALLOC_DEVICEMAP = 1, 2
 
-_UPDATE = "Install a newer NVIDIA driver."
+_WAY_OUT = 'In fusedopt.torch, backend="torch" steps without these kernels.'
+_UPDATE = f"Install a newer NVIDIA driver. {_WAY_OUT}"
 _ADVICE = (
     ([CUDA_ERROR_UNSUPPORTED_PTX_VERSION], _UPDATE),
     (range(700, 720), "Earlier work on the device may be the cause."),
@@ -103,6 +104,7 @@ class Driver:
         words = c_char_p()
         self.status("cuGetErrorString", status, byref(words))
         advice = next((text for codes, text in _ADVICE if status in codes), "Check that nvidia-smi shows the device.")
+        advice = advice if _WAY_OUT in advice else f"{advice} {_WAY_OUT}"
         return RuntimeError(f"{name} failed with CUDA error {status}: {(words.value or b'unknown').decode()}. {advice}")
 
     def device(self, ordinal: int) -> "Device":
@@ -126,7 +128,7 @@ class Device:
         if self.capability < OLDEST_CAPABILITY:
             raise RuntimeError(
                 f"{self.name} has compute capability {major}.{minor}, and fusedopt needs 6.0 or later. "
-                "Use a newer GPU, or keep the parameters on the CPU."
+                f"Use a newer GPU, or keep the parameters on the CPU. {_WAY_OUT}"
             )
         self._context: int | None = None  # making one takes memory, so only a device that is used gets it
         self._events: dict[weakref.ref[Any], int] = {}  # their handles, by their owners
@@ -272,7 +274,7 @@ def driver() -> Driver:
         except OSError as error:
             raise RuntimeError(
                 f"NVIDIA's driver ({name}) could not be loaded: {error}. Install it, or in a container pass the GPU "
-                "through (docker run --gpus all). No CUDA toolkit is needed."
+                f"through (docker run --gpus all). No CUDA toolkit is needed. {_WAY_OUT}"
             ) from None
         _loaded = Driver(library)
     return _loaded
