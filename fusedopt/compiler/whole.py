@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..language.evaluator import last_uses
-from ..language.extents import ELEMENT, MODEL, Shape
+from ..language.extents import ELEMENT, MODEL, Shape, varies
 from ..language.graph import Node, live
 from ..language.shapes import VIEWS
 from ..language.values import Value, leaf, select
@@ -18,6 +18,8 @@ from .lower import POWERS, Lowering, Storage
 from .noise import Noise
 from .plan import Section, Stage, is_total
 from .scales import EXPONENT, SCALE
+
+Order = dict[Node, list[Node]]  # the nodes to compute, each with those to free after it
 
 
 class Whole(Lowering):
@@ -51,7 +53,8 @@ class Whole(Lowering):
         self.keys = [node for node in narrowed if all(n.args or n.op in ("field", "const") for n in live([node]))]
         kept = {*body.writes.values(), *(node for _, node in body.sums.values())}
         self.nodes = live(kept, self.keys.__contains__)
-        self.freed = last_uses([node for node in self.nodes if node not in self.keys], kept)
+        self.freed = _order(kept, {*self.keys})
+        self.rounds = _rounds(self.nodes, kept, {*self.keys})
         self.operands = list(dict.fromkeys(node.attr[0] for node in self.nodes if node.op == "read"))
         self.reductions = [node.attr for node in self.nodes if node.op == "math" and node.attr.op == "reduce"]
 
@@ -98,6 +101,21 @@ class Whole(Lowering):
             low, high = (leaf(self._graph, "position", "uint32", (half, shape)) for half in (0, 1))
             self._noises[shape] = Noise(key, count, low, high if self._storage.huge else None)
         return self._noises[shape]
+
+
+def _order(roots: set[Node], known: set[Node]) -> Order:
+    return last_uses([node for node in live(roots, known.__contains__) if node not in known], roots)
+
+
+def _rounds(nodes: list[Node], roots: set[Node], known: set[Node]) -> list[tuple[set[Node], Order]]:
+    """For a tensor that is cut along its first axis: each round's reductions down that axis, and last the `roots`."""
+    reductions = [node for node in nodes if node.op == "math" and node.attr.op == "reduce"]
+    pending = {n for n in reductions if varies(n.attr.args[0].extent, 0) and not varies(n.attr.extent, 0)}
+    rounds = []
+    while ready := {node for node in pending if pending.isdisjoint(live(node.args))}:
+        rounds.append((ready, _order(ready, known)))
+        known, pending = known | ready, pending - ready
+    return [*rounds, (roots, _order(roots, known))]
 
 
 def _is_view(node: Node) -> bool:

@@ -408,4 +408,4 @@ def test_every_rule_gives_the_same_in_pieces(name, monkeypatch):
     whole = stepped()
     monkeypatch.setattr(evaluation, "CPU_PIECE", 128)
     pieces = stepped()
-    torch.testing.assert_close(*([params_of(own), *own.state.values()] for own in (pieces, whole)))
+    torch.testing.assert_close(*([params_of(own), *own.state.values(), dict(own.report)] for own in (pieces, whole)))

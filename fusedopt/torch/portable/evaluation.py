@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from ...backends.protocol import ITEMSIZE, View
-from ...compiler.body import Operand
 from ...compiler.kernel import Target
 from ...compiler.plan import Stage, model_key
 from ...compiler.whole import Whole
@@ -20,18 +19,17 @@ from ...language.primitives import interpret
 from ...runtime.arrays import Arrays
 from ...runtime.entries import Entry
 from ...runtime.selection import Selection
-from ...runtime.step import Action, Step
+from ...runtime.step import Step
 from ...runtime.tables import Evaluate, Evaluation
 from ...runtime.tensors import noise_key
 from ..devices.cpu import is_wrapper
 from . import autograd
 from .compiling import compiled
-from .in_place import in_place
 from .operations import TORCH, number, rows_of
-from .pieces import Given, Key, Piece, key_of, pieces_of
+from .pieces import Key, Piece, key_of, pieces_of
+from .stages import PLAIN, run_stage
 
 CPU_PIECE, DEVICE_PIECE = 2**18, 2**19  # values at a time: a CPU's stay in its cache, and a device has fewer launches
-_PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 class TorchEvaluation(Evaluation):
@@ -134,10 +132,8 @@ class TorchEvaluation(Evaluation):
         selection, limit = self._selection, CPU_PIECE if self._place.type == "cpu" else DEVICE_PIECE
         is_alone = entry.plan.kind.placement or entry.plan.kind.storage.sparse or self._on.differentiable
         is_alone = is_alone or any(map(is_wrapper, self._find(("param", None, 0), own)))
-        most, by_case = (
-            1 if is_alone else max(1, limit // max(math.prod(entry.plan.kind.shape), 1)),
-            dict[int, list[int]](),
-        )
+        most = 1 if is_alone else max(1, limit // max(math.prod(entry.plan.kind.shape), 1))
+        by_case: dict[int, list[int]] = {}
         for i in own:
             by_case.setdefault(selection.scalars.case_of[i], []).append(i)
         for case, alike in by_case.items():
@@ -148,9 +144,9 @@ class TorchEvaluation(Evaluation):
         arrays = {key: self._find(key, members) for key in map(key_of, [*whole.operands, *whole.writes])}
         arrays = {key: own for key, own in arrays.items() if own}
         scalars, keys = self._scalars(case, members[0]), self._keys(whole, entry, members)
-        are_plain = all(type(array) in _PLAIN for own in arrays.values() for array in own)
+        are_plain = all(type(array) in PLAIN for own in arrays.values() for array in own)
         is_split = len(members) == 1 and are_plain and not (self._on.differentiable or self._on.compiler)
-        pieces, rows = [Piece(whole, entry, (len(members),) * (len(members) > 1))], None
+        pieces = [Piece(whole, entry, (len(members),) * (len(members) > 1))]
         if index := self._selection.sparse.get(members[0]):
             rows, places = (torch.from_numpy(own).to(self._place) for own in index.listing())
             row = entry.plan.kind.shape[1:]
@@ -160,13 +156,8 @@ class TorchEvaluation(Evaluation):
             pieces = [Piece(whole, entry, (), rows)]
         elif is_split:
             pieces = pieces_of(whole, entry, limit)
-        run = functools.partial(_step, whole, pieces)
-        if (
-            self._on.compiler
-            and are_plain
-            and rows is None
-            and not (self._on.differentiable or entry.plan.kind.placement)
-        ):
+        run = functools.partial(run_stage, whole, pieces)
+        if self._on.compiler and are_plain and not (index or self._on.differentiable or entry.plan.kind.placement):
             run = compiled(run, self._on.compiler, self._on.graphs, (entry, whole, len(members)))
         sums, nexts = run(arrays, scalars, keys)
         self.unstepped.difference_update(members if len(nexts) < len(whole.writes) else ())
@@ -224,37 +215,3 @@ class TorchEvaluation(Evaluation):
             keys = torch.stack([number(word, "int32", self._place) for word in table.ravel().tolist()])
         batch = (len(members), *[1] * len(entry.plan.kind.shape)) if len(members) > 1 else ()
         return list(rows_of(keys.reshape(len(table), *batch)))
-
-
-def _step(
-    whole: Whole,
-    pieces: list[Piece],
-    arrays: dict[Key, list[torch.Tensor]],
-    scalars: list[torch.Tensor],
-    keys: list[torch.Tensor],
-) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """Returns the parts of totals, and the model's next state. All memory is taken before the first write."""
-    given = Given({key: _joined(arrays[key]) for key in map(key_of, whole.operands) if key in arrays}, scalars, keys)
-    if len(pieces) > 1 and pieces[0].device.type in ("cpu", "cuda") and (run := in_place(whole, pieces, given, arrays)):
-        run()
-        return [], []
-    writes: list[Action] = []
-    parts: dict[Operand, list[torch.Tensor]] = {operand: [] for operand in whole.sums}
-    for piece in pieces:
-        values, sums = piece.evaluate(given)
-        for operand, total in sums.items():
-            parts[operand].append(total)
-        for operand, value in values.items():
-            if targets := arrays.get(key_of(operand)):
-                writes.append(piece.writing(operand, value.clone() if operand in whole.views else value, targets))
-    nexts = [value.clone() for operand, value in values.items() if operand.role == "next"]
-    totals = [TORCH.reduce(whole.sums[o][0], torch.stack(own), (0,))[0] for o, own in parts.items()]
-    for write in writes:
-        write()
-    return totals, nexts
-
-
-def _joined(arrays: list[torch.Tensor]) -> torch.Tensor:
-    """One plain tensor. Autograd gets a copy, as it may save what the step will write over."""
-    plain = [x if type(x) in _PLAIN else torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x) for x in arrays]
-    return torch.stack(plain) if len(plain) > 1 else plain[0].clone() if torch.is_grad_enabled() else plain[0]

@@ -67,7 +67,7 @@ class _Decompositions(TorchRoutines):
 
 class Torch(Namespace):
     xp = torch
-    elementwise = {op: _guarded(op) for op in FUNCTIONS}
+    elementwise = {op: _guarded(op) for op in FUNCTIONS}  # noqa: RUF012
     elementwise |= {"sign": lambda x: torch.where(x != x, x, x.sign()), "isfinite": torch.isfinite}
     views = {"reshape": torch.reshape, "transpose": torch.permute, "slice": _slice, "diagonal": VIEWS["diagonal"]}  # noqa: RUF012
 

@@ -1,4 +1,4 @@
-"""Evaluates one stage for a stack of small tensors, or for one tensor, a piece at a time. It writes nothing."""
+"""Evaluates one stage for a stack of small tensors, or for one tensor, a piece at a time."""
 
 import functools
 import math
@@ -10,10 +10,10 @@ from torch.nn.functional import pad
 
 from ...compiler.body import Operand
 from ...compiler.layout import dense_strides
-from ...compiler.whole import Whole
+from ...compiler.whole import Order, Whole
 from ...formats import BLOCK, padded
 from ...language.evaluator import axes_in
-from ...language.extents import ELEMENT, Shape, domain, varies
+from ...language.extents import Shape, domain, varies
 from ...language.graph import Node
 from ...runtime.entries import Entry
 from .operations import TORCH, dtype_of, loaded, number, primitive, rows_of, stored
@@ -30,7 +30,6 @@ class Given(NamedTuple):
 
     arrays: Mapping[Key, torch.Tensor]
     scalars: Sequence[torch.Tensor]
-    keys: Sequence[torch.Tensor]  # of the noise
 
 
 class Piece:
@@ -41,19 +40,25 @@ class Piece:
         kind, self.device = entry.plan.kind, entry.backend.place  # type: ignore[attr-defined]
         self._shard, self.local = kind.shard, kind.shard.shape if kind.storage.sparse else kind.shape
         self.shape = self.local if rows is None else (len(rows), *self.local[1:])
+        self.is_first = not (isinstance(rows, range) and rows.start)
 
-    def evaluate(self, given: Given) -> tuple[dict[Operand, torch.Tensor], dict[Operand, torch.Tensor]]:
-        """What to write, and each tensor's part of the totals of the model."""
-        whole, values = self._whole, dict(zip(self._whole.keys, given.keys, strict=True))
-        for node, freed in whole.freed.items():
+    def compute(self, order: Order, known: Mapping[Node, torch.Tensor], given: Given) -> dict[Node, torch.Tensor]:
+        values = dict(known)
+        for node, freed in order.items():
             values[node] = self.value(node, [values[arg] for arg in node.args], given)
             for arg in freed:
                 del values[arg]
+        return values
+
+    def sums(self, values: Mapping[Node, torch.Tensor]) -> dict[Operand, torch.Tensor]:
+        """Each tensor's part of the totals of the model. What all pieces hold alike is left to the first."""
         sums = {}
-        for operand, (kind, node) in whole.sums.items():
-            terms = values[node].expand(self._batch + axes_in(operand.name.args[0], self.shape))  # type: ignore[attr-defined]
-            sums[operand] = TORCH.reduce(kind, terms, tuple(range(len(self._batch), terms.ndim))).reshape(-1)
-        return {operand: values[node] for operand, node in whole.writes.items()}, sums
+        for operand, (kind, node) in self._whole.sums.items():
+            term: Node = operand.name.args[0]  # type: ignore[attr-defined]
+            if self.is_first or varies(term.extent, 0):
+                terms = values[node].expand(self._batch + axes_in(term, self.shape))
+                sums[operand] = TORCH.reduce(kind, terms, tuple(range(len(self._batch), terms.ndim))).reshape(-1)
+        return sums
 
     def value(self, node: Node, operands: list[torch.Tensor], given: Given) -> torch.Tensor:
         if node.op == "math" and operands:
@@ -65,10 +70,10 @@ class Piece:
             return primitive(node, *operands)
         if node.op == "read":
             operand, place = node.attr
-            if operand.role in ("scalars", "row_count"):
-                return (
-                    given.scalars[place] if operand.role == "scalars" else number(self.shape[0], "int64", self.device)
-                )
+            if operand.role == "row_count":
+                return number(self.shape[0], "int64", self.device)
+            if operand.role == "scalars":
+                return given.scalars[place]
             return self._read(operand, given.arrays[key_of(operand)])
         if node.op == "position":
             return self._position(*node.attr)
@@ -78,9 +83,8 @@ class Piece:
         return number(node.op == "active" or value, node.dtype, self.device)
 
     def _read(self, operand: Operand, array: torch.Tensor) -> torch.Tensor:
-        if operand.role == "total":
-            return loaded(array, operand.dtype)
-        if operand.role == "grad" and isinstance(self.rows, torch.Tensor):  # it has only the listed rows
+        is_listed = operand.role == "grad" and isinstance(self.rows, torch.Tensor)  # it has only those rows
+        if is_listed or operand.role == "total":
             return loaded(array, operand.dtype)
         if node := self._whole.inputs.get(operand):
             array = self._own_part(array, node)
@@ -88,12 +92,9 @@ class Piece:
         if not self._is_in_blocks(operand):
             shape = self._batch + (axes_in(node, self.shape) if node else self._shape_of(operand))
             return value if value.shape == shape else value.reshape(shape)
-        codes = (
-            torch.stack([value & 15, value >> 4], -1)
-            if operand.per == 2
-            else value[..., None].expand(*value.shape, operand.per)
-        )
-        return self._from_blocks(codes, operand.name)
+        if operand.per == 2:
+            return self._from_blocks(torch.stack([value & 15, value >> 4], -1), operand.name)
+        return self._from_blocks(value[..., None].expand(*value.shape, operand.per), operand.name)
 
     def _own_part(self, array: torch.Tensor, node: Node) -> torch.Tensor:
         """An input may have the values of all ranks, and lack axes of length 1."""
@@ -162,28 +163,22 @@ class Piece:
 
     def _position(self, half: int, own: Shape | None) -> torch.Tensor:
         """One half of each element's index in the whole tensor, or in a value with a shape of its own."""
-        shape, whole, offsets = (
-            (self.shape, self._shard.shape, self._shard.offset) if own is None else (own, own, [0] * len(own))
-        )
+        shape, whole = (self.shape, self._shard.shape) if own is None else (own, own)
+        offsets = self._shard.offset if own is None else (0,) * len(own)
         dtype = torch.int64 if math.prod(whole) >= 2**31 else torch.int32
         index = torch.zeros((), dtype=dtype, device=self.device)
         for axis, (length, offset, stride) in enumerate(zip(shape, offsets, dense_strides(whole), strict=True)):
             first = offset + (self.rows.start if isinstance(self.rows, range) and not axis else 0)
             at = torch.arange(first, first + length, dtype=dtype, device=self.device)
-            index = (
-                index[..., None]
-                + (self.rows.to(dtype) if isinstance(self.rows, torch.Tensor) and not axis else at) * stride
-            )
+            at = self.rows.to(dtype) if isinstance(self.rows, torch.Tensor) and not axis else at
+            index = index[..., None] + at * stride
         return index if dtype == torch.int32 else (((index >> 32 * half) << 32) >> 32).int()
 
 
 def pieces_of(whole: Whole, entry: Entry, limit: int) -> list[Piece]:
-    """Pieces of one tensor with about `limit` values each, if its rows are independent."""
+    """Pieces of one tensor with about `limit` values each, unless its rule works on whole matrices."""
     shape, row = entry.plan.kind.shape, math.prod(entry.plan.kind.shape[1:])
-    is_tied = entry.plan.kind.placement or any(not varies(node.extent, 0) for node in whole.reductions)
-    if math.prod(shape) <= limit or is_tied or any(not varies(o.extent, 0) for o in whole.writes if o.role != "next"):
-        return [Piece(whole, entry, ())]
-    if not all(operand.name.args[0].extent == ELEMENT for operand in whole.sums):  # type: ignore[attr-defined]
+    if math.prod(shape) <= limit or entry.plan.kind.placement:
         return [Piece(whole, entry, ())]
     unit = BLOCK // math.gcd(row, BLOCK)  # rows that make whole blocks
     height = max(limit // row // unit, 1) * unit
