@@ -43,6 +43,8 @@ def chart(figures: Figures, path: Path) -> None:
                 for figure in figures
                 if figure["work"] == work(x) and name in (OURS, figure["against"]) and figure["ratio"]
             }
+            if len(line) == 1:  # a lone dot shows no trend; the empty line keeps the colours in step
+                line = {}
             style = {"color": "black", "linewidth": 2.2} if name == OURS else {"linewidth": 1.2}
             panel.loglog(list(line), list(line.values()), marker="o", markersize=3, label=name, **style)
         panel.set_xlabel(label)
