@@ -65,10 +65,10 @@ largest value in float64, and to 1e-5 in float32, or up to 1e-3 for a few that a
 compared in float64 alone. A value out of range raises a `ValueError` before anything is written.
 
 [Moving from another library](migrating.md) lists where results differ.
-[`examples/custom_rules.py`](../examples/custom_rules.py) writes four more. Two other examples are
+[`examples/custom_rules.py`](../examples/custom_rules.py) writes four more rules. Two other examples are
 [nanochat's optimizer](../examples/nanochat_optimizer.py) as one rule, and [SAM](../examples/sharpness_aware.py) as two.
 
-The math under each rule is its own source, less its range checks. `p` is the parameter, `g` its gradient, `s` the state
+The math under each rule is its source, without the range checks. `p` is the parameter, `g` its gradient, `s` the state
 and `s.t` the step, from 1; the rule returns the new `p`. Functions such as `lerp` are those of
 [the rule language](rules.md), except for three:
 

@@ -46,8 +46,8 @@ def rmsprop(
 ) -> Expr:  # fmt: skip
     """The gradient over its moving root mean square, or its deviation if `centered` (Hinton 2012; Graves 2013).
 
-    Matches `torch.optim.RMSprop`. Where rounding leaves a steady gradient no variance, or less than none, the step is
-    not centered: torch divides by `eps` alone there, or gives NaN.
+    Matches `torch.optim.RMSprop`. If a steady gradient's variance rounds to zero or below, that element takes an
+    uncentered step, where torch divides by `eps` alone or gives NaN.
     """
     lr = checked_rate(lr)
     at_least(0, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum)

@@ -12,9 +12,9 @@ def adam_mini(
 ) -> Expr:  # fmt: skip
     """AdamW with one second moment for each block of a tensor, which halves the state (Zhang et al. 2024).
 
-    Matches `pytorch_optimizer.AdamMini`, given the same blocks. `blocks` cuts a tensor into that many equal runs.
-    `None` is one for each index of the first axis, as the authors now give most layers, and plain AdamW for a bias.
-    They give queries and keys one for each head, and a norm's weights one in all. For 12 heads that is
+    Matches `pytorch_optimizer.AdamMini`, given the same blocks. `blocks` cuts a tensor into that many equal parts.
+    `None` makes a block of each index of the first axis, as the authors do for most layers, so a bias gets plain AdamW.
+    The authors give queries and keys a block for each head, and a norm's weights a single block. For 12 heads that is
     `blocks={"*q_proj.weight": 12, "*k_proj.weight": 12, "*norm.weight": 1, "*": None}`.
     """
     lr = checked_rate(lr)
@@ -39,10 +39,10 @@ def adopt(
     p: Expr, g: Expr, s: State, *, lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.9999), eps: float = 1e-6,
     weight_decay: float = 0.0, decouple: bool = False, clip_power: float | None = 0.25,
 ) -> Expr:  # fmt: skip
-    """Momentum on the gradient over the root mean square of the gradients before it (Taniguchi et al. 2024).
+    """Momentum on each gradient divided by the root mean square of the earlier ones (Taniguchi et al. 2024).
 
-    Matches `optax.contrib.adopt`. The first step only measures, and the `n`th that moves clips the ratio at
-    `n**clip_power`, or not at all for `None`. That count is the authors'; pytorch_optimizer's is one higher.
+    Matches `optax.contrib.adopt`. The first step only starts the second moment. The `n`th step after it clips the
+    scaled gradient at `n**clip_power`, or not at all for `None`. The authors count `n` so; pytorch_optimizer adds one.
     """
     lr = checked_rate(lr)
     at_least(0, weight_decay=weight_decay, clip_power=0 if clip_power is None else clip_power)
@@ -72,7 +72,7 @@ def mars(
     """AdamW on the gradient, corrected by its change and clipped to a norm of 1: MARS-approx (Yuan et al. 2024).
 
     Matches `pytorch_optimizer.MARS`, but adds `eps` as the authors do: after the bias correction, and nothing under the
-    root. Unless `optimize_1d`, a vector or a scalar gets plain AdamW. `lr_1d_factor` is their `lr_1d` over `lr`.
+    root. Unless `optimize_1d`, a vector or a scalar gets plain AdamW. `lr_1d_factor` is their `lr_1d / lr`.
     """
     lr = checked_rate(lr)
     at_least(0, gamma=gamma, eps=eps, weight_decay=weight_decay)

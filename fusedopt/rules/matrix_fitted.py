@@ -35,11 +35,11 @@ def psgd_kron(
     p: Expr, g: Expr, s: State, *, lr: float = 1e-3, momentum: float = 0.9, weight_decay: float = 0.0,
     precondition_lr: float = 0.1, precondition_frequency: int | None = None, max_size_triangular: int = 8192,
 ) -> Expr:  # fmt: skip
-    """Momentum, whitened by one factor `q` for each axis, which a step of its own fits to noise (Li 2018 and 2024).
+    """Momentum, whitened by a factor `q` for each axis, which is fitted by gradient descent (Li 2018 and 2024).
 
     Matches `pytorch_optimizer.Kron`, given the same noise and an update probability of `1 / precondition_frequency`.
-    `None` fits on each of the first 500 steps, and then ever more rarely, down to every 34th. Unlike there, a momentum
-    of zero leaves the factors alone, which would grow without bound.
+    With `None`, the factors are fitted on each of the first 500 steps, and then more and more rarely, down to every
+    34th. A momentum of zero leaves the factors alone, where Kron's would grow without bound.
 
     A factor is upper triangular, or diagonal for a vector and for an axis longer than `max_size_triangular`. The
     update's root mean square is held to 1.1. Vectors get no weight decay.

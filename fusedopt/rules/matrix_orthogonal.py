@@ -126,8 +126,8 @@ def dion2(
     """Muon on only the largest `fraction` of the momentum's rows, while the others gather gradients (Ahn et al. 2025).
 
     Matches `Dion2` of microsoft/dion with `selection_scope="global"`, given the same iteration: its Polar Express has a
-    margin of 2%, where the paper's has 1%. Of a tall matrix it picks columns. Only what it picks decays, by `ef_decay`.
-    The other arguments are as in `muon`, and it too refuses a vector.
+    margin of 2%, where the paper's has 1%. In a tall matrix it picks columns. Only the picked momentum decays, by
+    `ef_decay`. The other arguments are as in `muon`, and it too refuses a vector.
     """
     lr = checked_rate(lr)
     at_least(0, weight_decay=weight_decay, ef_decay=ef_decay, eps=eps)
@@ -153,7 +153,7 @@ def scion(
     ns_coefficients: Coefficients = (3.4445, -4.775, 2.0315), ns_steps: int = 5, precision: str | None = "bfloat16",
     flatten: bool = True, transposed: bool = False,
 ) -> Expr:  # fmt: skip
-    """Steps along the point of a norm's ball, of radius `scale`, that best follows the momentum (Pethick et al. 2025).
+    """Of all steps whose norm is `scale`, takes the one that best follows the momentum (Pethick et al. 2025).
 
     Matches `pytorch_optimizer.SCION`. As in the paper, `momentum` is the weight of the new gradient. `norm_type` is
     `"spectral"` for hidden layers, or `"sign"`, `"row"` or `"column"` for the first and last. A convolution's kernel is

@@ -46,8 +46,8 @@ def shampoo(
     makes them sums; a matrix is cut into blocks; and `graft` gives each block's step the length of Adam's. A
     convolution's kernel is its first axis by the rest. A vector gets AdamW.
 
-    A side is cut into the longest equal blocks that are at most `block_size`. If those would be under half of it, as
-    for a prime number of rows, it is cut into as few as can be, of which the last is shorter. A pair such as
+    A side is cut into the longest equal blocks that are at most `block_size`. If those would be under half that
+    size, as for a prime number of rows, it is cut into the fewest blocks that fit, and the last is shorter. A pair like
     `block_size=(1024, "exact")` always takes equal blocks. A checkpoint keeps the blocks that it has.
     """
     lr = checked_rate(lr)
@@ -105,7 +105,7 @@ def soap(
     """Adam in the eigenbasis of the gradient's covariance along each axis (Vyas et al. 2024).
 
     Matches `pytorch_optimizer.SOAP`. As there, the first step only finds the bases, and one step of power iteration
-    refreshes them. An axis longer than `max_precondition_dim` is not rotated, and nor is a vector, which so gets Adam.
+    refreshes them. An axis longer than `max_precondition_dim` is not rotated, and a vector gets plain Adam.
     `exp_avg` is kept in the rotated space, which saves a quarter of the products.
     """
     lr = checked_rate(lr)
@@ -182,8 +182,8 @@ def kl_soap(
     Matches `SOAP(use_kl_shampoo=True)` of NVIDIA's emerging-optimizers 0.3, which refreshes the bases on every step and
     takes only matrices. An axis longer than `max_precondition_dim` is not rotated, and a vector gets AdamW.
 
-    The update's root mean square is held to `max_update_rms`, as it is far above Adam's 1 when a basis turns quickly.
-    NVIDIA's has no limit by default, which is `inf` here.
+    The update's root mean square is capped at `max_update_rms`, as it is far above Adam's 1 when a basis turns quickly.
+    For NVIDIA's default of no cap, give `inf`.
     """
     lr = checked_rate(lr)
     at_least(0, weight_decay=weight_decay)
@@ -222,8 +222,8 @@ def splus(
     """The sign of the momentum in the eigenbases of the gradient's two covariances (Frans et al. 2025).
 
     Matches `pytorch_optimizer.SPlus`, except in the null space of a covariance, which has no unique basis. It evaluates
-    with an average of the weights. A side of `max_dim` or more is not rotated. A tensor with a longer side, or that is
-    not a matrix, has its rate scaled by `nonstandard_constant`, and the latter is not rotated at all.
+    with an average of the weights. A side of `max_dim` or more is not rotated. A tensor that is not a matrix is not
+    rotated at all. Its rate is scaled by `nonstandard_constant`, as is that of a matrix with a side above `max_dim`.
     """
     lr = checked_rate(lr)
     at_least(0, weight_decay=weight_decay, nonstandard_constant=nonstandard_constant)

@@ -123,7 +123,7 @@ def prodigy_plus(
 
     `d` is found from every `slice_p`th weight. `slice_p=1` keeps two more values for each weight, but is element-wise:
     it needs no scratch memory, and moves no shards. `factored` keeps Adafactor's second moment for a tensor with a side
-    of 32 or more. For a tall matrix, that package loses the columns' factor, and this keeps it.
+    of 32 or more. For a tall matrix this keeps the columns' factor, which that package drops.
     """
     lr = checked_rate(lr)
     at_least(0, weight_decay=weight_decay)

@@ -49,9 +49,10 @@ def rprop(
 def powersign(
     p: Expr, g: Expr, s: State, *, lr: float = 0.01, beta: float = 0.9, base: float = e, sign_decay: float = 1.0
 ) -> Expr:
-    """SGD, times `base**sign_decay` where the gradient agrees with its average, else over it (Bello et al. 2017).
+    """SGD with exponentially longer steps where the gradient has the sign of its average (Bello et al. 2017).
 
-    Matches gortex's PowerSign. For the paper's decay, give `sign_decay` a schedule.
+    Matches gortex's PowerSign. The step is multiplied by `base**sign_decay` where the signs agree, and divided by it
+    where they differ. For the paper's decay, give `sign_decay` a schedule.
     """
     lr = checked_rate(lr)
     positive(base=base)
@@ -66,9 +67,10 @@ def powersign(
 def addsign(
     p: Expr, g: Expr, s: State, *, lr: float = 0.01, beta: float = 0.9, alpha: float = 1.0, sign_decay: float = 1.0
 ) -> Expr:
-    """SGD, times `alpha` plus or minus `sign_decay` as the gradient agrees with its average (Bello et al. 2017).
+    """SGD with longer steps where the gradient has the sign of its moving average (Bello et al. 2017).
 
-    Matches gortex's AddSign. For the paper's decay, give `sign_decay` a schedule.
+    Matches gortex's AddSign. The step is scaled by `alpha + sign_decay` where the signs agree, and by
+    `alpha - sign_decay` where they differ. For the paper's decay, give `sign_decay` a schedule.
     """
     lr = checked_rate(lr)
     at_least(0, alpha=alpha)

@@ -43,7 +43,7 @@ def clip_by_global_norm(p: Expr, g: Expr, s: State, inner: Inner, *, max_norm: f
 def clip_by_value(
     p: Expr, g: Expr, s: State, inner: Inner, *, low: float | None = -1.0, high: float | None = 1.0
 ) -> Expr:
-    """Hold each element of the gradient between two bounds (Mikolov 2012). `None` is no bound.
+    """Clip each element of the gradient between two bounds (Mikolov 2012). `None` is no bound.
 
     Matches the clipping of gortex and wyrm. Reports `"clipped"`, the number of elements out of bounds.
     """
@@ -54,10 +54,10 @@ def clip_by_value(
 
 @rule
 def adaptive_clip(p: Expr, g: Expr, s: State, inner: Inner, *, clipping: float = 0.01, eps: float = 1e-3) -> Expr:
-    """Hold each unit's gradient to `clipping` times the norm of its weights, or of `eps` (Brock et al. 2021).
+    """Clip each unit's gradient to `clipping` times the norm of its weights (Brock et al. 2021).
 
     Matches `optax.adaptive_grad_clip`, with weights laid out as in torch: a unit is an index of the first axis, or a
-    whole vector.
+    whole vector. A norm of the weights below `eps` counts as `eps`.
     """
     at_least(0, clipping=clipping, eps=eps)
     unit = 0 if p.ndim > 1 else "tensor"
@@ -70,11 +70,11 @@ def clip_by_running_norm(
     p: Expr, g: Expr, s: State, inner: Inner, *, ratio: float = 1.05, beta: float = 0.98, warmup_steps: float = 100,
     max_norm: float = 1.0,
 ) -> Expr:  # fmt: skip
-    """Hold each tensor's gradient to `ratio` times a running average of its clipped norms (AdaGC, Wang et al. 2025).
+    """Clip each tensor's gradient to `ratio` times a running average of its clipped norms (AdaGC, Wang et al. 2025).
 
     Matches `pytorch_optimizer.AdaGC`'s clipping of a lone tensor. No tensor waits for another, so it works with
-    `in_backward`. Before step `warmup_steps`, it holds each tensor to `max_norm`, where the paper holds the whole model
-    to it, and the average is the least norm so far. A gradient that is zero or not finite leaves the average alone.
+    `in_backward`. Before step `warmup_steps`, the average is the least norm so far, and each tensor is clipped to
+    `max_norm`, where the paper clips the whole model. A gradient that is zero or not finite leaves the average alone.
     """
     positive(ratio=ratio, max_norm=max_norm)
     decay_rate(beta=beta)
@@ -106,9 +106,9 @@ def grokfast(p: Expr, g: Expr, s: State, inner: Inner, *, alpha: float = 0.98, l
 def cautious(p: Expr, g: Expr, s: State, inner: Inner, *, eps: float = 1e-3) -> Expr:
     """Move only the elements whose update goes downhill, and those farther to make up for it (Liang et al. 2024).
 
-    Matches the authors' code, which divides by the share that moves, or by `eps` if that is more. pytorch_optimizer
-    counts one more element as moving. The mask covers the inner rule's whole change, so to keep weight decay out of
-    it, as the paper's C-AdamW does, write `decoupled_decay(cautious(adam()))`.
+    Matches the authors' code, which divides the step by the fraction of elements that move, or by `eps` if that is
+    more. pytorch_optimizer counts one more element as moving. The mask covers the inner rule's whole change, so to keep
+    weight decay out of it, as the paper's C-AdamW does, write `decoupled_decay(cautious(adam()))`.
     """
     positive(eps=eps)
     change = update(inner, p, g)

@@ -42,7 +42,7 @@ class Adan(RuleClass):
     ) -> None: ...
 
 class AddSign(RuleClass):
-    """SGD, times `alpha` plus or minus `sign_decay` as the gradient agrees with its average (Bello et al. 2017)."""
+    """SGD with longer steps where the gradient has the sign of its moving average (Bello et al. 2017)."""
     def __init__(
         self, params: ParamsT, lr: Hyper[float] = 0.01, *, beta: Hyper[float] = 0.9, alpha: Hyper[float] = 1.0,
         sign_decay: Hyper[float] = 1.0,
@@ -65,7 +65,7 @@ class AdEMAMix(RuleClass):
     ) -> None: ...
 
 class ADOPT(RuleClass):
-    """Momentum on the gradient over the root mean square of the gradients before it (Taniguchi et al. 2024)."""
+    """Momentum on each gradient divided by the root mean square of the earlier ones (Taniguchi et al. 2024)."""
     def __init__(
         self, params: ParamsT, lr: Hyper[float] = 0.001, *, betas: Hyper[tuple[float, float]] = (0.9, 0.9999),
         eps: Hyper[float] = 1e-06, weight_decay: Hyper[float] = 0.0, decouple: Hyper[bool] = False,
@@ -234,7 +234,7 @@ class Powerball(RuleClass):
     ) -> None: ...
 
 class PowerSign(RuleClass):
-    """SGD, times `base**sign_decay` where the gradient agrees with its average, else over it (Bello et al. 2017)."""
+    """SGD with exponentially longer steps where the gradient has the sign of its average (Bello et al. 2017)."""
     def __init__(
         self, params: ParamsT, lr: Hyper[float] = 0.01, *, beta: Hyper[float] = 0.9,
         base: Hyper[float] = 2.718281828459045, sign_decay: Hyper[float] = 1.0,
@@ -272,7 +272,7 @@ class ProdigyPlusScheduleFree(RuleClass):
     ) -> None: ...
 
 class PSGDKron(RuleClass):
-    """Momentum, whitened by one factor `q` for each axis, which a step of its own fits to noise (Li 2018 and 2024)."""
+    """Momentum, whitened by a factor `q` for each axis, which is fitted by gradient descent (Li 2018 and 2024)."""
     def __init__(
         self, params: ParamsT, lr: Hyper[float] = 0.001, *, momentum: Hyper[float] = 0.9,
         weight_decay: Hyper[float] = 0.0, precondition_lr: Hyper[float] = 0.1,
@@ -319,8 +319,7 @@ class ScheduleFreeSGD(RuleClass):
     ) -> None: ...
 
 class Scion(RuleClass):
-    """Steps along the point of a norm's ball, of radius `scale`, that best follows the momentum (Pethick et al.
-    2025)."""
+    """Of all steps whose norm is `scale`, takes the one that best follows the momentum (Pethick et al. 2025)."""
     def __init__(
         self, params: ParamsT, lr: Hyper[float] = 0.001, *, momentum: Hyper[float] = 0.1,
         norm_type: Hyper[str] = 'spectral', scale: Hyper[float] = 1.0, constraint: Hyper[bool] = False,
