@@ -168,7 +168,7 @@ class Writer:
         read = sorted({each.attr for each in nodes if each.op == "load"})
         pointers = [line for stream in read for line in self._pointer(self.streams[stream], stream + 1)]
         lines, flag = [*pointers, *self.lines(nodes)], flag_of(node)
-        return Guard(loop_of(node) == ROW, lines, self.operands[node], flag and f"{self.operands[flag]}.at")
+        return Guard(loop_of(node) == ROW, lines, self.operands[node], f"{self.operands[flag]}.at" if flag else None)
 
     def captured(self) -> list[str]:
         """What the column's nodes use from the loops around them, as arguments."""
