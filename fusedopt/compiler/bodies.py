@@ -75,7 +75,7 @@ class _Outline:
         nodes += [self._node(node, False) for node in stage.reductions]
         fields = {each.name: getattr(stage, each.name) for each in dataclasses.fields(stage)}
         fields["shape"] = bool(fields.get("shape"))
-        self.key = type(stage), tuple(nodes), self._plain(fields)
+        self.key = tuple(nodes), self._plain(fields)
 
     def _node(self, node: Node, is_loaded: bool) -> Hashable:
         common = self._plain(node), node.op, node.dtype, node.extent, node.label, node.origin
