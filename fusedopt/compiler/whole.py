@@ -94,7 +94,7 @@ class Whole(Lowering):
         super()._write_result(result, mode)
 
     @property
-    def _noise(self) -> Noise:  # type: ignore[override]
+    def _noise(self) -> Noise:
         """That of the shape of the value that is being lowered."""
         if (shape := self._shape) not in self._noises:
             key, count = (leaf(self._graph, "field", "uint64", name) for name in ("key", "count"))

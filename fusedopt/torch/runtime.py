@@ -139,7 +139,8 @@ class TorchRuntime(Runtime):
         places = self._gpus or [None if tensor.device.type == "cpu" else tensor.device for tensor in tensors]
         gpu = next(filter(None, places), None)
         portable = self.devices.portable
-        gpu = None if gpu in portable and gpu.type != "cuda" and not self.peers else gpu  # type: ignore[union-attr]
+        if gpu in portable and gpu.type != "cuda" and not self.peers:  # it may lack the others' float64
+            gpu = None
         hub = (portable.get(gpu) or self.devices.backend_on(gpu)) if gpu else self.devices.cpu
         self._skips_on_gpu = None not in places and not (self.peers and len(set(places)) > 1) and not portable
         if self.peers:

@@ -90,3 +90,13 @@ def test_what_gradients_cannot_flow_through_is_refused_before_any_write(odd, mes
     with pytest.raises(ValueError, match=message):
         optimizer.step()
     assert torch.equal(params[0], start) and not optimizer.state
+
+
+def test_its_checkpoint_loads_into_an_ordinary_optimizer():
+    param = leaves((3,))[0].clone()
+    param.grad = param.sin()
+    ours, plain = ft.Adam([param], differentiable=True), ft.Adam([other := param.detach().clone()])
+    ours.step()
+    plain.load_state_dict(ours.state_dict())
+    torch.testing.assert_close(plain.state[other], ours.state[param])
+    assert "the torch back end" not in plain.explain()

@@ -19,6 +19,7 @@ from ...language.primitives import interpret
 from ...runtime.arrays import Arrays
 from ...runtime.entries import Entry
 from ...runtime.selection import Selection
+from ...runtime.sparse import Index
 from ...runtime.step import Step
 from ...runtime.tables import Evaluate, Evaluation
 from ...runtime.tensors import noise_key
@@ -97,11 +98,12 @@ class TorchEvaluation(Evaluation):
                 f"{entry.pipeline.title}, or its int4 state, needs all of a sharded tensor at once, which the torch "
                 "back end cannot gather. Use an element-wise rule with no int4 state. Nothing was updated."
             )
-        self._writers.update(own if stage.writes and stage.extent != MODEL else ())
+        self._writers.update(own if stage.writes and stage.extent != MODEL and shard.owner else ())
 
         def run() -> None:
             self._running = instruction
-            self._run(whole, entry, own)
+            if shard.owner or stage.extent == MODEL:  # a stand-in has no values
+                self._run(whole, entry, own)
 
         instruction = Evaluate(entry.pipeline.title, run)
         return instruction
@@ -114,7 +116,7 @@ class TorchEvaluation(Evaluation):
         room = self.view(offset, 1 if kind else len(parts)).base
 
         def add_up() -> None:
-            terms = [self._known.pop(part) for part in parts]
+            terms = [self._known.pop(part) if part in self._known else room.new_zeros(()) for part in parts]
             total = torch.stack(terms) if terms else room[:0]
             total = TORCH.reduce(kind, total, (0,)) if kind else total
             room.copy_(total.detach())
@@ -147,7 +149,7 @@ class TorchEvaluation(Evaluation):
         are_plain = all(type(array) in PLAIN for own in arrays.values() for array in own)
         is_split = len(members) == 1 and are_plain and not (self._on.differentiable or self._on.compiler)
         pieces = [Piece(whole, entry, (len(members),) * (len(members) > 1))]
-        if index := self._selection.sparse.get(members[0]):
+        if isinstance(index := self._selection.sparse.get(members[0]), Index):
             rows, places = (torch.from_numpy(own).to(self._place) for own in index.listing())
             row = entry.plan.kind.shape[1:]
             for grad in arrays.get(("grad", None, 0), ()):
@@ -214,4 +216,4 @@ class TorchEvaluation(Evaluation):
         else:  # where a copy from the host either waits or races
             keys = torch.stack([number(word, "int32", self._place) for word in table.ravel().tolist()])
         batch = (len(members), *[1] * len(entry.plan.kind.shape)) if len(members) > 1 else ()
-        return list(rows_of(keys.reshape(len(table), *batch)))
+        return rows_of(keys.reshape(len(table), *batch))

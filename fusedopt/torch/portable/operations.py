@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -78,7 +78,7 @@ class Torch(Namespace):
             return terms.amax(axes, keepdim=True)
         return terms.sum(axes, keepdim=True) - math.inf if kind == "max" else terms.sum(axes, keepdim=True)
 
-    def routine(self, node: Node, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def routine(self, node: Node, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
         assert node.shape is not None
         if node.op == "matmul":
             with full_float32(x.device.type):
@@ -148,9 +148,9 @@ def primitive(node: Node, *operands: torch.Tensor) -> torch.Tensor:
     return _PRIMITIVES[node.op](*operands)
 
 
-def rows_of(x: torch.Tensor) -> Sequence[torch.Tensor]:
+def rows_of(x: torch.Tensor) -> list[torch.Tensor]:
     """As `unbind`, whose results the lazy device puts on the CPU."""
-    return x.unbind() if x.is_cpu or x.is_cuda else [x[i] for i in range(len(x))]
+    return [*x.unbind()] if x.is_cpu or x.is_cuda else [x[i] for i in range(len(x))]
 
 
 def loaded(array: torch.Tensor, dtype: str) -> torch.Tensor:
