@@ -12,7 +12,7 @@ zeros_like = cast(Callable[[Expr], Expr], np.zeros_like)  # NumPy's, which trace
 
 def is_used(weight: float) -> bool:
     """Whether a term with this weight is needed: it is not 0, or it is an array, which an `if` cannot look into."""
-    return bool(shape(weight) or weight)
+    return bool(shape(weight)) or weight != 0  # the caller's `if` tests it, so messages give that line
 
 
 def varying_as(p: Expr, *values: float) -> str | tuple[int, ...]:

@@ -89,7 +89,7 @@ def sgd(
 ) -> Expr:  # fmt: skip
     """torch asks for a momentum with `nesterov` only in its constructor. A group, or a warm-up, may have none."""
     same = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay, "maximize": maximize}
-    return rules.sgd.function(p, g, s, nesterov=nesterov and is_used(momentum), **same)
+    return rules.sgd.function(p, g, s, nesterov=nesterov and bool(is_used(momentum)), **same)
 
 
 class SGD(_Named, torch.optim.SGD, rule=sgd):

@@ -34,7 +34,9 @@ def test_every_listed_error_is_raised(name):
         params = make_params() if given.params is None else given.params
         expect = pytest.warns if issubclass(case.error_type, Warning) else pytest.raises
         if case.error_on == table.OptimizerErrorEnum.CONSTRUCTION_ERROR:
-            with expect(case.error_type, match=case.error_regex):
+            # A rate may be an array here, so torch's two rates are wrong only for their shape.
+            words = case.error_regex.replace("Tensor lr must be 1-element", r"lr for .* has shape \(2,\)")
+            with expect(case.error_type, match=words):
                 getattr(ft, name)(params, **given.kwargs)
         else:
             optimizer = getattr(ft, name)(params, **given.kwargs)
