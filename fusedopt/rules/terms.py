@@ -10,9 +10,9 @@ from ..language import Expr, shape, where
 zeros_like = cast(Callable[[Expr], Expr], np.zeros_like)  # NumPy's, which traces
 
 
-def is_used(weight: float) -> bool:
+def is_used(weight: float) -> bool | float:
     """Whether a term with this weight is needed: it is not 0, or it is an array, which an `if` cannot look into."""
-    return bool(shape(weight)) or weight != 0  # the caller's `if` tests it, so messages give that line
+    return bool(shape(weight)) or weight  # the caller's `if` tests it, so messages give that line
 
 
 def varying_as(p: Expr, *values: float) -> str | tuple[int, ...]:
