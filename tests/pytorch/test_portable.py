@@ -112,7 +112,7 @@ def test_every_rule_and_wrapper_agrees_with_the_kernels(name):
     assert {key: ours.report[key] for key in report} == {key: pytest.approx(report[key]) for key in report}
 
 
-@pytest.mark.parametrize("piece", [2**17, 1000])
+@pytest.mark.parametrize("piece", [2**17, 4000])
 @pytest.mark.parametrize(
     ("dtype", "state_dtype", "rounding"),
     [

@@ -132,6 +132,7 @@ class TorchEvaluation(Evaluation):
 
     def _run(self, whole: Whole, entry: Entry, own: list[int]) -> None:
         selection, limit = self._selection, CPU_PIECE if self._place.type == "cpu" else DEVICE_PIECE
+        limit //= 4 if entry.state.has_blocks else 1  # their codecs hold dozens of values at once
         is_alone = entry.plan.kind.placement or entry.plan.kind.storage.sparse or self._on.differentiable
         is_alone = is_alone or any(map(is_wrapper, self._find(("param", None, 0), own)))
         most = 1 if is_alone else max(1, limit // max(math.prod(entry.plan.kind.shape), 1))
