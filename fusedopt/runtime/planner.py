@@ -42,6 +42,8 @@ class Client(Owner, Protocol):
 
 
 class Planner:
+    """Makes a `Selection` for one runtime. Its traces and plans pass on to the runtime that replaces it."""
+
     def __init__(self, tensors: list[Tensor], state: State, counts: Counts, earlier: "Planner | None") -> None:
         self._tensors, self._state, self._counts = tensors, state, counts
         self.layouts: dict[Hashable, Any] = earlier.layouts if earlier else {}
@@ -51,7 +53,7 @@ class Planner:
         self._are_patterns_checked: bool = (
             earlier._are_patterns_checked if earlier else list(state.options.patterns) == ["*"]
         )
-        self.last_paths: list[Any] = [None] * len(tensors)
+        self.last_paths: list[Any] = [None] * len(tensors)  # tried first, and checked by `Scalars.evaluate`
         self._located: list[dict[Hashable, Located]] = [{} for _ in tensors]  # by path
 
     def forget(self, index: int | None = None) -> None:
@@ -109,6 +111,7 @@ class Planner:
             Stores(),
             None,
         )
+        # Assume that the state is laid out as it last was. `lost` are the tensors for which that is unknown or wrong.
         while lost or not program:
             found = self._provide(step, {tensors[i]: paths[i] for i in lost}, arrays, client) if lost else {}
             for i, (tensor, own) in zip(lost, found.items(), strict=True):

@@ -189,6 +189,12 @@ def _formats(found: Stores, requests: Sequence[Request]) -> list[tuple[Tensor, s
     return held + [(tensor, name, format) for tensor, name, _, format in requests]
 
 
+def fills_of(path: Path, tensor: Tensor, step: Step) -> dict[str, float]:
+    """The starting value of each slot that starts from one number."""
+    scalars = path.scalars(tensor, step) if path.trace.fills else ()
+    return {name: scalars[path.hoisted.scalars[node]] for name, node in path.trace.fills.items()}
+
+
 def starting(
     state: State, step: Step, paths: Mapping[Tensor, Path], stores: Stores, sparse: Container[int]
 ) -> dict[Tensor, Pipeline]:
@@ -199,9 +205,9 @@ def starting(
     pipelines, values, shared = {}, dict[object, float](), {}
     for tensor in sorted(paths, key=step.counts.of, reverse=True):  # the oldest decides the model's
         path, own, names = paths[tensor], stores[tensor], []
-        trace, scalars = path.trace, path.scalars(tensor, step) if path.trace.fills else ()
-        for name, node in trace.fills.items():
-            store, value = own[name], scalars[path.hoisted.scalars[node]]
+        trace = path.trace
+        for name, value in fills_of(path, tensor, step).items():
+            store = own[name]
             if store.filled is not None and store.slot.extent == MODEL:
                 key = state.key_of(tensor, name, store.slot)
                 shared[key, tensor.backend] = store.views[0], values.setdefault(key, value)

@@ -58,7 +58,7 @@ class Store(NamedTuple):
     slot: Slot
     format: Format
     views: tuple[View, ...]  # one for each of the format's buffers
-    filled: float | None = None  # None once a step has used it. Until then the value that it holds, or NaN if unknown.
+    filled: float | None = None  # None once a step has used it. Until then the value that it holds.
     value: Any = None  # what users see in their dict of state
     records: tuple[Any, ...] = ()  # by which a matcher knows its buffers
 

@@ -101,8 +101,8 @@ class Base(torch.optim.Optimizer):
         self._most_groups = len(groups) if is_whole else self._most_groups
         for group in groups:
             params += group["params"]
-            arrangement += is_whole or id(group), len(params), id(group.get("rule")), id(group.get("param_names"))
-            arrangement.append(group.get("differentiable"))
+            arrangement += is_whole or id(group), len(params), id(group.get("rule")), group.get("differentiable")
+            arrangement.append(list(group.get("param_names") or ()))  # a copy, as it may be edited in place
             if "max_momentum" in group and "rule" in group:
                 keys.follow_cycled_momentum(group, self.defaults)
         arrangement.append(kinds := set(map(type, params)))
@@ -110,7 +110,7 @@ class Base(torch.optim.Optimizer):
             arrangement.append(list(map(getattr, params, itertools.repeat("_spec"), itertools.repeat(None))))
         if not runtime or self._runtimes[0][0] != arrangement:
             runtime = self._switch(arrangement, params)
-        runtime.dicts = groups
+        runtime.dicts, runtime.state.entries = groups, vars(self)["state"]
         runtime.hyper.read(groups)
         if runtime.captured:
             runtime.settle()

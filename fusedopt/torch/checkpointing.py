@@ -102,6 +102,12 @@ class Checkpointing(Base):
         """One parameter's state from a checkpoint, in the rule's terms."""
         return state
 
+    def __copy__(self) -> Any:
+        """As in torch, the copy shares the state. A pickle has int8 and int4 state in other dicts."""
+        new = type(self).__new__(type(self))
+        new.__setstate__(self.__getstate__() | {"state": self.state})
+        return new
+
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         if any(with_plain_tensors(own) is not own for own in state["state"].values()):

@@ -19,6 +19,7 @@ from ..runtime.program import Program
 from ..runtime.report import NOTHING_TO_REPORT, Report
 from ..runtime.runtime import Runtime
 from ..runtime.selection import Selection
+from ..runtime.state import fills_of
 from ..runtime.step import Step
 from ..runtime.tensors import Tensor, whole
 from .backward.checks import refuse_totals
@@ -82,6 +83,7 @@ class TorchRuntime(Runtime):
             earlier.devices if earlier else Devices(setup.offload, setup.backend == "torch", setup.differentiable)
         )
         self.flattening: Flattening = earlier.flattening if earlier else Flattening()
+        self._parts: set[tuple[int, ...]] = earlier._parts if earlier else set()  # of this step, by first parameter
         self.captured: dict[tuple[int, str], Any] = {}  # the state that CUDA graphs step
         params, names = (
             [param for group in groups for param in group["params"]],
@@ -100,11 +102,12 @@ class TorchRuntime(Runtime):
         indices: list[list[int]] = [[] for _ in groups]
         for tensor in tensors:
             indices[tensor.group].append(tensor.index)
-        rules = [
-            as_rule(rule) if setup.max_grad_norm is None else clip_by_global_norm(rule, max_norm=setup.max_grad_norm)
-            for rule in self._rules
-        ]
-        own = [Group(str(i), rule, indices[i]) for i, rule in enumerate(rules)]
+        # Traces are kept by a rule's identity, so each rule is wrapped once for all runtimes.
+        self._wrapped: dict[Any, Rule] = earlier._wrapped if earlier else {}
+        for rule in set(self._rules) - self._wrapped.keys():
+            norm = setup.max_grad_norm
+            self._wrapped[rule] = as_rule(rule) if norm is None else clip_by_global_norm(rule, max_norm=norm)
+        own = [Group(str(i), self._wrapped[rule], indices[i]) for i, rule in enumerate(self._rules)]
         state = Entries(
             tensors,
             own,
@@ -223,9 +226,10 @@ class TorchRuntime(Runtime):
                     {name: new_count(0) for name in self.state.count_names[tensor.index]}
                 )
                 self.state.keep(step, tensor, stores)
-            self.state.ahead.update(
-                {store.value: store.value._version for store in stores.values() if store.filled is not None}
-            )
+            fills = fills_of(paths[tensor], tensor, step)
+            for name, store in stores.items():
+                if store.filled is not None:
+                    self.state.ahead[store.value] = store.value._version, fills.get(name, store.filled)
 
     def step(self, params: list[Any], overrides: Mapping[str, Any], scale: Any = None, skip: Any = None) -> Report:
         """Take a whole step. `scale` and `skip` are a `GradScaler`'s."""
@@ -241,7 +245,9 @@ class TorchRuntime(Runtime):
         is_part = len(entries) > len(params) or (entries and not any(map(entries.__contains__, params)))
         if entries and (not self.counts.words[-1] or (is_part and settings.varies)):
             self.read_counts(params)
-        if is_part and self.counts.by_tensor.max(initial=0) == self.counts.words[-1] - 1:
+        part = tuple(map(id, params[:1]))
+        is_next_part = is_part and self._parts and part not in self._parts
+        if is_next_part and self.counts.by_tensor.max(initial=0) == self.counts.words[-1] - 1:
             steps = self.counts.words[-1] - 1
         if skip is not None:
             skip = bool(skip) if not self._skips_on_gpu else skip.clone() if self.peers else skip
@@ -249,6 +255,9 @@ class TorchRuntime(Runtime):
         self.apply(step, grads)
         if not step.skipped:
             torch.autograd.graph.increment_version(step.stepped)  # autograd must see that what it saved is gone
+            if steps is None:
+                self._parts.clear()
+            self._parts.add(part)
         if self.links or self.inner:
             self.after_others(step)
         report = self.end(step) if step.totals or step.skipped or step.verdicts else NOTHING_TO_REPORT

@@ -122,6 +122,8 @@ class Unfetched:
         self.tensor, self.dtype = tensor, tensor.dtype
 
     def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
+        if self.tensor.is_cpu and self.tensor.numel() and not self.tensor.data_ptr():  # NumPy would make some up
+            raise ValueError("a tensor of the state has no memory, as when its storage was freed. Nothing was updated.")
         return as_array(self.tensor)
 
 

@@ -22,6 +22,8 @@ def suffixes_of(format: Format) -> list[str]:
 
 
 class Coding(NamedTuple):
+    """One slot's codes and scales, and what it takes to decode them."""
+
     param: Param
     slot: Slot
     format: Format
@@ -29,22 +31,22 @@ class Coding(NamedTuple):
 
 
 class Encoded(torch.Tensor):
-    """Each buffer is an attribute, named by its suffix, where a step finds it. A view has `_view` in their place."""
+    """Narrow state that acts as a float tensor.
+
+    Each buffer is an attribute, named by its suffix, where a step finds it. A view has `_view` in their place.
+    """
 
     coding: Coding
     _view: Callable[[torch.Tensor], Any] | None = None  # takes it from the decoded whole
 
     @staticmethod
     def __new__(cls, coding: Coding, like: torch.Tensor | None = None) -> "Encoded":
-        param, slot = coding.param, coding.slot
-        shape = param.outer_shape if slot.shape is None else param.shape_of(slot)
-        dtype = torch.complex64 if param.is_complex else torch.float32
-        like = torch.empty(shape, dtype=dtype, device="meta") if like is None else like
-        first = local_of(coding.buffers[0])
+        like, first = _outline(coding) if like is None else like, local_of(coding.buffers[0])
         device = first.untyped_storage().device if first.is_cpu or first.is_cuda else first.device
-        new: Encoded = torch.Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), dtype=like.dtype, device=device
-        )
+        with torch.inference_mode(False):  # a view of an ordinary tensor must be one too
+            new: Encoded = torch.Tensor._make_wrapper_subclass(
+                cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+            )
         return new
 
     def __init__(self, coding: Coding, like: torch.Tensor | None = None) -> None:
@@ -55,6 +57,9 @@ class Encoded(torch.Tensor):
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0]
         if function.is_view and isinstance(first, Encoded):
+            # In inference mode those that may copy, such as `to` and `reshape`, come here undecided.
+            if (result := function.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
             return first._viewed(lambda whole: function(whole, *args[1:], **kwargs), function)
         decoded: dict[int, torch.Tensor] = {}
 
@@ -69,7 +74,12 @@ class Encoded(torch.Tensor):
         written = [
             given[own.name] for own in schema if own.name in given and own.alias_info and own.alias_info.is_write
         ]
-        for coding in {id(own.coding): own.coding for own in tree_leaves(written) if isinstance(own, Encoded)}.values():
+        changed = _codings(written)
+        if function.namespace == "c10d":  # a collective does not say what it writes, and writes it later
+            for work in (own for own in tree_leaves(result) if isinstance(own, torch.ScriptObject)):
+                torch.distributed.Work.unbox(work).wait()
+            changed = [own for own in _codings(args) if not torch.equal(decoded[id(own)], _decode(own))]
+        for coding in changed:
             _encode(coding, decoded[id(coding)])
         return written[0] if len(written) == 1 and isinstance(result, torch.Tensor) else result
 
@@ -83,7 +93,7 @@ class Encoded(torch.Tensor):
             view._view = lambda whole: take(before(whole)) if i is None else take(before(whole))[i]
             return view
 
-        likes = take(torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="meta"))
+        likes = take(before(_outline(self.coding)))
         return part(likes, None) if isinstance(likes, torch.Tensor) else [part(own, i) for i, own in enumerate(likes)]
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -106,9 +116,13 @@ class Encoded(torch.Tensor):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        if values.shape != self.shape:
+        if values.shape != _outline(self.coding).shape:
             raise ValueError("int8 or int4 state cannot take another shape through .data. Replace its entry instead.")
-        self.copy_(values)
+        if not isinstance(values, Encoded) or values._view:  # new buffers, as the old `.data` must keep its values
+            copies = [own.to(values.device, copy=True) for own in self.coding.buffers]
+            values = Encoded(self.coding._replace(buffers=copies)).copy_(values.detach())
+        torch.Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
+        self.__dict__ = vars(values).copy()
 
     def share_memory_(self) -> "Encoded":
         warn_of_copy("int8 or int4 state")
@@ -118,6 +132,9 @@ class Encoded(torch.Tensor):
         values = self.clone().numpy(force=force)
         values.flags.writeable = False  # as a write would be lost
         return values
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        raise BufferError("int8 or int4 state has no memory of values to share. Export its .clone().")
 
     def tolist(self) -> Any:
         return self.clone().tolist()
@@ -130,6 +147,17 @@ class Encoded(torch.Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{self.coding.format} {self.clone()!r}"
+
+
+def _outline(coding: Coding) -> torch.Tensor:
+    """A tensor like the decoded whole, with no memory."""
+    param, slot = coding.param, coding.slot
+    shape = param.outer_shape if slot.shape is None else param.shape_of(slot)
+    return torch.empty(shape, dtype=torch.complex64 if param.is_complex else torch.float32, device="meta")
+
+
+def _codings(arguments: Any) -> list[Coding]:
+    return list({id(own.coding): own.coding for own in tree_leaves(arguments) if isinstance(own, Encoded)}.values())
 
 
 def _decode(coding: Coding) -> torch.Tensor:

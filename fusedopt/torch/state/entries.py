@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -52,7 +51,7 @@ class Entries(State):
         super().__init__(groups, options)
         self.entries: dict[Any, Any] = {}
         self.stand_ins: dict[int, dict[str, Any]] = {t.index: {} for t in tensors if not t.shard.owner}
-        # State made before a first step, with its version then. That step starts it anew, unless it was written.
+        # State made before a first step, with its version and value then. That step may want another value.
         self.ahead = WeakIdKeyDictionary() if ahead is None else ahead
         # Each group's key for each layer's count, and each tensor's distinct keys with a column that holds each.
         self._layer_keys = [own.count_names[hidden:][:1] * hidden + own.count_names[hidden:] for own in groups]
@@ -206,8 +205,13 @@ class Entries(State):
             store = self._store(tensor, name, slot, format, arrays, value)
         except Unusable as error:
             raise error.kind(f'the state {name!r} of "{tensor.name}" {error} Nothing was updated.') from None
-        is_unused = self.ahead and not step.counts.of(tensor) and self.ahead.get(value) == value._version
-        return None if any(map(unwritable, store.views)) else store._replace(filled=math.nan if is_unused else None)
+        filled = self._filled(value, step.counts.of(tensor))
+        return None if any(map(unwritable, store.views)) else store._replace(filled=filled)
+
+    def _filled(self, value: torch.Tensor, count: int) -> float | None:
+        """The number that state was filled with, if no step has used it and no write to it was seen."""
+        version, filled = self.ahead.get(value, (None, None)) if self.ahead and not count else (None, None)
+        return None if version is None or version != value._version else filled
 
     def _store(
         self, tensor: Any, name: str, slot: Slot, format: Any, arrays: Sequence[torch.Tensor], value: Any
@@ -239,7 +243,7 @@ class Entries(State):
         for key in [key for key in own if key not in stores and slot_of(key) in stores]:
             del own[key]  # the same state, as a checkpoint holds it
         for name, store in stores.items():
-            dict.__setitem__(own, name, store.value)
+            own.update({name: store.value})  # which passes `_Offloaded.__setitem__` by
             if self.ahead:
                 self.ahead.pop(store.value, None)
 
@@ -253,9 +257,9 @@ class Entries(State):
         self.read_counts(step.params, step.counts, range(len(self._tensors)))  # they tell whether it has started
         if (value := self.link(step.params, key, tensor).get(tensor.backend)) is None:
             return None
-        is_unused = self.ahead and not step.counts.words[-1] and self.ahead.get(value) == value._version
+        filled = self._filled(value, step.counts.words[-1])
         format = self.choice_for(step, tensor, None, name, slot)[1].format
-        return self._store(tensor, name, slot, format, [value], value)._replace(filled=math.nan if is_unused else None)
+        return self._store(tensor, name, slot, format, [value], value)._replace(filled=filled)
 
     def link(self, params: list[Any], key: object, reader: Any = None, writer: Any = None) -> dict[Any, torch.Tensor]:
         """Make all parameters on a device share one tensor for a slot of the model's extent, and all devices agree.
