@@ -1,7 +1,8 @@
-"""Measure what narrow storage costs in loss, and whether Muon and SOAP train as their references do.
+"""Measure what narrow storage costs in loss, and how well the rules over matrices train.
 
     python tools/quality.py --json runs.json --charts docs    # makes the runs that the file lacks
     python tools/quality.py --json runs.json "Lion*int4*"     # makes only those runs, anew
+    python tools/quality.py --json runs.json --charts docs --ranking    # each rule over matrices at its best rate
 
 A run is named "RULE: STORAGE: seed N". The language model's text is Python's own language reference. A seed fixes the
 start and the gradients' noise, so two runs with one seed differ only by their optimizers.
@@ -13,30 +14,26 @@ import json
 import math
 import sys
 from fnmatch import fnmatchcase
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import matplotlib
 import numpy as np
 import pytorch_optimizer
 import torch
+from bench import ranking
+from bench.language_model import BATCH, HIDDEN, first_weights, loss, rate, windows
 from bench.storage import STORAGE
 from matplotlib.figure import Figure
-from torch.nn import functional
 
 import fusedopt as fo
 import fusedopt.torch as ft
 
-WIDTH, HEADS, LAYERS, CONTEXT, BATCH = 64, 4, 2, 32, 16
-VOCABULARY = 128
-HIDDEN = ("qkv", "mix", "up", "down")
-STEPS, EVALUATIONS, EVALUATION_WINDOWS = 1200, 10, 512
+STEPS, EVALUATIONS = 1200, 10
 
 BASELINE, REFERENCE = "float32", "reference"
 DROP_IN = "bfloat16, no options"  # torch's class with only the import changed
 GOALS = {"bfloat16, residual, int8 state": 0.002, "bfloat16, stochastic, int4 state": 0.01}  # above float32's loss
-REFERENCES = {"Muon": "torch.optim.Muon", "SOAP": "pytorch_optimizer.SOAP"}
 MUON = {"lr": 2e-3, "adjust_lr_fn": "match_rms_adamw"}
 VARIANTS = {
     "AdamW": [*STORAGE, DROP_IN],
@@ -80,42 +77,6 @@ def quadratic_error(rule, noise, state_dtype, seed):
     return float(np.mean(losses[-QUADRATIC_STEPS // 10 :]))
 
 
-@cache
-def windows():
-    """Runs of characters to train on, and others held out. Topics quote each other, so repeated paragraphs go."""
-    paragraphs = dict.fromkeys(" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
-    held_out = [text for n, text in enumerate(paragraphs) if n % 10 == 0]
-    training = [text for n, text in enumerate(paragraphs) if n % 10]
-    training, held_out = (
-        torch.tensor(list("\n".join(part).encode("ascii", "ignore"))).unfold(0, CONTEXT + 1, 1)
-        for part in (training, held_out)
-    )
-    return training, held_out[:: len(held_out) // EVALUATION_WINDOWS][:EVALUATION_WINDOWS]
-
-
-def first_weights(rng):
-    shapes = {"tokens": (VOCABULARY, WIDTH), "positions": (CONTEXT, WIDTH), "head": (WIDTH, VOCABULARY)}
-    block = {"qkv": (WIDTH, 3 * WIDTH), "mix": (WIDTH, WIDTH), "up": (WIDTH, 4 * WIDTH), "down": (4 * WIDTH, WIDTH)}
-    shapes |= {f"{name}{layer}": shape for layer in range(LAYERS) for name, shape in block.items()}
-    gains = {f"gain{n}": np.ones(WIDTH) for n in range(2 * LAYERS + 1)}
-    return gains | {name: rng.normal(0, 0.05, shape) for name, shape in shapes.items()}
-
-
-def loss(w, batch):
-    """A transformer's cross entropy on each next character, in nats."""
-
-    def norm(x, n):
-        return functional.layer_norm(x, (WIDTH,), w[f"gain{n}"])
-
-    x = functional.embedding(batch[:, :-1], w["tokens"]) + w["positions"]
-    for n in range(LAYERS):
-        q, k, v = (norm(x, 2 * n) @ w[f"qkv{n}"]).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + attended.transpose(1, 2).flatten(2) @ w[f"mix{n}"]
-        x = x + functional.gelu(norm(x, 2 * n + 1) @ w[f"up{n}"]) @ w[f"down{n}"]
-    return functional.cross_entropy((norm(x, 2 * LAYERS) @ w["head"]).flatten(0, 1), batch[:, 1:].flatten())
-
-
 def optimizers(rule, variant, params, seed):
     """Muon takes the hidden matrices and AdamW the rest. SOAP's rate is its default, and the others' are usual ones."""
     hidden = [param for name, param in params.items() if name.startswith(HIDDEN)]
@@ -135,17 +96,13 @@ def optimizers(rule, variant, params, seed):
     return [ft.Optimizer(groups, main, seed=seed, **STORAGE[variant].options)]
 
 
-def rate(step):
-    """As a share of the peak."""
-    return min(1, 20 * (step + 1) / STEPS) * (0.55 + 0.45 * math.cos(math.pi * step / STEPS))
-
-
 def train(rule, variant, seed):
     """The held-out loss at even intervals. Gradients are computed in float32, and rounded to the weights' dtype."""
     rng, (training, held_out) = np.random.default_rng(seed), windows()
     dtype = torch.bfloat16 if variant.startswith("bfloat16") else torch.float32
     params = {name: torch.tensor(w, dtype=dtype, requires_grad=True) for name, w in first_weights(rng).items()}
-    schedulers = [torch.optim.lr_scheduler.LambdaLR(opt, rate) for opt in optimizers(rule, variant, params, seed)]
+    schedule = partial(rate, steps=STEPS)
+    schedulers = [torch.optim.lr_scheduler.LambdaLR(opt, schedule) for opt in optimizers(rule, variant, params, seed)]
 
     def loss_on(batch):
         return loss({name: param.float() for name, param in params.items()}, batch)
@@ -197,39 +154,54 @@ def print_language_model(results):
             print(f"| {rule} | {variant} | {final.mean():.4f} | {excess:+.2%} | {', '.join(seeds)} | {verdict} |")
 
 
-def draw(results, lines, against, path):
-    """`lines` has the label and look of each experiment, by its rule and variant."""
-    figure = Figure(figsize=(10, 4.4), layout="constrained")
-    absolute, relative = figure.subplots(1, 2)
+def draw_storage(results, path):
+    """The loss in float32, and for each rule how far narrow storage is from that."""
+    figure = Figure(figsize=(9, 6), layout="constrained")
+    absolute, *panels = figure.subplots(2, 2).flat
+    for panel in panels[1:]:
+        panel.sharey(panels[0])
     at = np.arange(1, EVALUATIONS + 1) * (STEPS // EVALUATIONS)
-    for (rule, variant), look in lines.items():
-        curves, color = results[f"{rule}: {variant}"], f"C{list(VARIANTS).index(rule)}"
-        absolute.plot(at, curves.mean(axis=0), color=color, **look)
-        if variant != BASELINE:
-            excess = 100 * (curves / results[f"{rule}: {BASELINE}"] - 1)
-            relative.plot(at, excess.mean(axis=0), color=color, **look | {"label": None})
-            relative.fill_between(at, excess.min(axis=0), excess.max(axis=0), color=color, alpha=0.1, linewidth=0)
-    relative.axhline(0, color="black", linewidth=0.8)
-    absolute.set(title="Held-out loss", xlabel="step", ylabel="nats a character")
-    relative.set(title=f"{against}: mean and range of the seeds", xlabel="step", ylabel="%")
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    # The same figures give the same file.
+    for panel, rule, style in zip(panels, ("AdamW", "Lion", "Muon"), ("-", "--", ":"), strict=True):
+        exact = results[f"{rule}: {BASELINE}"]
+        absolute.plot(at, exact.mean(axis=0), style, color="black", label=rule)
+        for variant, color in zip(GOALS, ("C0", "C1"), strict=True):
+            excess = 100 * (results[f"{rule}: {variant}"] / exact - 1)
+            panel.plot(at, excess.mean(axis=0), color=color, label=variant)
+            panel.fill_between(at, excess.min(axis=0), excess.max(axis=0), color=color, alpha=0.15, linewidth=0)
+        panel.axhline(0, color="black", linewidth=0.8)
+        panel.set(title=f"{rule}, against float32", xlabel="step", ylabel="% more loss")
+    absolute.set(title="Held-out loss in float32", xlabel="step", ylabel="nats a character")
+    absolute.legend(frameon=False)
+    title = "The mean of the seeds, and their range"
+    figure.legend(handles=panels[0].lines[:2], title=title, loc="outside lower center", ncols=2, frameon=False)
+    save(figure, path)
+
+
+def save(figure, path):
+    """The same figures give the same file."""
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fusedopt"}):
         figure.savefig(path, metadata={"Date": None})
 
 
-def draw_charts(results, folder):
-    narrow = {
-        (rule, variant): {"label": f"{rule}, {variant}", "linestyle": style}
-        for rule in ("AdamW", "Lion", "Muon")
-        for variant, style in zip((BASELINE, *GOALS), ("-", "--", ":"), strict=True)
-    }
-    draw(results, narrow, "Against float32", folder / "quality.svg")
-    matrices = {(rule, BASELINE): {"label": f"fusedopt's {rule}"} for rule in ("AdamW", *REFERENCES)}
-    matrices |= {
-        (rule, REFERENCE): {"label": name, "marker": "o", "linestyle": ":"} for rule, name in REFERENCES.items()
-    }
-    draw(results, matrices, "Reference against fusedopt", folder / "matrices.svg")
+def rank(args, done):
+    """The table and the chart of the rules over matrices. It makes the runs that `done` lacks."""
+
+    def run(rule, lr, seed):
+        if (name := f"{rule}: rate {lr:g}: seed {seed}") not in done:
+            done[name] = ranking.train(rule, lr, seed)
+            note(args, done, name, done[name]["loss"][-1])
+        return done[name]
+
+    results = ranking.results(run, args.seeds)
+    print(ranking.table(results))
+    if args.charts:
+        save(ranking.chart(results), args.charts / "matrices.svg")
+
+
+def note(args, done, name, final):
+    print(f"{name}: {final:.5g}", file=sys.stderr)
+    if args.json:
+        args.json.write_text(json.dumps(done, indent=1) + "\n")
 
 
 def main():
@@ -237,10 +209,13 @@ def main():
     parser.add_argument("patterns", nargs="*", metavar="PATTERN", help="make only the runs that match, anew")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--json", type=Path, help="the file that keeps finished runs")
-    parser.add_argument("--charts", type=Path, help="the folder to draw quality.svg and matrices.svg in")
+    parser.add_argument("--charts", type=Path, help="the folder to draw quality.svg or matrices.svg in")
+    parser.add_argument("--ranking", action="store_true", help="rank the rules over matrices, in place of the rest")
     args = parser.parse_args()
     if args.seeds < 1:
         parser.error("it takes at least one seed")
+    if args.ranking and args.patterns:
+        parser.error("--ranking takes no pattern. To make one of its runs anew, delete it from the --json file.")
     runs = {f"{name}: seed {n}": partial(run, n) for name, run in experiments() for n in range(args.seeds)}
     done = json.loads(args.json.read_bytes()) if args.json and args.json.exists() else {}
     matches = {pattern: [name for name in runs if fnmatchcase(name, pattern)] for pattern in args.patterns}
@@ -248,11 +223,12 @@ def main():
         parser.error(f"no run matches {pattern!r}. One is called {list(runs)[-1]!r}.")
 
     torch.set_num_threads(1)
+    if args.ranking:
+        rank(args, done)
+        return
     for name in dict.fromkeys(itertools.chain(*matches.values())) or [name for name in runs if name not in done]:
         done[name] = runs[name]()
-        print(f"{name}: {np.ravel(done[name])[-1]:.5g}", file=sys.stderr)
-        if args.json:
-            args.json.write_text(json.dumps(done, indent=1) + "\n")
+        note(args, done, name, np.ravel(done[name])[-1])
 
     if missing := runs.keys() - done.keys():
         print(f"The tables need {len(missing)} more runs.")
@@ -262,7 +238,7 @@ def main():
     print()
     print_language_model(results)
     if args.charts:
-        draw_charts(results, args.charts)
+        draw_storage(results, args.charts / "quality.svg")
 
 
 if __name__ == "__main__":
