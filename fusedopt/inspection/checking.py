@@ -25,7 +25,7 @@ from .dry import float_name
 from .lost_precision import lost_precision
 from .reference import Reference
 from .shares import Share, shares_of
-from .words import Verdict, paragraphs, section, table
+from .words import Findings, paragraphs, section, table
 
 BACKENDS = ("numpy", "llvm", "opencl", "cuda")
 DTYPES = ("float32", "float64", "float16", "bfloat16")
@@ -83,7 +83,7 @@ class Miss(NamedTuple):
     culprit: Sequence[str] = ()
 
 
-class Checked(Verdict):
+class Checked(Findings):
     """The table of errors. `worst` is the largest of them."""
 
     worst: float

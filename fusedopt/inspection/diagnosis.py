@@ -11,13 +11,13 @@ from ..runtime.runtime import Runtime
 from .blame import Blame, Fault
 from .reference import Reference
 from .shares import Share, shares_of
-from .words import MOST_ITEMS, Verdict, counted, paragraphs, section, some
+from .words import MOST_ITEMS, Findings, counted, paragraphs, section, some
 
 LOST_SHARE = 0.01  # some updates are always too small to show; fewer than this are not worth a word
 _FLOAT64_NOISE = 2.0**-48
 
 
-def diagnose(runtime: Runtime, grads: Sequence[Any]) -> Verdict:
+def diagnose(runtime: Runtime, grads: Sequence[Any]) -> Findings:
     """Changes nothing. Bad gradients and hyperparameters raise what they would in a step."""
     with runtime.lock, np.errstate(all="ignore"):
         shares = shares_of(runtime, grads)
@@ -44,7 +44,7 @@ def diagnose(runtime: Runtime, grads: Sequence[Any]) -> Verdict:
     if cut:
         names = some_names([share.tensor for share in cut])
         found += f"\n\nFor {names} only the gradient was checked: the rule needs the whole matrix, which is sharded."
-    return Verdict(found, ok=not text)
+    return Findings(found, ok=not text)
 
 
 def fault_blocks(reference: Reference) -> list[list[str]]:

@@ -15,15 +15,15 @@ class Text(str):
     __repr__ = str.__str__
 
 
-class Verdict(Text):
+class Findings(Text):
     """A report that also says whether all is well."""
 
     ok: bool
 
-    def __new__(cls, text: str, ok: bool = True) -> "Verdict":
-        verdict = super().__new__(cls, text)
-        verdict.ok = ok
-        return verdict
+    def __new__(cls, text: str, ok: bool = True) -> "Findings":
+        findings = super().__new__(cls, text)
+        findings.ok = ok
+        return findings
 
 
 def highlighted(source: str, language: str, medium: str) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from .. import inspection
-from ..inspection.words import MOST_ITEMS, Verdict, paragraphs, section, some
+from ..inspection.words import MOST_ITEMS, Findings, paragraphs, section, some
 from ..runtime.hyper import hyperparameters_of, is_per_tensor
 from ..runtime.options import Options
 from ..runtime.storage import dtype_names
@@ -279,7 +279,7 @@ class Optimizer(Checkpointing, Evaluating):
         ]
         title = "Parameters that have no gradient, as when they are unused or are detached views:"
         block = section(title, some(lost, 4 * MOST_ITEMS))
-        return Verdict(paragraphs([] if found.ok else [found], block), ok=False) if lost else found
+        return Findings(paragraphs([] if found.ok else [found], block), ok=False) if lost else found
 
 
 @functools.partial(torch.compiler.disable, recursive=False)  # which leaves the compiler in place, to be found
