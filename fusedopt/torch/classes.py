@@ -11,9 +11,10 @@ from torch.optim.optimizer import ParamsT
 
 from .. import rules
 from ..language import Expr, State, rule
+from ..language.containers import builtin
 from ..language.rule import layers_of, title_of
 from ..rules.terms import is_used
-from ..runtime.hyper import is_per_tensor
+from ..runtime.hyper import hyperparameters_of, is_per_tensor
 from .optimizer import Optimizer
 from .rule_classes import OPTIONS, RuleClass
 from .runtime import TorchRuntime
@@ -49,8 +50,11 @@ class _Named(RuleClass):
 
     def _add_groups(self, params: ParamsT) -> None:
         args, kwargs = vars(self).pop("_arguments")
-        given = dict(zip(list(self._torchs)[2:], args, strict=False)) | kwargs  # after self and params
-        args, kwargs = list(map(_checkable, args)), {name: _checkable(value) for name, value in kwargs.items()}
+        names, usual = list(self._torchs)[2:], hyperparameters_of(self._rule)  # after self and params
+        given = dict(zip(names, args, strict=False)) | kwargs
+        given |= {name: builtin(value, usual.get(name)) for name, value in given.items() if is_per_tensor(value)}
+        args = [*(_checkable(given[name]) for name in names[: len(args)]), *args[len(names) :]]
+        kwargs = {name: _checkable(given[name]) for name in kwargs}
         try:
             super(Optimizer, self).__init__(params, *args, **kwargs)
         except TypeError as error:
