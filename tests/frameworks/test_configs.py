@@ -79,7 +79,9 @@ def test_lightning_cli(name, tmp_path):
 @pytest.mark.usefixtures("own_environment")
 @pytest.mark.filterwarnings("ignore")
 def test_lightning_cli_checks_a_rules_arguments_by_its_signature(capsys):
-    cli = lightning_cli("--optimizer=SOAP", "--optimizer.precondition_frequency=3", "--optimizer.state_dtype=bfloat16")
+    cli = lightning_cli(
+        "--optimizer=fusedopt.torch.SOAP", "--optimizer.precondition_frequency=3", "--optimizer.state_dtype=bfloat16"
+    )
     assert cli.model.configure_optimizers().param_groups[0]["precondition_frequency"] == 3
     with pytest.raises(SystemExit):
         lightning_cli("--optimizer=fusedopt.torch.Lion", "--optimizer.momentum=0.9")

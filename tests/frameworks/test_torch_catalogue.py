@@ -67,7 +67,9 @@ def test_each_bad_input_gets_torchs_error(info):
         if issubclass(bad.error_type, Warning):
             expectation = pytest.warns(bad.error_type, match=bad.error_regex)
         else:
-            expectation = pytest.raises(bad.error_type, match=bad.error_regex)
+            # A rate may be an array here, so torch's two rates are wrong only for their shape.
+            words = bad.error_regex.replace("Tensor lr must be 1-element", r"lr for .* has shape \(2,\)")
+            expectation = pytest.raises(bad.error_type, match=words)
         if bad.error_on == OptimizerErrorEnum.CONSTRUCTION_ERROR:
             with expectation:
                 getattr(ft, info.name)(params, **given.kwargs)

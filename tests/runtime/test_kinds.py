@@ -9,7 +9,7 @@ import pytest
 from runtime.common import HOST, Run, assert_same, momentum, normalized, ones, whole_numbers
 
 import fusedopt as fo
-from fusedopt.compiler import pipeline
+from fusedopt.compiler import bodies, pipeline
 from fusedopt.runtime import paths, scalars
 
 
@@ -17,7 +17,7 @@ from fusedopt.runtime import paths, scalars
 def work(monkeypatch):
     """The names of the costly functions, each time that one is called."""
     calls = []
-    for module, name in [(paths, "trace"), (pipeline, "lower"), (pipeline, "Plan")]:
+    for module, name in [(paths, "trace"), (bodies, "lower"), (pipeline, "Plan")]:
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, name=name, real=real: calls.append(name) or real(*args))
     return calls
