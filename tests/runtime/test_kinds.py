@@ -38,7 +38,7 @@ def test_any_subset_of_tensors_is_stepped_as_each_would_be_alone(backend, work):
     assert sorted(work) == ["Plan", "Plan", "lower", "trace"]
 
 
-def test_any_number_of_rows_needs_one_plan_for_each_power_of_two(work):
+def test_any_number_of_rows_needs_one_plan_for_each_range_of_sizes(work):
     run = Run(HOST, [np.zeros((70, 3), np.float32) for _ in range(4)], momentum(lr=1.0, beta=0.0))
     random, expected = np.random.default_rng(0), np.zeros((4, 70, 3))
     for _ in range(40):
@@ -46,7 +46,7 @@ def test_any_number_of_rows_needs_one_plan_for_each_power_of_two(work):
         run.step([fo.Rows(np.arange(length), ones(length, 3)) for length in lengths])
         expected -= (np.arange(70) < lengths[:, None])[..., None]
     assert_same(run.params, list(expected))
-    assert sorted(work) == ["Plan"] * 3 + ["lower", "trace"]
+    assert sorted(work) == ["Plan"] * 2 + ["lower", "trace"]  # up to 32 rows, and up to 256
 
 
 @pytest.mark.parametrize("rule", ["adamw", "radam", "nadam", "asgd"])

@@ -49,7 +49,7 @@ def test_batches_of_many_sizes_up_to_several_threads(backend):
 def test_a_batch_size_that_comes_back_is_not_planned_again(backend, monkeypatch):
     made, entry = [], fo.runtime.planner.Entry
     monkeypatch.setattr(fo.runtime.planner, "Entry", lambda *given: made.append(given) or entry(*given))
-    batches = [(np.arange(size) % 50, whole_numbers((size, 3))) for size in (3, 100, 40) * 3]
+    batches = [(np.arange(size) % 50, whole_numbers((size, 3))) for size in (3, 300, 40) * 3]
     follows_the_model(backend, ones(50, 3), batches)
     assert len(made) == 3
 
