@@ -31,7 +31,7 @@ class Rows:
 
 def capacity_for(listed: int) -> int:
     """Room for this many indices, coarse enough that batches of varying size share their launches."""
-    return next((size for size in (32, 256, 2048) if listed <= size), 1 << (listed - 1).bit_length())
+    return next((size for size in (16, 256, 2048) if listed <= size), 1 << (listed - 1).bit_length())
 
 
 def _sizes(capacity: int) -> dict[str, int]:

@@ -46,7 +46,7 @@ def test_any_number_of_rows_needs_one_plan_for_each_range_of_sizes(work):
         run.step([fo.Rows(np.arange(length), ones(length, 3)) for length in lengths])
         expected -= (np.arange(70) < lengths[:, None])[..., None]
     assert_same(run.params, list(expected))
-    assert sorted(work) == ["Plan"] * 2 + ["lower", "trace"]  # up to 32 rows, and up to 256
+    assert sorted(work) == ["Plan"] * 2 + ["lower", "trace"]  # up to 16 rows, and up to 256
 
 
 @pytest.mark.parametrize("rule", ["adamw", "radam", "nadam", "asgd"])
