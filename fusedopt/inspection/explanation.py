@@ -248,7 +248,8 @@ def _program(selection: Selection) -> list[str]:
     runs = [_repeated(line, len(list(run))) for line, run in itertools.groupby([*lines, "Commit: advances the counts"])]
     if len(runs) <= MOST_INSTRUCTIONS:
         return section("The program:", runs)
-    return section("The program, in all:", [_repeated(_batched(kind, own), len(own)) for kind, own in batches.items()])
+    kinds = [_repeated(_batched(kind, own), len(own)) for kind, own in batches.items()]
+    return section("The program, in all:", ["; ".join(kinds[i : i + 3]) for i in range(0, len(kinds), 3)])
 
 
 def _batched(kind: str, sizes: Sequence[int]) -> str:

@@ -98,7 +98,7 @@ def test_stays_short_for_many_tensors():
 def test_a_plan_is_told_once_for_all_shapes_with_its_loop_folded_and_the_rules_names():
     shapes = [(192, 64), (64, 64), (256, 64), (64, 256)]
     text = fo.Optimizer([zeros(*shape) for shape in shapes], fo.rules.dion2()).explain()
-    assert len(text.splitlines()) < 64 and text.count("dion2 for") == 1
+    assert len(text.splitlines()) < 60 and text.count("dion2 for") == 1
     # The five steps of Newton-Schulz are two joined pairs and one more.
     assert re.search(r"^  2 times, from x.\d+ = x.\d.*:\n(    (Call: .* @ |Pass).*\n){8,9}  \w", text, re.MULTILINE)
     assert "top = argsort(top.1)" in text and not re.search(r"value_\d|product_\d", text)
