@@ -16,7 +16,7 @@ from . import graphs, keys
 from .backward.hooks import Backward
 from .profiler import FLAG, STATUS
 from .runtime import Groups, Setup, TorchRuntime
-from .state.encoded import AsSaved
+from .state.encoded import for_reader
 from .wrappers import on_original
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
@@ -70,10 +70,7 @@ class Base(torch.optim.Optimizer):
         if self._runtime:
             self._runtime.settle()
             self._runtime.devices.wait_for_offloaded()
-        # To read a flattened checkpoint, torch looks for the keys that it finds here.
-        if sys._getframe(2).f_code.co_name == "_unflatten_optim_state_dict":
-            return AsSaved(vars(self)["state"])
-        return vars(self)["state"]
+        return for_reader(vars(self)["state"], sys._getframe(2))
 
     @state.setter
     @on_original

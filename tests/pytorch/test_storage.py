@@ -2,6 +2,7 @@
 
 import copy
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -272,14 +273,27 @@ def test_nor_is_one_that_the_second_release_stored(recorded):
     assert again.state_dict()["state"][0]["step"] == 1
 
 
-@pytest.mark.parametrize("state_dtype", ["int8", "int4"])
-def test_narrow_state_resumes_from_a_flattened_distributed_checkpoint(state_dtype, tmp_path):
+class Delegating(torch.optim.Optimizer):
+    """Wraps an optimizer in the way that accelerate does."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.load_state_dict = inner, inner.param_groups, inner.load_state_dict
+
+    @property
+    def state(self):
+        return self.inner.state
+
+
+@pytest.mark.parametrize(("state_dtype", "wrap"), [("int8", Delegating), ("int4", lambda optimizer: optimizer)])
+def test_narrow_state_resumes_from_a_flattened_distributed_checkpoint(state_dtype, wrap, tmp_path):
     models = [torch.nn.Linear(128, 64) for _ in range(2)]
     first, second = (ft.AdamW(model.parameters(), state_dtype=state_dtype) for model in models)
     options = StateDictOptions(flatten_optimizer_state_dict=True)
     dcp.save(get_optimizer_state_dict(models[0], run(first, 2), options=options), checkpoint_id=tmp_path)
     loaded = get_optimizer_state_dict(models[1], second, options=options)
     dcp.load(loaded, checkpoint_id=tmp_path)
-    set_optimizer_state_dict(models[1], second, loaded, options=options)
+    with mock.patch("fusedopt.torch.base.for_reader", lambda state, _: state), pytest.raises((KeyError, ValueError)):
+        set_optimizer_state_dict(models[1], second, loaded, options=options)  # as if torch's code had moved
+    set_optimizer_state_dict(models[1], wrap(second), loaded, options=options)
     models[1].load_state_dict(models[0].state_dict())
     assert torch.equal(*(params_of(run(optimizer, 2))[0] for optimizer in (first, second)))

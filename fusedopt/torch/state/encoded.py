@@ -1,7 +1,8 @@
 """int8 and int4 state as a tensor of the parameter's shape: reading it decodes, and writing it in place encodes."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -188,14 +189,30 @@ def with_plain_tensors(own: Any) -> Any:
     return plain
 
 
-class AsSaved:
-    """Shows each parameter's state under the keys that a `state_dict` gives it."""
+def for_reader(state: Any, frame: FrameType) -> Any:
+    """`optimizer.state`, for the code that reads it in that frame.
 
-    def __init__(self, entries: Mapping[Any, Any]) -> None:
-        self._entries = entries
+    To unflatten a checkpoint, `torch.distributed.checkpoint` looks up the keys that it finds in `optimizer.state`, and
+    has no hook. So it alone is shown the keys of a `state_dict`. Should it go unrecognized, the load is refused.
+    """
+    while frame.f_code.co_name == "state" and frame.f_back:  # a wrapper's property, such as accelerate's
+        frame = frame.f_back
+    is_checkpointing = frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
+    return _AsSaved(state) if is_checkpointing else state
+
+
+class _AsSaved(Mapping[Any, Any]):
+    def __init__(self, state: Any) -> None:
+        self._state = state
 
     def __getitem__(self, param: torch.Tensor) -> Any:
-        return with_plain_tensors(self._entries[param])
+        return with_plain_tensors(self._state[param])
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._state)
+
+    def __len__(self) -> int:
+        return len(self._state)
 
 
 def warn_of_copy(what: str) -> None:
