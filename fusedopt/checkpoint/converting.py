@@ -1,7 +1,7 @@
 """Copies saved state into new stores, converting it on the host if they have another format."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,12 +20,13 @@ from ..runtime.tensors import Request, Tensor
 
 
 class Saved(NamedTuple):
-    """One slot of state to load. The arrays have a `shape` and a `dtype`, and are read by `np.asarray`."""
+    """One slot of state to load. The arrays have a `shape` and a `dtype`, and are read by `fetch`."""
 
     slot: Slot
     arrays: tuple[Any, ...]  # the values, or with `coded`, one for each of its buffers
     coded: Format | None = None
     keeps_format: bool = True  # unless `state_dtype` was given
+    fetch: Callable[[Any], NDArray[Any]] = np.asarray
 
     @property
     def format(self) -> Format:
@@ -63,7 +64,7 @@ def stores_from(
         is_same = saved.coded is (store.format if store.format.blockwise else None)
         if is_same and tensor.backend.take(store.views, saved.arrays):
             continue
-        arrays = [np.asarray(array) for array in saved.arrays]
+        arrays = list(map(saved.fetch, saved.arrays))
         if saved.coded is not store.format:
             floors = paths[tensor].is_second_moment(name) if tensor in paths else None
             across = getattr(tensor, "across", None) if tensor.shard.axes else None

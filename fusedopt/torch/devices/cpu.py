@@ -115,20 +115,8 @@ def dense_zeros(dtype: str, shape: Shape, strides: Shape, device: Any) -> torch.
     return torch.zeros(math.prod(shape), dtype=getattr(torch, dtype), device=device).as_strided(shape, strides)
 
 
-class Unfetched:
-    """A tensor to load, which comes to the host only if NumPy asks for its values."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor, self.dtype = tensor, tensor.dtype
-
-    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
-        if self.tensor.is_cpu and self.tensor.numel() and not self.tensor.data_ptr():  # NumPy would make some up
-            raise ValueError("a tensor of the state has no memory, as when its storage was freed. Nothing was updated.")
-        return as_array(self.tensor)
-
-
 def as_tensor(array: np.ndarray | torch.Tensor) -> torch.Tensor:
-    """The same memory."""
+    """The array as a tensor that shares its memory."""
     if isinstance(array, torch.Tensor):
         return array
     if not array.size:  # torch.save takes two storages at one address for the same
@@ -139,7 +127,7 @@ def as_tensor(array: np.ndarray | torch.Tensor) -> torch.Tensor:
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
-    """The same memory, if it is on the CPU."""
+    """The tensor as a NumPy array, which shares its memory if that is on the CPU."""
     if tensor.dtype == torch.bfloat16:
         return tensor.detach().view(torch.int16).numpy(force=True).view(dtype_named("bfloat16"))
     return tensor.numpy(force=True)

@@ -20,7 +20,7 @@ from ...runtime.hyper import dtype_name
 from ...runtime.journal import logger
 from ..portable.backend import AnyMatcher, PortableBackend
 from . import cuda
-from .cpu import TorchBackend, Unfetched, as_array, as_tensor, dense_zeros, has_kernels, is_wrapper, view_of
+from .cpu import TorchBackend, as_array, as_tensor, dense_zeros, has_kernels, is_wrapper, view_of
 from .matcher import tensor_matcher
 from .routines import TorchRoutines
 
@@ -125,13 +125,13 @@ class TorchCudaBackend(CudaBackend):
         return as_array(array)
 
     def take(self, views: Sequence[View], arrays: Sequence[Any]) -> bool:
-        for view, array in zip(views, arrays, strict=True):  # the host rounds, so that all back ends do it alike
-            if not isinstance(array, Unfetched) or view.dtype not in (dtype_name(array.dtype), "float32", "float64"):
-                return False
+        pairs = list(zip(views, arrays, strict=True))
+        if any(view.dtype not in (dtype_name(array.dtype), "float32", "float64") for view, array in pairs):
+            return False  # the host rounds, so that all back ends do it alike
         with self.queue.turn() as turn, torch.inference_mode():
             turn.refuse_capture()
-            for view, array in zip(views, arrays, strict=True):
-                self.array(view).copy_(array.tensor.reshape(view.shape))
+            for view, array in pairs:
+                self.array(view).copy_(array.reshape(view.shape))
         return True
 
     def copy(self, view: View, other: Backend, source: View) -> None:

@@ -5,9 +5,8 @@ Values go there and back by all-to-all. State of a shape of its own lives only t
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +25,7 @@ from .meshes import Split, block_of
 _ALIGNMENT = 8  # of each piece of a message, so that dtypes can mix
 
 Messages = list[list[torch.Tensor]]  # the pieces for each rank of a group
-Rooms = dict[torch.device, torch.UntypedStorage]
+Rooms = dict[torch.device, torch.UntypedStorage]  # the memory for temporaries on each device
 
 
 def choose_homes(
@@ -48,7 +47,7 @@ def choose_homes(
         load = loads.setdefault(key, [0] * math.prod(len(split.ranks) for split in tensor.splits))
         tensor.home, tensor.at_home = (old.home, old.at_home) if old else (load.index(min(load)), {})
         load[tensor.home] += _cost(tensor)
-        places = _places(tensor, tensor.splits)
+        places = _places(tensor)
         tensor.shard = tensor.shard._replace(is_home=all(split.place == places[split.dim] for split in tensor.splits))
 
 
@@ -57,20 +56,18 @@ def _cost(tensor: Tensor) -> int:
     return rows * columns * min(rows, columns)
 
 
-def _places(tensor: Tensor, splits: Sequence[Split]) -> dict[int, int]:
-    """Its home's coordinate along each dimension of the mesh that cuts it."""
-    sizes = dict(sorted((split.dim, len(split.ranks)) for split in splits))
+def _places(tensor: Param) -> dict[int, int]:
+    """The coordinate of the tensor's home along each dimension of the mesh that cuts it."""
+    sizes = dict(sorted((split.dim, len(split.ranks)) for split in tensor.splits))
     return dict(zip(sizes, map(int, np.unravel_index(tensor.home, list(sizes.values()))), strict=True))
 
 
-@dataclass
-class _Value:
-    """What travels between `local` on every rank and `whole` at the home."""
+class _Value(NamedTuple):
+    """A value of `tensor` that travels between `local` on every rank and `whole` at the home."""
 
+    tensor: Param
     shape: Shape  # of the whole
     splits: list[Split]  # an axis of -1 is not cut: all ranks along that dimension have the same
-    places: dict[int, int]
-    device: torch.device  # of the collectives
     local: torch.Tensor
     whole: torch.Tensor | None
 
@@ -89,45 +86,35 @@ def _value(part: Part, route: "_Route") -> _Value:
     splits = [split if varies(part.extent, split.axis) else split._replace(axis=-1) for split in tensor.splits]
     local, whole = (view and route.tensor(tensor, view) for view in (part.local, part.whole))
     assert local is not None
-    return _Value(shape, splits, _places(tensor, splits), _device(tensor), local, whole)
+    return _Value(tensor, shape, splits, local, whole)
 
 
-def cut_up(tensor: Param, state: Mapping[str, tuple[torch.Tensor, Shape]]) -> dict[str, Any]:
-    """Copies of state that lives at the home, given with its shapes there, as `DTensor`s. All ranks must call."""
+def cut_up(tensor: Param, held: torch.Tensor, shape: Shape) -> Any:
+    """A `DTensor` copy of state that lives at the home, where it has that shape. All ranks must call."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
-    mesh, device, values, spread = tensor.mesh, _device(tensor), [], {}
-    splits = sorted(tensor.splits, key=lambda split: split.dim)
-    places = _places(tensor, splits)
-    for key, (held, shape) in state.items():
-        axis = int(np.argmax(shape)) if shape else -1
-        cuts = [split._replace(axis=axis) for split in splits]
-        local = held.new_empty(block_of(shape, cuts)[1] if shape else (), device=device)
-        values.append(_Value(shape, cuts, places, device, local, held if tensor.shard.is_home else None))
-        placements = [Shard(axis) if shape and dim in places else Replicate() for dim in range(mesh.ndim)]
-        whole = torch.empty(shape, device="meta")
-        spread[key] = DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
-    _scatter(values)
-    return spread
+    axis, dims = int(np.argmax(shape)) if shape else -1, _places(tensor)
+    splits = [split._replace(axis=axis) for split in sorted(tensor.splits, key=lambda split: split.dim)]
+    placements = [Shard(axis) if shape and dim in dims else Replicate() for dim in range(tensor.mesh.ndim)]
+    local = from_home(tensor, held, shape, splits)
+    return DTensor.from_local(local, tensor.mesh, placements, shape=torch.Size(shape), stride=dense_strides(shape))
 
 
-def from_home(tensor: Param, held: torch.Tensor, shape: Shape) -> torch.Tensor:
-    """This rank's part of a stack's state, which has that shape at the home. All ranks must call."""
-    device, splits = _device(tensor), tensor.splits
-    local = held.new_empty(block_of(shape, splits)[1], device=device)
-    _scatter([_Value(shape, splits, _places(tensor, splits), device, local, held if tensor.shard.is_home else None)])
+def from_home(tensor: Param, held: torch.Tensor, shape: Shape, splits: list[Split]) -> torch.Tensor:
+    """This rank's part, after those cuts, of state that has that shape at the home. All ranks must call."""
+    local, route = held.new_empty(_shape_after(shape, splits), device=_device(tensor)), _Route({})
+    route.add([_Value(tensor, shape, splits, local, held if tensor.shard.is_home else None)], gathers=False)
+    route.start()
+    route.finish()
     return local
 
 
-def _scatter(values: Sequence[_Value]) -> None:
-    route = _Route({})
-    route.add(values, gathers=False)
-    route.start()
-    route.finish()
+def _shape_after(shape: Shape, splits: Sequence[Split]) -> Shape:
+    return block_of(shape, [split for split in splits if split.axis >= 0])[1]
 
 
 def _device(tensor: Param) -> torch.device:
-    """That of the collectives. A shard that FSDP2 has offloaded is on the CPU, which NCCL cannot reach."""
+    """The device of its collectives. A shard that FSDP2 has offloaded is on the CPU, which NCCL cannot reach."""
     return tensor.device if tensor.device.type == tensor.mesh.device_type else torch.device(tensor.mesh.device_type)
 
 
@@ -147,7 +134,7 @@ class _Route:
         _run(self._actions[self._sent :] if self._sent else [])
 
     def tensor(self, tensor: Tensor, view: View) -> torch.Tensor:
-        """torch has no negative strides, so such a view, which is only ever read, is copied."""
+        """The view as a tensor. torch has no negative strides, so such a view, which is only read, is copied."""
         backwards = [axis for axis, stride in enumerate(view.strides) if stride < 0]
         start = sum((view.shape[axis] - 1) * view.strides[axis] for axis in backwards) * ITEMSIZE[view.dtype]
         forwards = view.part(start, view.dtype, view.shape, tuple(map(abs, view.strides)))
@@ -174,8 +161,8 @@ class _Route:
                     self._copy([] if joined is None else [(joined, piece)])
                     continue
                 empty: Any = ([[] for _ in split.ranks], [[] for _ in split.ranks])
-                at_home, away = messages.setdefault((split.group, value.device), empty)
-                away[value.places[split.dim]].append(piece)
+                at_home, away = messages.setdefault((split.group, _device(value.tensor)), empty)
+                away[_places(value.tensor)[split.dim]].append(piece)
                 for place in range(len(split.ranks)) if joined is not None else ():
                     at_home[place].append(_piece(joined, split._replace(place=place)))
             for (group, device), (at_home, away) in messages.items():
@@ -185,9 +172,9 @@ class _Route:
         """This rank's block before each cut and after the last. None where another rank has that block."""
         blocks: list[Any] = [value.whole]
         for level in range(1, len(value.splits)):
-            is_here = all(split.place == value.places[split.dim] for split in value.splits[level:])
-            _, shape = block_of(value.shape, [split for split in value.splits[:level] if split.axis >= 0])
-            blocks.append(self._new(shape, value.local.dtype, value.device) if is_here else None)
+            is_here = all(split.place == _places(value.tensor)[split.dim] for split in value.splits[level:])
+            shape = _shape_after(value.shape, value.splits[:level])
+            blocks.append(self._new(shape, value.local.dtype, _device(value.tensor)) if is_here else None)
         return [*blocks, value.local]
 
     def _all_to_all(self, sent: Messages, received: Messages, group: Any, device: torch.device) -> None:
@@ -213,13 +200,13 @@ class _Route:
         return buffer, sizes, pairs
 
     def _copy(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        """Each pair is a target and its source."""
+        """Add a copy for each pair of a target and its source."""
         if pairs:
             targets, sources = zip(*pairs, strict=True)
             self._actions.append(functools.partial(torch._foreach_copy_, targets, sources))
 
     def _new(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        """When a room grows, the tensors that earlier routes have in it move along."""
+        """A temporary in the device's room. When a room grows, earlier routes' tensors in it move along."""
         start = self._used.get(device, 0)
         end = self._used[device] = start + _aligned(math.prod(shape) * dtype.itemsize)
         with torch.inference_mode(False):

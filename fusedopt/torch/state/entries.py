@@ -165,11 +165,7 @@ class Entries(State):
                 stores[name] = store
             else:
                 others[name] = saved
-            if (
-                name in others
-                and not copies
-                and any(array.tensor.is_cpu and array.tensor.is_shared() for array in saved.arrays)
-            ):
+            if name in others and not copies and any(array.is_cpu and array.is_shared() for array in saved.arrays):
                 warn_of_copy(f"the state {name!r}")
         if others:
             new = stores_from(self, step, {tensor: others}, {tensor: path}, {tensor: stores})[tensor]
@@ -189,7 +185,7 @@ class Entries(State):
         if slot.shape is not None and tensor.shard.axes and is_dtensor(value) != slot.is_cut:
             return None
         is_here = tensor.shard.is_home or slot.shape is None or slot.is_cut
-        arrays = [array.tensor for array in saved.arrays] if is_here else given
+        arrays = saved.arrays if is_here else given
         may_stride = slot.is_like_parameter and not saved.coded
         for array, whole, buffer in zip(arrays, given, format.buffers, strict=True):
             if not (
@@ -278,7 +274,7 @@ class Entries(State):
         shared: dict[Any, torch.Tensor] = {}
         if holders:
             first = writer or next(iter(holders))
-            source = read_slot(first, name, slot, holders[first]).arrays[0].tensor  # type: ignore[union-attr]
+            source = read_slot(first, name, slot, holders[first]).arrays[0]  # type: ignore[union-attr]
             for tensor in [*holders, *filter(None, [reader])]:
                 if tensor.backend not in shared:
                     own: Any = holders.get(tensor, _NONE).get(name)

@@ -15,7 +15,7 @@ from ...language.trace import Slot
 from ...runtime.hyper import dtype_name
 from ...runtime.paths import Path
 from ...runtime.storage import Patterns, choose, has_same_blocks
-from ..devices.cpu import Unfetched, as_tensor
+from ..devices.cpu import as_array, as_tensor
 from ..distributed.homes import from_home
 from ..distributed.meshes import is_dtensor, whole_of
 from ..params import Param
@@ -49,39 +49,47 @@ def placed(
 
 
 def read_slot(param: Param, name: str, slot: Slot, entry: Mapping[str, Any]) -> Saved | None:
-    """The slot's values in a parameter's state, or None if it has none."""
+    """This rank's part of a slot in a parameter's state, or None if that lacks the slot."""
     own = with_plain_tensors({key: value for key, value in entry.items() if value is not None and slot_of(key) == name})
+    coded = _coded_format(name, own)
+    if name not in own and not coded:
+        return None
     if slot.is_cut and name in own and not is_dtensor(own[name]):
         # A rank cannot tell whether the others have all of it too, or only the home has.
-        saved = read_slot(param, name, replace(slot, is_cut=False), own)
-        assert saved and slot.shape
-        return Saved(slot, (Unfetched(from_home(param, saved.arrays[0].tensor, slot.shape)),))
-    if slot.shape is None or slot.is_cut or not (param.shard.axes or not param.shard.is_home):
-        return _read(param, name, slot, own) if own else None
+        whole = read_slot(param, name, replace(slot, is_cut=False), own)
+        assert whole and slot.shape
+        return _saved(slot, [from_home(param, whole.arrays[0], slot.shape, param.splits)])
+    if slot.shape is None or slot.is_cut:
+        return _read(param, name, slot, own, coded)
     # State of a shape of its own: every rank checks it, and only the matrix's home keeps it.
-    own = {key: whole_of(own[key]) for key in sorted(own)}
-    if not own or param.shard.is_home:
-        return _read(param, name, slot, own) if own else None
-    coded = _coded_format(name, own)
+    own = {key: whole_of(own[key]) for key in sorted(own)} if param.shard.axes else own
+    if param.shard.is_home:
+        return _read(param, name, slot, own, coded)
     if not any(isinstance(values, torch.Tensor) and not values.numel() for values in own.values()):
-        _read(param, name, slot, own)
+        _read(param, name, slot, own, coded)
     dtypes = [torch.uint8] * len(coded.buffers) if coded else [getattr(own[name], "dtype", None)]
-    return Saved(slot, tuple([Unfetched(torch.empty(0, dtype=dtype, device="cpu")) for dtype in dtypes]), coded)
+    return _saved(slot, [torch.empty(0, dtype=dtype, device="cpu") for dtype in dtypes], coded)
+
+
+def _saved(slot: Slot, tensors: list[torch.Tensor], coded: Format | None = None) -> Saved:
+    return Saved(slot, tuple(tensors), coded, fetch=_fetch)
+
+
+def _fetch(tensor: torch.Tensor) -> np.ndarray:
+    if tensor.is_cpu and tensor.numel() and not tensor.data_ptr():  # NumPy would make values up
+        raise ValueError("a tensor of the state has no memory, as when its storage was freed. Nothing was updated.")
+    return as_array(tensor)
 
 
 def _coded_format(name: str, own: Mapping[str, Any]) -> Format | None:
-    return (
-        None
-        if name in own
-        else next((own_format for own_format in CODED if name + suffixes_of(own_format)[0] in own), None)
-    )
+    """The int8 or int4 format whose codes are there in place of the slot's values, if any."""
+    return next((format for format in CODED if name not in own and name + suffixes_of(format)[0] in own), None)
 
 
-def _read(param: Param, name: str, slot: Slot, own: Mapping[str, Any]) -> Saved | None:
+def _read(param: Param, name: str, slot: Slot, own: Mapping[str, Any], coded: Format | None) -> Saved:
     who = f'the state {name!r} of "{param.name}"'
-    if name not in own:
-        coded = _coded_format(name, own)
-        return _coded(param, name, slot, own, coded, who) if coded else None
+    if coded:
+        return _coded(param, name, slot, own, coded, who)
     values = own[name]
     if isinstance(values, float):  # as older releases of torch kept a value for the tensor
         values = torch.tensor(values, dtype=torch.float64, device="cpu")
@@ -90,11 +98,11 @@ def _read(param: Param, name: str, slot: Slot, own: Mapping[str, Any]) -> Saved 
     values = param.inward(values, slot, who)
     if dtype_name(values.dtype) not in (allowed := plain_dtypes(name)):
         raise TypeError(f"{who} is {values.dtype}, but must be {'floating point' if allowed[1:] else allowed[0]}.")
-    return Saved(slot, (Unfetched(values),))
+    return _saved(slot, [values])
 
 
 def _coded(param: Param, name: str, slot: Slot, own: Mapping[str, Any], format: Format, who: str) -> Saved:
-    """It may have been saved from a parameter that was sharded along other axes, or not at all."""
+    """Read int8 or int4 state, perhaps of a parameter that was sharded along other axes, or not at all."""
     if slot.extent != ELEMENT:
         raise ValueError(f"{who} is {format}, which only state with a value for each element can be.")
     parts: dict[str, Any] = {name + suffix: own.get(name + suffix) for suffix in suffixes_of(format)}
@@ -113,11 +121,11 @@ def _coded(param: Param, name: str, slot: Slot, own: Mapping[str, Any], format: 
             format = format.in_rows(param.split)
             arrays = [array.reshape(buffer.shape(whole)) for array, buffer in zip(arrays, format.buffers, strict=True)]
         elif cuts:
-            values = as_tensor(format.to_values([np.asarray(Unfetched(array)) for array in arrays], whole))
-            return Saved(slot, (Unfetched(param.inward(values, slot, who).clone()),))
+            values = as_tensor(format.to_values(list(map(_fetch, arrays)), whole))
+            return _saved(slot, [param.inward(values, slot, who).clone()])
     pairs = zip(arrays, format.buffers, strict=True)
     local = [array if buffer.is_flat else param.inward(array, slot, who, buffer) for array, buffer in pairs]
-    return Saved(slot, tuple(map(Unfetched, local)), format)
+    return _saved(slot, local, format)
 
 
 def count_in(value: Any, name: str, param: Param) -> int:

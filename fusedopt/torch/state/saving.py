@@ -45,22 +45,21 @@ def complete(
             )  # `None` tells it from lost state
     params = runtime.parameters()
     for tensor in (tensor for tensor in runtime.tensors if tensor.at_home):
-        # A distributed checkpoint takes plain tensors to be replicas, so what one rank holds for all is cut up.
-        if held := _at_home(tensor, runtime.state.of(params, tensor)):
-            state[keys[tensor.index]] = state[keys[tensor.index]] | cut_up(tensor, held)
+        if parts := _spread(tensor, runtime.state.of(params, tensor)):
+            state[keys[tensor.index]] = state[keys[tensor.index]] | parts
 
 
-def _at_home(tensor: Any, own: Mapping[str, Any]) -> dict[str, Any]:
-    """The tensors that only a sharded matrix's home has values in, with the shapes that they have there."""
-    held = {}
+def _spread(tensor: Any, own: Mapping[str, Any]) -> dict[str, Any]:
+    """`DTensor`s of what only a matrix's home holds, as a distributed checkpoint takes plain tensors for replicas."""
+    parts = {}
     for name, shape in sorted(tensor.at_home.items()):
         if isinstance(value := own.get(name), Encoded):
             format, buffers = value.coding.format, value.coding.buffers
             for suffix, array, buffer in zip(suffixes_of(format), buffers, format.buffers, strict=True):
-                held[name + suffix] = array, buffer.shape(shape)
+                parts[name + suffix] = cut_up(tensor, array, buffer.shape(shape))
         elif value is not None and not hasattr(value, "placements"):
-            held[name] = value, shape
-    return held
+            parts[name] = cut_up(tensor, value, shape)
+    return parts
 
 
 def unstarted(runtime: TorchRuntime, asks: bool) -> dict[Any, list[str]]:
