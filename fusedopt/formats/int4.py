@@ -36,14 +36,14 @@ class Int4(Blockwise):
         word = self.word
         bits, size = word.of(x), word.size(x)
         finite = size < word.infinity
-        highest = larger(select(finite, word.size(x, above=x.bits.like(0)), 0).block_max(), 1) - 1
+        highest = word.highest(select(finite, word.size(x, above=x.bits.like(0)), 0))
         # The least unit of which 6, or 64, is enough.
         exponent = (highest + word.binade // 2) >> word.point
         header = (smaller(larger(exponent, SIGNED_BIAS + 2) - (SIGNED_BIAS + 2), 127) << 1) | 1
         signed = bits.like(1)
         if floors:
             pairs = smaller(larger(highest >> word.point + 1, UNSIGNED_UNITS[0] + 2) - 2, UNSIGNED_UNITS[1])
-            signed = select(bits.block_max() > word.infinity, signed, 0)
+            signed = select(bits.block_max() > word.infinity + word.spare, signed, 0)
             header = select(signed.eq(1), header, pairs << 1)
 
         exponent = _exponent(header)

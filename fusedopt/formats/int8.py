@@ -9,7 +9,7 @@ bits, and a window that only moves rounds nothing again. Codes 0, 1 and 2 are ze
 Only the blocks of a second moment go without a sign bit: the others would seldom gain from the search for a sign.
 """
 
-from ..language.values import Value, larger, select, smaller
+from ..language.values import Value, select, smaller
 from .base import BLOCK, Blockwise, Buffer, Dither
 
 RESERVED = 3
@@ -25,20 +25,20 @@ class Int8(Blockwise):
         signed = header & 1
         step = (1 << group_shift - 8) << (((header >> 1) & 3) + signed)
         origin = (((header >> 3) + 1) << group_shift) + RESERVED * step
-        sign = codes & (signed << 7)
-        code = codes ^ sign
+        code, sign = codes & (255 - (signed << 7)), (codes << word.point + 1) & (signed * word.sign)
         number = smaller(origin - code * step, word.largest)  # rounding up never overflows
         reserved = smaller(code * word.infinity, word.nan)
-        return word.value(select(code < RESERVED, reserved, number) | (sign << word.point + 1))
+        return word.value(select(code < RESERVED, reserved, number) | sign)
 
     def encode(self, x: Value, dither: Dither | None, floors: bool = False, *columns: Value) -> tuple[Value, ...]:
         word, group_shift, random = self.word, self.word.point + 3, dither() if dither else None
         # Two roundings, neither with a bias: to a word, before the window is known, and then to a code.
-        bits, size, rounded = word.of(x), word.size(x), word.size(x, random)
+        bits, size = word.of(x), word.size(x)
         finite, signed = size < word.infinity, bits.like(1)
+        rounded = select(finite, word.size(x, random), 0)
         if floors:  # NaN wraps around, and so has no sign
-            signed = select((bits + (word.binade - 1)).block_max() < word.sign + word.binade, 0, signed)
-        highest = larger(select(finite, rounded, 0).block_max(), 1) - 1
+            signed = select((bits + (word.binade - 1 - word.spare)).block_max() < word.sign + word.binade, 0, signed)
+        highest = word.highest(rounded)
         # The reserved codes take up to a binade from the bottom of a window. Zeros wrap around, and so do not count.
         lowest = smaller(((word.binade - 1) - size).block_max() ^ (2 * word.sign - 1), highest)
         top = highest >> group_shift
@@ -47,11 +47,13 @@ class Int8(Blockwise):
         scale, byte = width + signed, word.point + 1
         step = (1 << group_shift - 8) << scale
         origin, last = ((top + 1) << group_shift) + RESERVED * step, (256 - (signed << 7)) * step - 1
-        fraction = (step - 1) >> 1 if random is None else (random.to(word.dtype) << word.padding) & (step - 1)
-        depth = origin - rounded + fraction
-        depth = smaller(depth, last) if floors else select(depth > last, 0, depth)
+        fraction = (
+            (step >> 1) - (word.spare + 1) if random is None else (random.to(word.dtype) << word.padding) & (step - 1)
+        )
+        depth, vanishes = (origin + word.spare) - rounded + fraction, size < word.binade
+        depth, vanishes = (smaller(depth, last), vanishes) if floors else (depth, vanishes | (depth > last))
         # Few CPUs shift each short word by its own count, so a product moves the code into the word's upper byte.
-        code = select(size < word.binade, 0, depth * (64 >> scale))
+        code = select(vanishes, 0, depth * (64 >> scale))
         code = select(finite, code, smaller((size - word.largest) >> word.padding, 2) << byte)
         header = (top << 3) | (width << 1) | signed
         return ((code | (bits & (signed * word.sign))) >> byte).to("uint8"), header.to("uint8")
