@@ -147,6 +147,7 @@ class Decider:
                 self._add_math(control, step, selection, own, given, mailbox.view.position, replays)
                 mailbox.forget()
         sent = [control.send() for control in controls]
+        step.verdict = Number(backends[0], controls[0].word(0)) if may_skip and not waits else None
         before = [*(own[MATH] for own in sent), *program.reading, *(own[t] for own in sent for t in (SKIP, FAULT))]
         return Decision(controls, before, [own[COMMIT] for own in sent], may_skip, waits, kept)
 

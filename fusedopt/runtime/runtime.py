@@ -272,6 +272,11 @@ class Runtime(ABC):
     def _refuse(self, step: Step, ends: bool) -> None:
         if fault := self._fault:
             self._fault = None
+            if self.in_parts:
+                raise ValueError(
+                    f"the device skipped a part of an earlier step, as {fault}. With in_backward, the other buckets "
+                    "of that step were applied. Nothing was updated now."
+                )
             raise ValueError(f"the device skipped an earlier step, as {fault}. Nothing was updated, then or now.")
         if self.refusal:
             raise RuntimeError(self.refusal)

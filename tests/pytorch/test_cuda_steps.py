@@ -239,14 +239,40 @@ class TestGraphs:
         assert_alike(ours, run(torch.optim.AdamW(make_params(), lr=0.1), steps + 1))
 
 
-class TestInBackward:
-    def test_a_total_for_the_next_step_is_added_up_without_waiting(self, gpu, monkeypatch):
-        @fo.rule
-        def by_last_norm(p, g, s):
-            s.init(norm=1.0, per="model")
-            p, s.norm = p - g / s.norm, fo.norm(g, per="model")
-            return p
+@fo.rule
+def by_last_norm(p, g, s, *, lr=1.0):
+    if lr < 0:
+        raise ValueError("lr is negative")
+    s.init(norm=1.0, per="model")
+    p, s.norm = p - lr * g / s.norm, fo.norm(g, per="model")
+    return p
 
+
+class TestInBackward:
+    @pytest.mark.parametrize("bad", ["index", "one rate", "all rates"])
+    def test_a_bucket_that_the_device_skips_adds_nothing_to_the_totals(self, gpu, monkeypatch, bad):
+        monkeypatch.setattr(backward, "BUCKET_BYTES", 0)
+        params, rates = on("cuda:0", [(9,), (16, 1)]), [torch.ones((), device="cuda") for _ in range(2)]
+        groups = [{"params": [param], "lr": lr} for param, lr in zip(params, rates, strict=True)]
+        optimizer = ft.Optimizer(groups, by_last_norm, in_backward=True)
+
+        def run_backward(size, last_row=15):
+            rows, values = torch.tensor([[*range(15), last_row]]).cuda(), torch.full((16, 1), size).cuda()
+            params[0].backward(torch.full((9,), size).cuda())
+            params[1].backward(torch.sparse_coo_tensor(rows, values, (16, 1), check_invariants=False))
+
+        optimizer.step(lambda: run_backward(1.0))
+        for rate in {"index": [], "one rate": rates[1:], "all rates": rates}[bad]:
+            rate.fill_(-1)
+        run_backward(2.0, 16 if bad == "index" else 15)
+        assert params[0].grad.cpu().norm() == (0 if bad == "all rates" else 6)
+        optimizer.step()
+        assert optimizer.state[params[0]]["norm"].item() == (5 if bad == "all rates" else 6)
+        assert counts(optimizer) == [1 if bad == "all rates" else 2, 1]
+        with pytest.raises(ValueError, match="skipped a part of an earlier step"):
+            run_backward(1.0)
+
+    def test_a_total_for_the_next_step_is_added_up_without_waiting(self, gpu, monkeypatch):
         monkeypatch.setattr(backward, "BUCKET_BYTES", 0)
         params = on("cuda:0", [(9,), (16,)])
         optimizer = ft.Optimizer(params, by_last_norm, in_backward=True)

@@ -15,9 +15,8 @@ from ...runtime.step import Step
 from ..devices import cuda
 from ..distributed.meshes import is_dtensor
 from ..private import private
-from . import checks
+from . import checks, totals
 from .applied import Applied
-from .totals import Totals
 
 BUCKET_BYTES = 4 * 2**20  # enough that a launch is worth its cost, and little beside a model
 GPU_BUCKETS = 16  # a GPU's bucket is this many times as large: it steps 4 MiB far sooner than Python can ask for more
@@ -44,7 +43,7 @@ class Backward:
         self._applied, self._are_intact = Applied(), True
         self._step: Step | None = None
         self._runtime: Any = None  # between steps it may be replaced, and its state must then be freed
-        self._has_applied, self._totals = False, Totals()
+        self._has_applied, self._totals = False, list[totals.Totals]()
         self._callback: Callable[[], object] | None = None  # a weak reference to it, until the backward pass ends
         self._seen: set[int] = set()  # the `id` of each parameter that has had its gradient in this step
         self._bucket: dict[int, torch.Tensor] | None = {}  # None stands for all that have one
@@ -163,10 +162,10 @@ class Backward:
     def _flush(self, params: list[torch.Tensor]) -> None:
         self._optimizer._take(None, {}, self)
         self._bucket, self._fill, self._has_applied = {}, 0.0, True
-        if self._runtime.links or self._runtime.inner or not self._totals.squares:
+        if self._runtime.links or self._runtime.inner or (squares := self._totals[-1].squares()) is None:
             self._applied.add(params)
         else:
-            self._applied.add_measured(params, self._totals.squares[-1])
+            self._applied.add_measured(params, squares)
         for param in params:
             param.grad = None
 
@@ -182,7 +181,8 @@ class Backward:
 
     def _end(self) -> Report:
         assert self._step
-        self._totals.finish(self._runtime, self._step, self._places)
+        buckets, self._totals = self._totals, []  # an error must not have them counted twice
+        totals.finish(buckets, self._runtime, self._step, self._places)
         self._runtime.latest = None  # it has only the last bucket, and `explain()` should show all tensors
         report: Report = self._runtime.end(self._step)
         return report
@@ -206,14 +206,14 @@ class Backward:
             for given, group in zip(self._given, runtime.groups, strict=False):
                 for name in (name for name, value in given.items() if not alike(value, group.given.get(name))):
                     raise checks.changed(name)
-            totals = self._step.totals  # a group has joined
+            earlier = self._step  # a group has joined
             self._begin(runtime, params)
-            self._step.totals = totals
+            self._step.totals, self._step.verdicts = earlier.totals, earlier.verdicts
         step, grads = self._step, [param.grad for param in params] if self._bucket is None else [None] * len(params)
         for key, param in (self._bucket or {}).items():
             grads[self._places[key]] = param.grad
         runtime.take_part(step, grads, ends=self._bucket is None)
-        self._totals.add(runtime, step)
+        self._totals.append(totals.Totals.of_latest(runtime, step))
         return self._end() if self._bucket is None else NOTHING_TO_REPORT
 
 
