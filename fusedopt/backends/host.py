@@ -1,6 +1,8 @@
 """Arrays in the host's memory, for the back ends that run on the CPU."""
 
+import ctypes
 import itertools
+import mmap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +15,7 @@ from .routines import Routines
 
 _NAMES = {np.dtype(name): name for name in ITEMSIZE if name != "bfloat16"}
 _ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
 
 
 def dtype_named(name: str) -> np.dtype:
@@ -21,6 +24,14 @@ def dtype_named(name: str) -> np.dtype:
 
         return np.dtype(ml_dtypes.bfloat16)
     return np.dtype(name)
+
+
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """Ask Linux for huge pages under new memory, as NumPy does. They are quicker to fill, and to reach at random."""
+    if nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -address % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(address + skipped), (nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)  # a refusal costs only speed
 
 
 def is_masked(array: object) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...backends.host import dtype_named
+from ...backends.host import dtype_named, prefer_huge_pages
 from ...backends.llvm import LlvmBackend
 from ...backends.overlap import reach
 from ...backends.protocol import ITEMSIZE, OPAQUE, Unusable, View
@@ -46,21 +46,20 @@ def view_of(tensor: torch.Tensor, base: object = None, may_be_opaque: bool = Fal
     """Only the torch back end takes a tensor that is opaque: one whose memory has no address."""
     if fault := unsupported(tensor):
         raise Unusable(fault)
-    if is_wrapper(tensor) and not may_be_opaque:
+    wraps, dtype = is_wrapper(tensor), _DTYPES.get(tensor.dtype)
+    if wraps and not may_be_opaque:
         raise Unusable(f"is a {type(tensor).__name__}, which has no memory of its own. Use a plain tensor.", TypeError)
-    if tensor.dtype not in _DTYPES:
+    if not dtype:
         raise Unusable(f"has dtype {tensor.dtype}. Use float32, float64, float16 or bfloat16.", TypeError)
     if tensor.is_neg():
         raise Unusable("is a lazily negated view. Use its .resolve_neg().")
-    if is_wrapper(tensor) or not (tensor.is_cpu or tensor.is_cuda):
+    if wraps or not (tensor.is_cpu or tensor.is_cuda):
         if not may_be_opaque:
             raise Unusable(f"is on the device {tensor.device}, but the parameter is not. Move it.")
-        return View(_DTYPES[tensor.dtype], tuple(tensor.shape), tensor.stride(), True, OPAQUE, id(tensor), base)
+        return View(dtype, tuple(tensor.shape), tensor.stride(), True, OPAQUE, id(tensor), base)
     address, storage = tensor.data_ptr(), tensor.untyped_storage()
-    view = View(_DTYPES[tensor.dtype], tuple(tensor.shape), tensor.stride(), True, address, address, base)
-    if tensor.numel() and not (
-        storage.data_ptr() and address + reach(view)[1] <= storage.data_ptr() + storage.nbytes()
-    ):
+    view, start = View(dtype, tuple(tensor.shape), tensor.stride(), True, address, address, base), storage.data_ptr()
+    if 0 not in view.shape and not (start and address + reach(view)[1] <= start + storage.nbytes()):
         raise Unusable("has a storage that was freed or shrunk, and no longer holds all of its elements.")
     return view
 
@@ -100,9 +99,11 @@ class TorchBackend(LlvmBackend):
     def zeros(self, dtype: str, shape: Shape, strides: Shape, is_large: bool) -> torch.Tensor:
         """A new tensor of state."""
         try:
-            return dense_zeros(dtype, shape, strides, "cpu")
+            tensor = torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device="cpu")
         except RuntimeError as error:  # which is all that torch's allocator raises
             raise MemoryError(f"{error}.") from None
+        prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        return tensor.zero_()
 
     def holds(self, tensor: torch.Tensor, is_large: bool) -> bool:
         """Whether a tensor of state is where this back end's state belongs."""
