@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -172,6 +172,28 @@ class Backend(ABC):
     @abstractmethod
     def assembly(self, kernel: Kernel) -> str | bytes:
         """What the code compiles to."""
+
+    @staticmethod
+    def row_sorter(keys: np.ndarray, limit: int, index: Mapping[str, np.ndarray]) -> Callable[[int], bool]:
+        """What sorts so many of the row numbers in `keys` into the parts of a sparse `Index`, and uses them up.
+
+        If one is not below `limit`, it returns False and changes nothing. All arrays are dense int64 on the host.
+        """
+        bits, places = (len(keys) - 1).bit_length(), np.arange(len(keys))
+
+        def sort(count: int) -> bool:
+            if count and keys[:count].view(np.uint64).max() >= limit:
+                return False
+            packed = keys[:count] << bits | places[:count]  # so that one plain sort keeps repeats in their order
+            if (packed[1:] < packed[:-1]).any():
+                packed.sort()
+            rows, index["order"][:count] = packed >> bits, packed & ((1 << bits) - 1)
+            starts = np.flatnonzero(np.concatenate(([True], rows[1:] != rows[:-1]))[:count])
+            index["row_count"][0] = found = len(starts)
+            index["rows"][:found], index["starts"][:found], index["starts"][found] = rows[starts], starts, count
+            return True
+
+        return sort
 
     def own(self, array: object) -> View | None:
         """Describe an array that is written and freed in the order of this back end's work. None for any other."""

@@ -8,7 +8,7 @@ import numpy as np
 from ..backends.overlap import find_overlap, reach, unwritable
 from ..backends.protocol import ABSENT, UNSEEN, Matcher, Unusable, View
 from .options import Options
-from .sparse import DeviceIndex, Index, Rows, capacity_for, list_rows
+from .sparse import DeviceIndex, Index, Rows, capacity_for, checked_indices, checked_values
 from .tensors import FLOATS, Tensor
 
 Role = tuple[str, str | None]  # what an array is to its tensor, and for an input, the hyperparameter's name
@@ -98,9 +98,10 @@ class Arrays:
         try:
             arrays[place] = converted = owner.convert(tensor, role, given)  # which keeps its indices alive
             if role is GRAD and isinstance(converted, Rows):
-                arrays[place], listed = list_rows(converted, tensor, zero_grads, arrays, self._leaves_indices)
-                view, index = listed.view, self._index_for(tensor, listed.indices)
-                self.spent += [listed.spent] * (listed.spent is not None)
+                indices, shape = checked_indices(converted.indices, tensor, self._leaves_indices)
+                index = self._index_for(tensor, indices)
+                arrays[place], view, spent = checked_values(converted.values, shape, tensor, zero_grads, arrays)
+                self.spent += [spent] * (spent is not None)
             else:
                 view = tensor.backend.view(arrays[place])
         except Unusable as error:

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from ..backends.overlap import unwritable
 from ..backends.protocol import Unusable, View
 from ..backends.streams import StreamBackend
 from ..compiler.layout import AHEAD, dense_strides
-from ..language.extents import ELEMENT, varies
+from ..language.extents import ELEMENT, Shape, varies
 from ..language.graph import live
 from ..language.trace import Trace
 from .hyper import Group
@@ -31,77 +31,62 @@ class Rows:
 
 def capacity_for(listed: int) -> int:
     """Room for this many indices, coarse enough that batches of varying size share their launches."""
-    return next((size for size in (16, 256, 2048) if listed <= size), 1 << (listed - 1).bit_length())
+    return 16 if listed <= 16 else 256 if listed <= 256 else max(2048, 1 << (listed - 1).bit_length())
 
 
-def _sizes(capacity: int) -> dict[str, int]:
+def _sizes(tensor: Tensor, capacity: int) -> dict[str, int]:
+    """The words in each part of an index."""
+    if tensor.shape[0] * capacity >= 2**63:  # a row and its place are sorted as one word
+        raise ValueError(f'up to {capacity} indices are too many for "{tensor.name}". Step in smaller batches.')
     # Prefetching reads a little past the last row, so `rows` and `starts` are padded, and every start is valid.
     return {"row_count": 1, "rows": capacity + AHEAD, "starts": capacity + AHEAD + 1, "order": capacity + 1}
 
 
 class Index:
-    """Through which kernels see up to `capacity` listed rows: how many are distinct, those rows, and where in `order`
-    each one's values are.
+    """Tells kernels which rows a sparse gradient of up to `capacity` values lists, and where each row's values are.
+
+    `rows` has the `row_count` distinct ones in order. The values of `rows[i]` are at `order[starts[i]:starts[i + 1]]`.
     """
 
     bad: View | None = None  # a word that is not zero if only the device knows that an index is out of range
 
     def __init__(self, tensor: Tensor, capacity: int) -> None:
-        sizes = _sizes(capacity)
+        sizes = _sizes(tensor, capacity)
         *firsts, end = itertools.accumulate(sizes.values(), initial=0)
         self.tensor, self.capacity, self._mailbox = tensor, capacity, tensor.backend.mailbox(end)
         self.positions = {name: self._mailbox.view.position + 8 * at for name, at in zip(sizes, firsts, strict=True)}
-        self._count, self._rows, self._starts, self._order = np.split(self._mailbox.words, firsts[1:])
-        self._places = np.arange(capacity)
-        self._bits = capacity.bit_length() - 1
-        self._is_first = np.ones(capacity + 1, bool)
-        self._is_ascending = False
+        self._parts = dict(zip(sizes, np.split(self._mailbox.words, firsts[1:]), strict=True))
+        self._keys = np.empty(capacity, np.int64)
+        self._sort = tensor.backend.row_sorter(self._keys, tensor.shape[0], self._parts)
 
     def fill(self, indices: np.ndarray) -> None:
-        """`indices` are used up."""
-        if np.less(indices[:-1], indices[1:]).all():
-            self._fill_ascending(indices)
-        else:
-            self._fill_sorting(indices)
+        """Check and sort a copy of flat indices, so that a later write to them cannot get past the check."""
+        keys, rows = self._keys[: len(indices)], self.tensor.shape[0]
+        keys[:] = indices
+        if not self._sort(len(keys)):
+            raise ValueError(
+                f'index {indices[np.argmax(keys.view(np.uint64) >= rows)]} is out of range for "{self.tensor.name}", '
+                f"which has {rows} rows. Indices must be from 0 to {rows - 1}. Nothing was updated."
+            )
         self._mailbox.send()
 
-    def _fill_ascending(self, indices: np.ndarray) -> None:
-        """As from a mask: each row has the value at its own place, so `starts` and `order` serve from step to step."""
-        if not self._is_ascending:
-            self._starts[: self.capacity + 1] = self._order[:] = np.arange(self.capacity + 1)
-        self._count[0], self._rows[: len(indices)], self._is_ascending = len(indices), indices, True
-
-    def _fill_sorting(self, indices: np.ndarray) -> None:
-        """With its place in its low bits, one plain sort also keeps repeats in their order."""
-        listed, is_first, self._is_ascending = len(indices), self._is_first, False
-        indices <<= self._bits
-        indices |= self._places[:listed]
-        indices.sort()
-        np.bitwise_and(indices, len(self._places) - 1, out=self._order[:listed])
-        indices >>= self._bits
-        np.not_equal(indices[1:], indices[:-1], out=is_first[1:listed])
-        is_first[listed] = True
-        starts = is_first[: listed + 1].nonzero()[0]
-        self._count[0] = count = len(starts) - 1
-        self._starts[: count + 1] = starts
-        self._rows[:count] = indices[starts[:-1]]
-
     def distinct(self) -> np.ndarray:
-        return self._rows[: self._count[0]].copy()
+        return self._parts["rows"][: self._parts["row_count"][0]].copy()
 
     def listing(self) -> tuple[np.ndarray, np.ndarray]:
         """The distinct rows, and the place among them of each index that was given."""
-        starts = self._starts[: self._count[0] + 1]
+        rows = self.distinct()
+        starts = self._parts["starts"][: len(rows) + 1]
         places = np.empty(starts[-1], np.int64)
-        places[self._order[: starts[-1]]] = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
-        return self.distinct(), places
+        places[self._parts["order"][: starts[-1]]] = np.repeat(np.arange(len(rows)), np.diff(starts))
+        return rows, places
 
 
 class DeviceIndex:
     """An `Index` that the device checks and sorts by itself. With an index out of range, it lists no rows."""
 
     def __init__(self, tensor: Tensor, capacity: int) -> None:
-        sizes = _sizes(capacity) | {"bad": 1}
+        sizes = _sizes(tensor, capacity) | {"bad": 1}
         self.tensor, self.capacity = tensor, capacity
         views = tensor.backend.allocate([8 * size for size in sizes.values()])
         self.positions = {name: view.position for name, view in zip(sizes, views, strict=True)}
@@ -113,45 +98,47 @@ class DeviceIndex:
         backend.sort_rows(indices, self.tensor.shape[0], self.capacity, self.positions)
 
 
-class Listed(NamedTuple):
-    """A sparse gradient that has been checked."""
+def checked_indices(given: Any, tensor: Tensor, stays: bool) -> tuple[np.ndarray | View, Shape]:
+    """The indices of a `Rows` as one axis of integers, and the shape that they came in. An index checks their range.
 
-    indices: np.ndarray | View  # on a device, they are not checked yet
-    view: View  # of the values, one row for each index
-    spent: Any  # the user's values, if kernels get a copy and these must be zeroed as well
-
-
-def list_rows(rows: Rows, tensor: Tensor, zero_grads: bool, arrays: list[Any], stays: bool) -> tuple[Any, Listed]:
-    """Check a gradient among the step's `arrays`. Gives the values that kernels will read: the user's, or a copy.
-
-    With `stays`, indices that a device can check by itself are left to it.
+    With `stays`, those that a device can check by itself are left there.
     """
     if not tensor.shape:
         raise ValueError(f'"{tensor.name}" is 0-d, so it has no rows. Give it a dense gradient.')
-    backend, on_device = tensor.backend, hasattr(rows.indices, "queue") or is_on_cuda(rows.indices)
-    if on_device and not backend.queued:
-        raise TypeError(f'the indices for "{tensor.name}" are on a device. Use fo.to_host. Nothing was updated.')
-    indices: np.ndarray | View | None = _left_on_device(rows.indices, tensor) if stays and on_device else None
-    given, values = rows.indices, rows.values
-    if indices is None:
-        given = backend.fetch(given) if on_device else _as_array(given, "indices", tensor)
-        indices = _checked_indices(given, tensor.shape[0], tensor.name)
-    shape, (listed,) = tuple(given.shape), indices.shape
-    if tensor.shape[0] * capacity_for(listed) >= 2**63:
-        raise ValueError(f'{listed} indices are too many for "{tensor.name}". Step in smaller batches.')
-    expected, flat = shape + tensor.shape[1:], (listed, *tensor.shape[1:])
-    if isinstance(values, list | tuple | float):
+    if type(given) is not np.ndarray:
+        if not (hasattr(given, "queue") or is_on_cuda(given)):
+            given = _as_array(given, "indices", tensor)
+        elif not tensor.backend.queued:
+            raise TypeError(f'the indices for "{tensor.name}" are on a device. Use fo.to_host. Nothing was updated.')
+        elif stays and (view := _left_on_device(given, tensor)):
+            return view, tuple(given.shape)
+        else:
+            given = tensor.backend.fetch(given)
+    if given.dtype.kind not in "iu" and given.size:
+        raise ValueError(
+            f'the indices for "{tensor.name}" are {given.dtype}, but must be integers. Nothing was updated.'
+        )
+    return given if given.ndim == 1 else given.reshape(-1), given.shape
+
+
+def checked_values(
+    values: Any, shape: Shape, tensor: Tensor, zero_grads: bool, arrays: list[Any]
+) -> tuple[Any, View, Any]:
+    """Check the values of a `Rows` whose indices have that shape, among the step's `arrays`.
+
+    Returns the array that kernels will read, its view with one row for each index, and, if it is a copy, the user's
+    array where that must be zeroed as well.
+    """
+    backend, expected = tensor.backend, shape + tensor.shape[1:]
+    if isinstance(values, (list, tuple, float)):
         values = _as_array(values, "values", tensor)
         if values.dtype.kind in "OSUc":
             raise TypeError(f'the values for "{tensor.name}" must all be real numbers. Nothing was updated.')
         values = values.astype(tensor.compute, copy=False)
-        values = values if values.size or listed else values.reshape(expected)
+        values = values if values.size or 0 not in shape else values.reshape(expected)
     values = np.array(values) if isinstance(values, np.generic) else values
     must_upload = backend.queued and isinstance(values, np.ndarray)
-    try:
-        view = view_of(values) if must_upload else backend.view(values)
-    except Unusable as error:
-        raise error.kind(f'the gradient of "{tensor.name}" {error} Nothing was updated.') from None
+    view = view_of(values) if must_upload else backend.view(values)
     if view.shape != expected:
         raise ValueError(
             f'the values for "{tensor.name}" have shape {view.shape}, but indices of shape {shape} into a '
@@ -159,21 +146,21 @@ def list_rows(rows: Rows, tensor: Tensor, zero_grads: bool, arrays: list[Any], s
         )
     # A layout leaves out the number of rows, and one row of a broadcast array repeats nothing.
     if zero_grads and (fault := unwritable(view, True)):
-        raise ValueError(f'the gradient of "{tensor.name}" {fault} Nothing was updated.')
-    merged = None if must_upload else _as_one_axis(view, len(shape))
-    if merged and not listed:  # with a stride of 0, a kernel would read a value before it looks for rows
-        merged = merged._replace(strides=dense_strides(merged.shape))
-    if merged:
-        return values, Listed(indices, merged, None)
+        raise Unusable(fault)
+    if not must_upload and (merged := view if len(shape) == 1 else _as_one_axis(view, len(shape))):
+        if 0 in shape:  # with a stride of 0, a kernel would read a value before it looks for rows
+            merged = merged._replace(strides=dense_strides(merged.shape))
+        return values, merged, None
     # Kernels get a copy, so the check for overlaps will not see these values.
     if zero_grads and (not isinstance(values, np.ndarray) or _meets(values, arrays)):
         raise ValueError(
             f'zero_grads cannot clear the values for "{tensor.name}". Pass a dense array with its own memory. '
             "Nothing was updated."
         )
+    flat = math.prod(shape), *tensor.shape[1:]
     copy = new_arrays(backend, [(view.dtype, flat, dense_strides(flat))])[0]
     backend.write(copy, (values if must_upload else backend.fetch(values)).reshape(flat))
-    return backend.array(copy), Listed(indices, copy._replace(base=None), values if zero_grads else None)
+    return backend.array(copy), copy._replace(base=None), values if zero_grads else None
 
 
 def refuse_unsound_rows(tensor: Tensor, group: Group, trace: Trace, counts: Sequence[int]) -> None:
@@ -221,20 +208,6 @@ def _left_on_device(indices: Any, tensor: Tensor) -> View | None:
     return _as_one_axis(view, len(view.shape)) if view and "int" in view.dtype and view.nbytes else None
 
 
-def _checked_indices(indices: np.ndarray, rows: int, name: str) -> np.ndarray:
-    """A flat int64 copy, so that a later write to the user's array cannot get past the check."""
-    if indices.size and indices.dtype.kind not in "iu":
-        raise ValueError(f'the indices for "{name}" are {indices.dtype}, but must be integers. Nothing was updated.')
-    flat = indices.astype(np.int64, order="C").reshape(-1)
-    if flat.size and flat.view(np.uint64).max() >= rows:
-        bad = indices.flat[np.argmax(flat.view(np.uint64) >= rows)]
-        raise ValueError(
-            f'index {bad} is out of range for "{name}", which has {rows} rows. '
-            f"Indices must be from 0 to {rows - 1}. Nothing was updated."
-        )
-    return flat
-
-
 def _meets(values: np.ndarray, others: Sequence[object]) -> bool:
     return any(isinstance(other, np.ndarray) and np.shares_memory(values, other) for other in others)
 
@@ -253,8 +226,6 @@ def _as_array(given: object, what: str, tensor: Tensor) -> np.ndarray:
 
 def _as_one_axis(view: View, axes: int) -> View | None:
     """The view with its first `axes` axes as one, if the strides allow."""
-    if axes == 1:
-        return view
     kept = [axis for axis in range(axes) if view.shape[axis] != 1]
     sizes, strides = (tuple(values[axis] for axis in kept) for values in (view.shape, view.strides))
     step = strides[-1] if kept else 0

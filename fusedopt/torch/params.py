@@ -79,19 +79,18 @@ class Param(Tensor):
 
     def gradient(self, grad: Any, densify: bool) -> torch.Tensor | Rows:
         """The gradient as kernels take it, which is mostly the same object."""
-        if is_dtensor(grad):
-            grad = local_of(
-                grad if grad.placements == self.placements else grad.redistribute(self.mesh, self.placements)
-            )
-        if hasattr(grad, "wait"):  # the result of a collective
-            grad = grad.wait()
-        grad = unwrapped(grad)
-        if not (self.is_complex or self.merged > 1 or grad.is_sparse or grad.is_neg()):
-            return grad
-        grad = grad.resolve_neg()
+        if type(grad) is not torch.Tensor:
+            if is_dtensor(grad):
+                is_placed = grad.placements == self.placements
+                grad = local_of(grad if is_placed else grad.redistribute(self.mesh, self.placements))
+            grad = unwrapped(grad.wait() if hasattr(grad, "wait") else grad)  # the result of a collective
+        grad = grad.resolve_neg() if grad.is_neg() else grad
         if grad.is_sparse and grad.sparse_dim() == self.merged and not densify:
             indices = grad._indices() if self.backend.has_kernels else grad._indices().cpu()
-            return Rows(_rows(indices, self.outer_shape[: self.merged]), _real(grad._values().resolve_conj()))
+            values = _real(grad._values().resolve_conj()) if self.is_complex else grad._values()
+            return Rows(_rows(indices, self.outer_shape[: self.merged]), values)
+        if not (self.is_complex or self.merged > 1 or grad.is_sparse):
+            return grad
         grad = _real((grad.to_dense() if grad.is_sparse else grad).resolve_conj())
         return grad.flatten(0, self.merged - 1) if self.merged > 1 else grad
 

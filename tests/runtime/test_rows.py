@@ -46,6 +46,14 @@ def test_batches_of_many_sizes_up_to_several_threads(backend):
     follows_the_model(backend, whole_numbers((5000, 67)), batches)
 
 
+@pytest.mark.parametrize("rows", [1, 2, 17, 2**11 + 1, 2**16 + 1])
+def test_indices_of_any_number_of_digits_are_sorted(backend, rows):
+    rng = np.random.default_rng(0)
+    listed = [np.append(rng.integers(rows, size=n), [rows - 1, 0]).repeat(2) for n in (6, 100, 1100)]
+    batches = [(rng.permutation(own), whole_numbers(own.shape, seed)) for seed, own in enumerate(listed)]
+    follows_the_model(backend, np.zeros(rows, np.float32), batches)
+
+
 def test_a_batch_size_that_comes_back_is_not_planned_again(backend, monkeypatch):
     made, entry = [], fo.runtime.planner.Entry
     monkeypatch.setattr(fo.runtime.planner, "Entry", lambda *given: made.append(given) or entry(*given))

@@ -11,6 +11,7 @@ from ..protocol import Launch, Mailbox, Matcher
 from .jit import Function, Machine, host
 from .matcher import NumpyMatcher
 from .runtime import MOST_THREADS, RUNTIME_TEMPLATES, Team, native_call
+from .sorting import native_sorter
 from .threads import default_threads, openmp_entry
 
 for _name in (*KERNEL_TEMPLATES, *RUNTIME_TEMPLATES):
@@ -22,6 +23,7 @@ class LlvmBackend(HostBackend):
     suffix = "ll"
     native = True
     matcher: type[Matcher] = NumpyMatcher
+    row_sorter = staticmethod(native_sorter)
 
     def __init__(self, threads: int | None = None) -> None:
         self._machine = host()
