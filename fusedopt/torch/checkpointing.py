@@ -18,7 +18,7 @@ from .runtime import Setup
 from .state import loading, released, saving
 from .state.encoded import with_plain_tensors
 from .state.reading import slot_of
-from .wrappers import hand_on, on_original
+from .wrappers import offer_options, on_original
 
 
 class Checkpointing(Base):
@@ -62,6 +62,7 @@ class Checkpointing(Base):
             super().load_state_dict(state_dict)
 
     def _load(self, entries: dict[Any, Any], groups: list[dict[str, Any]]) -> None:
+        """Go on from what torch's `load_state_dict` has matched with our parameters, if all of it fits."""
         given = {key: own.state if isinstance(own, loading.Uncast) else own for key, own in entries.items()}
         state = defaultdict(
             dict, {key: self._converted(dict(own)) if isinstance(own, dict) else own for key, own in given.items()}
@@ -74,12 +75,14 @@ class Checkpointing(Base):
                     group["differentiable"] = self._setup.differentiable
                 loading.fill_in(group, own, self._hyper_keys(own), self.defaults, notes[index], index)
                 group |= {name: value for name, value in self._after_load.items() if name in group}
-            weights = evaluation.take_from(state, groups, notes)
+            names = [saving.slots_in(map(state.get, group["params"])) for group in groups]
+            weights = evaluation.take_from(state, groups)
             released.keep_blocks(groups, state, self._setup.rule)
-            names = (name for own in state.values() if isinstance(own, dict) for name in own)
-            options = self._setup.options.resuming(notes[0].get(saving.STORAGE, {}) if notes else {}, names)
+            record = notes[0].get(saving.STORAGE, {}) if notes else {}
+            options = self._setup.options.resuming(record, saving.slots_in(state.values()))
             runtime = self._new_runtime(groups, state, dataclasses.replace(self._setup, options=options))
             loading.take_over(runtime, notes, self._optional_state)
+            loading.refuse_lost_state(runtime, notes, names)
         except (TypeError, ValueError) as error:
             raise ValueError(f"cannot load this state_dict: {error} The optimizer is as it was.") from None
         self._start_state(runtime)
@@ -87,7 +90,7 @@ class Checkpointing(Base):
             before, self.param_groups = self.param_groups, groups
             vars(self)["state"], self._setup = state, runtime.setup
             if self._aside and self._aside.is_lent:
-                self._aside.give_way_to(weights)
+                self._aside.put_back(but=self._aside.written() | weights.keys())
             self._aside = TrainingWeights(weights) if weights else None
             if self._backward:
                 self._backward.close()
@@ -95,7 +98,7 @@ class Checkpointing(Base):
             self._use(runtime, [([], runtime)], groups, state, before)
 
     def _hyper_keys(self, group: Mapping[str, Any]) -> set[str]:
-        """The other keys of a group are the user's own."""
+        """The keys of a group that are hyperparameters. The others are the user's own."""
         return {*self.defaults, *(hyperparameters_of(group["rule"]) if "rule" in group else ())}
 
     def _converted(self, state: Any) -> Any:
@@ -128,8 +131,7 @@ class Checkpointing(Base):
         self._prepare(state.pop("_steps") or 0)
         torch.optim.Optimizer.__setstate__(self, state)
         released.keep_blocks(self.param_groups, state["state"], self._setup.rule)
-        for group in self.param_groups:
-            hand_on(self, group)
+        offer_options(self)
         self._listed, self._is_made = set(map(id, params_in(self.param_groups))), True
         self._aside = TrainingWeights(weights) if weights else None
         if any(slot_of(key) != str(key) for own in state["state"].values() if isinstance(own, dict) for key in own):

@@ -1,7 +1,7 @@
 """The training weights, kept aside while the parameters hold a rule's evaluation weights, and in checkpoints."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from ..runtime.interrupts import uninterrupted
 from .base import Base
 from .distributed.meshes import is_dtensor, local_of
 from .runtime import Groups, TorchRuntime
-from .state.saving import STATE_NAMES
 from .wrappers import on_original
 
 KEY = "weights:training"  # in a parameter's saved state. No rule's state can have that name.
@@ -47,11 +46,10 @@ class Evaluating(Base):
         """
         with self._lock, uninterrupted():
             if self._aside and self._aside.weights:
-                self._aside.give_way_to({})
-                self._aside = None
+                self._put_back(but=self._aside.written())
 
     def _lend(self) -> "TrainingWeights | None":
-        """Returns None if the parameters hold the evaluation weights already."""
+        """Give the parameters the evaluation weights. Returns what they held, or None if they have them already."""
         with self._lock, uninterrupted():
             if self._aside and self._aside.is_lent:
                 return None
@@ -65,14 +63,14 @@ class Evaluating(Base):
                 raise
             return aside
 
-    def _put_back(self) -> None:
+    def _put_back(self, but: Set[torch.Tensor] = frozenset()) -> None:
         with self._lock, uninterrupted():
             if self._aside:
-                self._aside.put_back()
+                self._aside.put_back(but)
             self._aside = None
 
     def _resume_training(self, has_gradients: bool) -> None:
-        """Gradients that have been computed must come from the training weights."""
+        """Before a step: put the training weights back, or refuse gradients that came from other weights."""
         if self._aside and has_gradients and not self._aside.is_lent and self._aside.are_in_place():
             self._aside = None  # a write would upset a backward pass that is under way
         elif self._aside and (self._aside.is_lent or has_gradients):
@@ -92,7 +90,7 @@ class TrainingWeights:
         self._marks: dict[torch.Tensor, _Mark] = {}  # of the evaluation weights
 
     def lend(self, runtime: TorchRuntime) -> None:
-        """Keep them, and write the evaluation weights in their place."""
+        """Copy the parameters, and write the evaluation weights into them."""
         step, paths = evaluation_paths(runtime, [t for t in runtime.tensors if t.shard.owner and not t.is_idle])
         if params := [step.params[tensor.index] for tensor in paths]:
             self.weights = {param: param.detach().clone() for param in params}
@@ -101,21 +99,23 @@ class TrainingWeights:
         self._marks, self.is_lent = {param: _Mark(param) for param in params}, True
 
     @torch.no_grad()
-    def put_back(self) -> None:
-        for param, weights in self.weights.items():
+    def put_back(self, but: Set[torch.Tensor] = frozenset()) -> None:
+        """Write the training weights into the parameters, except into the set `but`."""
+        pairs = [(param, weights) for param, weights in self.weights.items() if param not in but]
+        for param, weights in pairs:
             if param.shape != weights.shape:
                 raise ValueError(
                     f"a parameter of shape {tuple(weights.shape)} was changed to {tuple(param.shape)} while it held "
                     "evaluation weights. Change it back, and call train() first."
                 )
-        for param, weights in self.weights.items():
+        for param, weights in pairs:
             param.copy_(weights)
 
     def are_in_place(self) -> bool:
-        """Whether the parameters hold them."""
+        """Whether the parameters hold the training weights."""
         return all(torch.equal(param, own.to(param.device, param.dtype)) for param, own in self.weights.items())
 
-    def _written(self) -> set[torch.Tensor]:
+    def written(self) -> set[torch.Tensor]:
         """The parameters that have been given other weights since they were lent."""
         changed = {param for param, mark in self._marks.items() if mark.has_other_values(param)}
         # A load also writes those that it leaves equal. Alone, such a write is no load, and would lose the weights.
@@ -123,14 +123,10 @@ class TrainingWeights:
 
     def current(self) -> dict[torch.Tensor, torch.Tensor]:
         """The weights that training would go on from."""
-        return self.weights | {param: param.detach().clone() for param in self._written()}
-
-    def give_way_to(self, loaded: dict[torch.Tensor, torch.Tensor]) -> None:
-        """Put them back, but for parameters that have been written or that have `loaded` training weights."""
-        stay = self._written() | loaded.keys()
-        TrainingWeights({param: own for param, own in self.weights.items() if param not in stay}).put_back()
+        return self.weights | {param: param.detach().clone() for param in self.written()}
 
     def add_to(self, saved: dict[str, Any], groups: Groups) -> None:
+        """Put the training weights in a `state_dict`, beside each parameter's state."""
         weights = self.current()
         for group, packed in zip(groups, saved["param_groups"], strict=True):
             for param, key in zip(group["params"], packed["params"], strict=True):
@@ -147,7 +143,7 @@ class _Mark:
         self._checksum = _checksum(self._memory)  # a write through `.data` leaves the version as it is
 
     def has_other_values(self, param: torch.Tensor) -> bool:
-        """A move to another device or dtype, and back, gives none."""
+        """Whether the parameter was given other values. A move to another device or dtype, and back, gives none."""
         now, then = local_of(param.detach()), self._memory
         if param.shape != self._shape:
             return False  # which `put_back` refuses
@@ -163,10 +159,10 @@ def _checksum(values: torch.Tensor) -> torch.Tensor:
     return (bits ^ (bits >> 32) if bits.dtype == torch.int64 else bits).sum(dtype=torch.int64)
 
 
-def take_from(state: dict[Any, Any], groups: Groups, notes: Groups) -> dict[torch.Tensor, torch.Tensor]:
-    """Copies of the training weights in loaded state. It, and the notes that list them, are left without them."""
+def take_from(state: dict[Any, Any], groups: Groups) -> dict[torch.Tensor, torch.Tensor]:
+    """Remove the training weights from loaded state, and return copies of them."""
     found = {}
-    for index, (group, note) in enumerate(zip(groups, notes, strict=True)):
+    for index, group in enumerate(groups):
         for param in (p for p in group["params"] if isinstance(state.get(p), dict) and KEY in state[p]):
             weights = state[param].pop(KEY)
             is_whole = isinstance(weights, torch.Tensor) and not weights.is_meta and weights.layout == torch.strided
@@ -175,8 +171,6 @@ def take_from(state: dict[Any, Any], groups: Groups, notes: Groups) -> dict[torc
             found[param] = _placed_as(param, weights.detach().clone())
             if not state[param]:
                 del state[param]
-            if STATE_NAMES in note:
-                note[STATE_NAMES] = [name for name in note[STATE_NAMES] if name != KEY]
     return found
 
 

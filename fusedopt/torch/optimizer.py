@@ -29,7 +29,7 @@ from .portable.compiling import compiling, set_compiler
 from .profiler import FLAG, STATUS, toggle
 from .runtime import Groups, Setup
 from .scaling import unscale_gradients
-from .wrappers import KeptByOriginal, hand_on, inherits_options, on_original
+from .wrappers import KeptByOriginal, inherits_options, on_original
 
 
 class Optimizer(Checkpointing, Evaluating):
@@ -150,7 +150,6 @@ class Optimizer(Checkpointing, Evaluating):
         if not added.isdisjoint(self._listed) and any(id(p) in added for own in groups for p in own["params"]):
             raise ValueError("some parameters appear in more than one parameter group")
         keys.read_containers(group, self._setup.rule)
-        hand_on(self, group)
         groups.append(group)
         self._listed |= added
 

@@ -10,14 +10,16 @@ import torch
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
+_WITH_OPTIONS = weakref.WeakValueDictionary[int, Any]()  # the living optimizers that were given options, by `id`
+
 
 def original_of(optimizer: Any) -> Any:
-    """Lightning's wrappers take the optimizer's class, and forward reads of attributes to it, but not writes."""
+    """The optimizer behind a wrapper. Lightning's take its class and forward reads of attributes, but not writes."""
     return optimizer._original() or optimizer
 
 
 def on_original(method: Method) -> Method:
-    """For a method that sets attributes."""
+    """Make a method that sets attributes run on the optimizer itself, even if it is called on a wrapper."""
 
     @functools.wraps(method)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -44,26 +46,19 @@ class KeptByOriginal:
         vars(original_of(optimizer)).pop(self._name, None)
 
 
-class ParamsWithOptions(list[Any]):
-    """A group's `"params"`, which knows its optimizer, so that one rebuilt from the group can take the same options.
-
-    Stored pickles name this class, and give it the options too.
-    """
-
-    def __init__(self, params: Iterable[Any] = (), _: object = None) -> None:
-        super().__init__(params)
-        self.owner: Callable[[], Any] = lambda: None
-
-    def __reduce__(self) -> Any:
-        """In the one form that `torch.load` takes by default, for scripts that save `param_groups` themselves."""
-        return ParamsWithOptions, (list(self),)
+def ParamsWithOptions(params: Iterable[Any], options: object = None) -> list[Any]:
+    """Reads a group's `"params"` from the pickles of earlier releases, which name this."""
+    return list(params)
 
 
 torch.serialization.add_safe_globals([ParamsWithOptions])
 
 
 def inherits_options(init: Method) -> Method:
-    """For a constructor, whose keyword-only arguments are the options. One that is given wins."""
+    """Make a constructor that gets another optimizer's groups take that one's options, unless it is given its own.
+
+    The options are its keyword-only arguments.
+    """
     defaults = {p.name: p.default for p in inspect.signature(init).parameters.values() if p.kind == p.KEYWORD_ONLY}
 
     @functools.wraps(init)
@@ -76,24 +71,25 @@ def inherits_options(init: Method) -> Method:
             name: kwargs[name] for name, usual in defaults.items() if kwargs.get(name, usual) != usual
         }
         init(self, params, *args, **kwargs)
+        offer_options(self)
 
     return cast(Method, call)
 
 
+def offer_options(optimizer: Any) -> None:
+    """Let an optimizer that is later made from this one's groups find it."""
+    if optimizer._given_options:
+        _WITH_OPTIONS[id(optimizer)] = optimizer
+
+
 def _rebuilt_by(optimizer: Any, groups: Any) -> Any:
-    """The optimizer whose very groups these are, if `optimizer` is of its class or of a user's subclass of that."""
-    first = groups[0] if isinstance(groups, Sequence) and groups else None
-    params = first.get("params") if isinstance(first, dict) else None
-    owner = params.owner() if isinstance(params, ParamsWithOptions) else None
-    if owner is None or not set(map(id, groups)) <= set(map(id, owner.param_groups)):
+    """The newest optimizer whose very groups these are, if `optimizer` is of its class or of a user's subclass."""
+    if not (isinstance(groups, Sequence) and groups and isinstance(groups[0], dict)):
         return None
     # All of our classes are subclasses of `Optimizer`, and each has a `_rule` object of its own.
-    is_alike = getattr(optimizer, "_rule", None) is getattr(owner, "_rule", None)
-    return owner if is_alike and isinstance(optimizer, type(owner)) else None
-
-
-def hand_on(optimizer: Any, group: dict[str, Any]) -> None:
-    """Mark a group as the optimizer's, if that has options to hand on."""
-    if optimizer._given_options:
-        group["params"] = ParamsWithOptions(group["params"])
-        group["params"].owner = weakref.ref(optimizer)
+    ids, rule = set(map(id, groups)), getattr(optimizer, "_rule", None)
+    for owner in reversed(list(_WITH_OPTIONS.values())):
+        is_alike = isinstance(optimizer, type(owner)) and getattr(owner, "_rule", None) is rule
+        if is_alike and ids.issubset(map(id, owner.param_groups)):
+            return owner
+    return None

@@ -71,13 +71,12 @@ def take_over(runtime: TorchRuntime, notes: Groups, optional: Collection[str]) -
         raise ValueError(f"its {STEPS!r} is {steps!r}, but must be a whole number from 0 up.")
     runtime.counts.all[-1], state = steps, runtime.state
     runtime.read_counts(params := runtime.parameters())
-    paths, found = runtime.planner.paths_of(step := runtime.look_ahead()), [set[str]() for _ in notes]
+    paths = runtime.planner.paths_of(step := runtime.look_ahead())
     # A schedule, which may have run out, is asked only if its last value speaks against the checkpoint.
     for tensor, names in (unstarted(runtime, asks=False) and unstarted(runtime, asks=True)).items():
         raise ValueError(f'"{tensor.name}" has no state {names[0]!r}. Was it saved by another kind of optimizer?')
     for tensor in (tensor for tensor in runtime.tensors if tensor.shard.owner and state.of(params, tensor)):
         own, group, counts = state.of(params, tensor), tensor.group, state.count_names[tensor.index]
-        found[group].update(map(slot_of, own))
         if tensor.is_idle:  # its state is checked once it has a gradient
             own.update(copy.deepcopy(own))
             continue
@@ -101,9 +100,13 @@ def take_over(runtime: TorchRuntime, notes: Groups, optional: Collection[str]) -
                 raise ValueError(f'"{tensor.name}" has the state {key!r}, which this rule does not keep.')
         numbers = step.counts.by_tensor[tensor.index, list(counts.values())].tolist()
         state.renew(params, tensor, dict(zip(counts, map(new_count, numbers), strict=False)))
+
+
+def refuse_lost_state(runtime: TorchRuntime, notes: Groups, found: list[list[str]]) -> None:
+    """Raise if a saved group lists state that is not among the names that were `found` for it."""
     narrow = {tensor.group for tensor in runtime.tensors if tensor.is_narrow}
     for group, note in enumerate(notes):
-        for name in sorted(set(note.get(STATE_NAMES, ())) - found[group]):
+        for name in sorted(set(note.get(STATE_NAMES, ())).difference(found[group])):
             if name not in COMPANIONS:
                 advice = "step it until its rule has used all of its state, then load."
             elif group in narrow and not runtime.options.is_rounding_given:

@@ -1,6 +1,5 @@
 """Reads what earlier releases stored: their pickled optimizers, and the blocks of their Shampoo runs."""
 
-import dataclasses
 import functools
 import sys
 from collections.abc import Iterable, Mapping
@@ -25,15 +24,13 @@ def as_plain_data(state: dict[str, Any]) -> dict[str, Any]:
         return state
     if "_given_options" not in state:  # the first release kept it only where torch does
         setup.fused = bool(state["defaults"].get("fused"))
+    vars(setup).pop("merged", None)
     weights = state.pop("_aside").weights if "_aside" in state else {}
     return {"_given_options": {}} | state | {"_setup": plain_setup(setup), "_training_weights": weights}
 
 
 def plain_setup(setup: Setup) -> dict[str, Any]:
-    def fields(own: Any) -> dict[str, Any]:
-        return {field.name: getattr(own, field.name) for field in dataclasses.fields(own)}
-
-    return fields(setup) | {"options": fields(setup.options)}
+    return vars(setup) | {"options": vars(setup.options).copy()}
 
 
 def keep_blocks(groups: Iterable[dict[str, Any]], state: Mapping[Any, Any], rule: Rule) -> None:

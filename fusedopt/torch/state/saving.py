@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from ...language.rule import Definition, Rule, as_rule, layers_of, saved_layers, title_of
@@ -17,7 +17,7 @@ NOTES = RULE, STATE_NAMES, STEPS, STORAGE = "rule_name", "state_names", "steps_t
 
 
 def is_saved(value: Any, is_hyper: bool = True) -> bool:
-    """Rules, schedules and inputs for each element are not: the optimizer that loads keeps its own."""
+    """Whether a group's value goes into a checkpoint. Rules, schedules and arrays do not: a load keeps its own."""
     if isinstance(value, tuple | list | dict):
         return all(is_saved(item, is_hyper) for item in (value.values() if isinstance(value, dict) else value))
     if hasattr(value, "shape"):
@@ -28,7 +28,7 @@ def is_saved(value: Any, is_hyper: bool = True) -> bool:
 def complete(
     saved: dict[str, Any], groups: Groups, runtime: TorchRuntime | None, hyper_keys: Callable[[Any], Collection[str]]
 ) -> None:
-    """As in torch, a parameter's dict is the live one, unless it has to differ."""
+    """Make a packed `state_dict` plain and whole. As in torch, a parameter's dict is the live one where it can be."""
     state = saved["state"] = {key: with_plain_tensors(own) for key, own in saved["state"].items()}
     keys = [key for packed in saved["param_groups"] for key in packed["params"]]
     for group, packed in zip(groups, saved["param_groups"], strict=True):
@@ -40,9 +40,8 @@ def complete(
         return
     with contextlib.suppress(Exception):  # a schedule that has run out, or a bad rate, must not cost a checkpoint
         for tensor, names in unstarted(runtime, asks=True).items():
-            state[keys[tensor.index]] = state[keys[tensor.index]] | dict.fromkeys(
-                names
-            )  # `None` tells it from lost state
+            # `None` tells state that has yet to start from state that was lost.
+            state[keys[tensor.index]] = state[keys[tensor.index]] | dict.fromkeys(names)
     params = runtime.parameters()
     for tensor in (tensor for tensor in runtime.tensors if tensor.at_home):
         if parts := _spread(tensor, runtime.state.of(params, tensor)):
@@ -77,9 +76,15 @@ def unstarted(runtime: TorchRuntime, asks: bool) -> dict[Any, list[str]]:
 
 
 def add_notes(saved: dict[str, Any], groups: Groups, rule: Rule, steps: int) -> None:
+    """Record in each saved group its rule, the names of its state and the number of steps, for a load to check."""
     for group, packed in zip(groups, saved["param_groups"], strict=True):
-        names = {slot_of(name) for key in packed["params"] for name in saved["state"].get(key, ())}
-        packed |= {RULE: title_in(group, rule), STATE_NAMES: sorted(names), STEPS: steps}
+        names = slots_in(map(saved["state"].get, packed["params"]))
+        packed |= {RULE: title_in(group, rule), STATE_NAMES: names, STEPS: steps}
+
+
+def slots_in(states: Iterable[Any]) -> list[str]:
+    """The sorted names of all that these parameters' states hold."""
+    return sorted({slot_of(key) for own in states if isinstance(own, Mapping) for key in own})
 
 
 def title_in(group: Mapping[str, Any], rule: Rule) -> str:
