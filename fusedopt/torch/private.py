@@ -9,18 +9,13 @@ import torch
 class MissingFromTorch(RuntimeError):
     """This version of torch lacks a private name that a feature needs."""
 
-    def __init__(self, feature: str, name: str) -> None:
-        super().__init__(
-            f"{feature} needs {name}, which torch {torch.__version__} lacks. Upgrade fusedopt, or use an earlier torch."
-        )
-
-    def __reduce__(self) -> Any:
-        return RuntimeError, self.args
-
 
 def private(name: str, feature: str) -> Any:
     """The object of that dotted name, as `pkgutil.resolve_name` takes it."""
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
-        raise MissingFromTorch(feature, name.replace(":", ".")) from None
+        raise MissingFromTorch(
+            f"{feature} needs {name.replace(':', '.')}, which torch {torch.__version__} lacks. Upgrade fusedopt, or "
+            "use an earlier torch."
+        ) from None

@@ -120,7 +120,7 @@ class TorchRuntime(Runtime):
         state.entries, self.marks = entries, None
         self._sharded = [i for i, param in enumerate(params) if is_dtensor(param)]
         self._elsewhere = [i for i in self._sharded if is_elsewhere(params[i])]
-        self.inner = state.inner = local_attribute(params[self._sharded[0]]) if self._sharded else None
+        self.inner = state.inner = local_attribute() if self._sharded else None
         self.hyper.read(groups)
         self._connect(params, earlier.tensors if earlier else ())
 

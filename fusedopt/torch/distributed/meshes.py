@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 
 from ...backends.protocol import Unusable
-from ..private import MissingFromTorch
+from ..private import private
 
 
 def is_dtensor(value: object) -> bool:
-    """Without importing the class, which is slow, and which no tensor can have until someone has."""
+    """Whether it is a `DTensor`. Importing that class is slow, and no tensor can have it until someone has."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
@@ -25,11 +25,11 @@ def local_of(tensor: Any) -> torch.Tensor:
         return tensor.to_local()
 
 
-def local_attribute(tensor: Any) -> str:
+def local_attribute() -> str:
     """The name of the attribute in which a `DTensor` holds its local part. Reading it is far quicker than a call."""
-    if not (hasattr(tensor, "_local_tensor") and hasattr(tensor, "_spec")):
-        raise MissingFromTorch("a sharded step", "DTensor._local_tensor and ._spec")
-    return "_local_tensor"
+    for name in ("_spec", "_local_tensor"):
+        private(f"torch.distributed.tensor:DTensor.{name}", "a sharded step")
+    return name
 
 
 def whole_of(value: Any) -> Any:
@@ -53,7 +53,7 @@ class Split(NamedTuple):
 
 
 def splits_of(tensor: Any) -> list[Split]:
-    """In the order in which they are made. FSDP2 cuts what tensor parallelism has left, and marks that as strided."""
+    """A `DTensor`'s cuts, in the order of their making. FSDP2 cuts what tensor parallelism has left, as "strided"."""
     if not is_dtensor(tensor) or is_elsewhere(tensor):
         return []
     mesh, splits = tensor.device_mesh, list[Split]()
