@@ -1,11 +1,11 @@
 """Keeps a captured CUDA graph right when the state or hyperparameters whose addresses it holds are replaced."""
 
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from ..trees import flatten
 from .distributed.meshes import local_of
 from .runtime import Groups, TorchRuntime
 from .state.encoded import Encoded
@@ -33,7 +33,7 @@ def follow(earlier: TorchRuntime, runtime: TorchRuntime, params: list[Any], befo
     is_alike = kinds[0] == kinds[1] and earlier.options.rounding == runtime.options.rounding
     rows = zip(before, runtime.dicts, runtime.groups, strict=True) if is_alike and before else ()
     changes = [(old, new, name) for old, new, group in rows for name in group.given if name in old and name in new]
-    fills = _fills([pair for old, new, name in changes for pair in _pairs(old[name], new[name])])
+    fills = _fills([old[name] for old, _, name in changes], [new[name] for _, new, name in changes])
     entries = [
         (runtime.state.of(params, runtime.tensors[i]), name, held)
         for (i, name), held in earlier.captured.items()
@@ -76,21 +76,12 @@ def _copies(held: Any, now: Any) -> list[tuple[torch.Tensor, torch.Tensor]] | No
     return [pair for pair in pairs if Encoded in map(type, pair) or len({local_of(own).data_ptr() for own in pair}) > 1]
 
 
-def _pairs(old: Any, new: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(old, tuple | list) and isinstance(new, tuple | list) and len(old) == len(new):
-        for pair in zip(old, new, strict=True):
-            yield from _pairs(*pair)
-    elif isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
-        for key in old:
-            yield from _pairs(old[key], new[key])
-    elif old is not new:
-        yield old, new
-
-
-def _fills(pairs: list[tuple[Any, Any]]) -> list[tuple[torch.Tensor, float]] | None:
-    """What gives the old hyperparameters the new values. None if a graph holds another number, or two are needed."""
-    fills: dict[int, tuple[torch.Tensor, float]] = {}
-    for old, new in pairs:
+def _fills(before: list[Any], now: list[Any]) -> list[tuple[torch.Tensor, float]] | None:
+    """The numbers to write into the hyperparameters' tensors, so that they equal `now`. None if that cannot be."""
+    olds, news, fills = flatten(before), flatten(now), dict[int, tuple[torch.Tensor, float]]()
+    if olds.keys() != news.keys():
+        return None
+    for old, new in ((olds[key], news[key]) for key in olds if olds[key] is not news[key]):
         value = _number(new)
         if isinstance(old, torch.Tensor) and old.is_cuda and old.numel() == 1 and isinstance(value, int | float):
             if fills.setdefault(old.data_ptr(), (old, value))[1] != value:  # groups often share one tensor
