@@ -5,45 +5,42 @@ torch has only a setting for the whole process. So it is changed for the time of
 
 import contextlib
 import functools
-import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from ...runtime.interrupts import new_lock
+
 _C: Any = torch._C  # the public attributes cannot set oneDNN's own level
-_lock = threading.Lock()
-_users = Counter[str]()  # products that are running, by library
-_restore: dict[str, Callable[[], None]] = {}
+_lock = new_lock()
 
 
 @contextlib.contextmanager
 def full_float32(device: str) -> Iterator[None]:
-    """Within the block, float32 products on that type of device round as IEEE 754 says. Threads may overlap in it."""
-    library = "all" if not hasattr(torch.backends, "fp32_precision") else "cuda" if device == "cuda" else "mkldnn"
+    """Within the block, float32 products on that type of device round as IEEE 754 says.
+
+    Threads take turns in it if the setting has to change.
+    """
     with _lock:
-        if not _users[library]:
-            _restore[library] = _make_exact(library)
-        _users[library] += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users[library] -= 1
-            if not _users[library]:
-                _restore.pop(library)()
+        if undo := _make_exact("cuda" if device == "cuda" else "mkldnn"):
+            try:
+                yield
+            finally:
+                undo()
+            return
+    yield
 
 
-def _make_exact(library: str) -> Callable[[], None]:
-    """Returns what undoes it."""
-    if library == "all":  # before torch 2.9
+def _make_exact(library: str) -> Callable[[], None] | None:
+    """Set full precision, and return what undoes that. None if it is set already."""
+    if not hasattr(torch.backends, "fp32_precision"):  # before torch 2.9
         if (before := torch.get_float32_matmul_precision()) == "highest":
-            return lambda: None
+            return None
         torch.set_float32_matmul_precision("highest")
         return functools.partial(torch.set_float32_matmul_precision, before)
     if _C._get_fp32_precision_getter(library, "matmul") in ("ieee", "none"):
-        return lambda: None
+        return None
     before = _as_set([(library, "matmul"), (library, "all"), ("generic", "all")])
     _C._set_fp32_precision_setter(library, "matmul", "ieee")
     return functools.partial(_C._set_fp32_precision_setter, library, "matmul", before)
