@@ -27,6 +27,8 @@ _SKIPS = Need("looks at all gradients for skip_nonfinite", is_of_model=True)
 
 
 class Flattener(NamedTuple):
+    """A framework that flattens parameters."""
+
     name: str
     advice: str
     cuts: bool = True  # whether a step sees only a part of the model
@@ -47,13 +49,12 @@ class Flattening:
 
     def __init__(self) -> None:
         self.is_cut = False  # if so, a step's reports would cover only a part of the model
-        self._rules: dict[object, tuple[Any, Situation]] = {}
+        self._rules: dict[object, tuple[Any, Situation, bool]] = {}  # layers, a first step, and if by name
         self._needs: dict[object, list[Need]] = {}
-        self._by_name: set[object] = set()
         self._wrappers = Instances()
 
     def check(self, runtime: Any, params: Sequence[Any], paths: Mapping[Tensor, Path]) -> None:
-        """Call it when the groups change, and with the `paths` that tensors take for the first time."""
+        """Raise if a rule needs what flattening has lost. Call it when the groups change, and with new `paths`."""
         if is_under_deepspeed(params):
             flattened = dict.fromkeys(range(len(params)), DEEPSPEED)
         elif runtime.dicts and "cpu_optimizer_cls" in runtime.dicts[0]:  # a key of `HybridDeviceOptimizer`
@@ -66,14 +67,17 @@ class Flattening:
                 continue
             self.is_cut |= flattener.cuts
             for key in self._rules if flattener is DEEPSPEED else [keys[tensor.group]]:
-                needs = self._needs_of(key, tensor) + [_SKIPS] * runtime.options.skip_nonfinite
-                needs += [_BY_NAME] * (flattener.joins and key in self._by_name)
-                _refuse(self._rules[key][0], needs, flattener)
+                layers, situation, is_by_name = self._rules[key]
+                if key not in self._needs:
+                    flat = replace(situation, name=tensor.name, shape=tensor.shape)
+                    self._needs[key] = needs_on_any_step(layers, [layer.definition.function for layer in layers], flat)
+                needs = self._needs[key] + [_SKIPS] * runtime.options.skip_nonfinite
+                _refuse(layers, needs + [_BY_NAME] * (flattener.joins and is_by_name), flattener)
             if path := paths.get(tensor):
                 _refuse(runtime.groups[tensor.group].layers, needs_of(path.trace), flattener)
 
     def _remember(self, runtime: Runtime) -> dict[int, object]:
-        """Returns a key for each group that has parameters, which is equal for those that trace alike."""
+        """Note the rule of each group that has parameters, and return its key. Groups that trace alike share one."""
         keys: dict[int, object] = {}
         settings = runtime.hyper.settings
         for i, group in enumerate(runtime.groups):
@@ -82,16 +86,8 @@ class Flattening:
                 key = keys[i] = group.rule, settings.values[settings.which[tensor.index]].form, is_by_name
                 if key not in self._rules:
                     named, counts = runtime.look_ahead().values_for(tensor).named, [0] * len(group.layers)
-                    self._rules[key] = group.layers, Situation("", (), FLOATS[tensor.dtype], named, counts)
-                    self._by_name |= {key} if is_by_name else set()
+                    self._rules[key] = group.layers, Situation("", (), FLOATS[tensor.dtype], named, counts), is_by_name
         return keys
-
-    def _needs_of(self, key: object, tensor: Tensor) -> list[Need]:
-        if key not in self._needs:
-            layers, situation = self._rules[key]
-            flat = replace(situation, name=tensor.name, shape=tensor.shape)
-            self._needs[key] = needs_on_any_step(layers, [layer.definition.function for layer in layers], flat)
-        return self._needs[key]
 
 
 def is_under_deepspeed(params: Sequence[Any]) -> bool:
@@ -105,7 +101,7 @@ def is_under_deepspeed(params: Sequence[Any]) -> bool:
 
 
 def flattened_by_fsdp1(params: Sequence[Any], wrappers: Instances) -> dict[int, Flattener]:
-    """By index in `params`."""
+    """How FSDP1 has flattened each of the parameters that it has, by index in `params`."""
     if not (vectors := {i: param for i, param in managed_by_fsdp1(params, wrappers).items() if param.ndim == 1}):
         return {}
     fsdp = sys.modules["torch.distributed.fsdp"]
@@ -116,7 +112,7 @@ def flattened_by_fsdp1(params: Sequence[Any], wrappers: Instances) -> dict[int, 
 
 
 def managed_by_fsdp1(params: Sequence[Any], wrappers: Instances) -> dict[int, Any]:
-    """The parameters that it has wrapped, by index in `params`."""
+    """The parameters that FSDP1 has wrapped, by index in `params`."""
     fsdp: Any = sys.modules.get("torch.distributed.fsdp")
     if not hasattr(fsdp, "FullyShardedDataParallel") or not torch.distributed.is_initialized():
         return {}

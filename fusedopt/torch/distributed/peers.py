@@ -19,7 +19,7 @@ Exchanges = Sequence[object]  # what a rank will exchange in a step, in terms wh
 
 
 def shard_of(param: Any, local: tuple[int, ...], peers: "Peers | None") -> Shard:
-    """`local` is the shape that kernels see, which has one more axis if the parameter is complex."""
+    """Where this rank's part of a parameter lies. `local` is its shape, with one more axis if it is complex."""
     if not (splits := splits_of(param)):
         return Shard(local, (0,) * len(local), (), True)
     if not peers or peers.is_partition:
@@ -59,7 +59,7 @@ class Peers:
         return cls(groups) if groups else None
 
     def vote(self, exchanges: Exchanges = (), *, skips: bool = False, failed: bool = False) -> bool:
-        """Comes before a rank writes or exchanges anything, or leaves the step. Returns whether all go on."""
+        """Agree on whether all ranks go on. A rank calls it before it writes or exchanges, or leaves the step."""
         self.has_voted = True
         digest = zlib.crc32(repr(exchanges).encode())
         votes = torch.tensor([failed * (dist.get_rank() + 1), skips, digest, -digest], device="cpu")
@@ -81,12 +81,12 @@ class Peers:
         return is_asked
 
     def gather(self, own: Any) -> list[Any]:
-        """Within a partition."""
+        """Each rank's object, in a partition."""
         (group,) = self.groups
         return hosts.all_gather(own, group)
 
     def routes(self, total: Total) -> list[tuple[int, ...]]:
-        """For each of its places, the groups that it is reduced along."""
+        """The groups that each of a total's parts is reduced along."""
         if not total.is_split:
             return [()] * len(total.places)
         return [self._widest if self.is_partition or across is None else across for across in total.across]
@@ -97,6 +97,6 @@ class Peers:
         return total.kind, size, sorted(set(self.routes(total)))
 
     def all_reduce(self, values: torch.Tensor, kind: str, route: tuple[int, ...] | None = None) -> None:
-        """Along those groups, or over all ranks."""
+        """Reduce in place along the groups of that route, or over all ranks."""
         for number in self._widest if route is None else route:
             hosts.all_reduce(values, dist.ReduceOp.MAX if kind == "max" else dist.ReduceOp.SUM, self.groups[number])
