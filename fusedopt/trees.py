@@ -19,15 +19,15 @@ def _children(tree: object) -> Iterable[tuple[object, Any]] | None:
     return enumerate(tree) if isinstance(tree, list | tuple) else None
 
 
-def flatten(tree: object) -> dict[str, Any]:
-    """The leaves by name, in order."""
+def flatten(tree: object, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
+    """The leaves by name, in order. A container counts as one if `is_leaf` says so."""
     leaves: dict[str, Any] = {}
-    _collect(tree, (), leaves)
+    _collect(tree, (), leaves, is_leaf)
     return leaves
 
 
-def _collect(node: object, path: Path, leaves: dict[str, Any]) -> None:
-    children = _children(node)
+def _collect(node: object, path: Path, leaves: dict[str, Any], is_leaf: Callable[[Any], bool] | None) -> None:
+    children = None if is_leaf and is_leaf(node) else _children(node)
     if children is None:
         name = name_of(path)
         if name in leaves:
@@ -36,7 +36,7 @@ def _collect(node: object, path: Path, leaves: dict[str, Any]) -> None:
     elif len(path) == MAX_DEPTH:
         raise ValueError(f"the tree is more than {MAX_DEPTH} levels deep. Does it contain itself?")
     for key, child in children or ():
-        _collect(child, (*path, key), leaves)
+        _collect(child, (*path, key), leaves, is_leaf)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -7,16 +7,18 @@ import itertools
 import math
 import numbers
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..language.containers import builtin
 from ..language.rule import Rule, as_rule, count_names, layers_of, saved_layers, suggest, title_of
 from ..language.trace import Input
-from ..trees import MAX_DEPTH, name_of
+from ..trees import MAX_DEPTH, flatten
 from .tensors import Tensor
 
 _HOW_TO_NAME = (
@@ -24,9 +26,8 @@ _HOW_TO_NAME = (
     'Trainer, add "params": model.named_parameters() to the dict in optimizer_cls_and_kwargs.'
 )
 
-Read = Callable[
-    [str, Any, int], Any
-]  # gives the value now of a named schedule or array, which is at a place in `floats`
+# Gives the present value of a schedule or an array of one number, from its name, itself, and its place in `floats`.
+Read = Callable[[str, Any, int], Any]
 
 
 class UnknownName(KeyError, ValueError):
@@ -45,27 +46,40 @@ def hyperparameters_of(rule: Any) -> dict[str, Any]:
 class Values:
     """One set of hyperparameters, flattened: the numbers that kernels get at run time, and the rest."""
 
-    __slots__ = ("_form", "floats", "form", "named", "prepared", "varying")
+    __slots__ = ("_places", "floats", "form", "named", "prepared", "varying")
 
     def __init__(self, given: Mapping[str, Any], read: Read | None = None) -> None:
         """Without `read`, schedules and arrays of one number stay in `named`, and their names go in `varying`."""
         self.floats: list[float] = []  # in the tracer's order
+        self.form: tuple[Any, ...] = ()  # all but the numbers, which is what a trace depends on
         self.varying: list[str] = []
         self.prepared: dict[Any, tuple[float, Any]] = {}  # by path: a gradient scale, and the math that needs no count
-        self._form: list[Any] = []
+        self._places: dict[str, int] = {}  # in `floats`, of each name's last number
         self.named = {name: self._flatten(name, value, read) for name, value in given.items()}
-        self.form = tuple(self._form)  # what a trace depends on
+
+    def changed(self, changes: dict[str, Any]) -> "Values":
+        """A copy with those changes. It is quick if they only replace floats, as a scheduler does."""
+        new = object.__new__(Values)
+        new.named, new.floats, new.prepared = self.named | changes, self.floats[:], {}
+        new.form, new.varying, new._places = self.form, self.varying, self._places
+        for name in changes:
+            value = changes[name]
+            if type(value) is not float or value != value or type(self.named.get(name)) is not float:
+                return Values(new.named)
+            new.floats[self._places[name]] = value
+        return new
 
     def _flatten(self, name: str, value: Any, read: Read | None) -> Any:
         if type(value) is float and value == value:
+            self._places[name] = len(self.floats)
             self.floats.append(value)
-            self._form.append(float)
+            self.form += (float,)
             return value
         if value is None or isinstance(value, (bool, str, Input)):
-            self._form.append(value)
+            self.form += (value,)
             return value
         if isinstance(value, (tuple, list)):
-            self._form.append((len(value),))
+            self.form += ((len(value),),)
             return tuple([self._flatten(name, item, read) for item in value])
         if callable(value) or (_is_array(value) and not is_per_tensor(value)):
             self.varying.append(name)
@@ -94,56 +108,56 @@ class Group:
         self.given: dict[str, Any] = dict.fromkeys(self.defaults, ...)  # a frozen copy of those that were last read
 
 
-class _Choices(NamedTuple):
-    """A group's hyperparameters that differ by tensor."""
+@dataclass(slots=True)
+class Settings:
+    """All groups' hyperparameters at one moment. It never changes."""
 
-    distinct: list[dict[str, Any]]
-    which: list[int]  # of those, for each of its tensors
-    inputs: dict[tuple[str, int], Any]  # the arrays that kernels read, by name and tensor
-
-
-class Settings(NamedTuple):
-    """All groups' hyperparameters at one moment."""
-
-    values: list[Values]
-    which: list[int]  # of `values`, for each tensor. It is the same list for as long as it is equal.
+    values: list[Values]  # one for each group, or several if they differ by tensor
+    spans: dict[Group, range]  # each group's places in `values`
+    which: list[int]  # each tensor's place in `values`. It is the same list for as long as it is equal.
     inputs: tuple[str, ...]  # the names of the arrays that kernels read
     arrays: list[Any]  # for each of those names, each tensor's array or None
     varies: bool  # whether any is a schedule or an array of one number
 
 
 class Hyperparameters:
-    """Turns the dicts in which users keep each group's hyperparameters into `Settings`, redoing only what changed."""
+    """Turns the dicts in which users keep each group's hyperparameters into `Settings`."""
 
     def __init__(self, groups: Sequence[Group], tensors: list[Tensor]) -> None:
         self._groups, self._tensors = groups, tensors
-        self._choices = [_Choices([{}], [0] * len(group.indices), {}) for group in groups]
-        self._values = [[Values({})] for _ in groups]
         self._matches = functools.lru_cache(64)(functools.partial(first_matches, names=[t.name for t in tensors]))
-        self.settings = self._settings(self._choices, self._values, None)
+        self.settings = self._resolve({group: {} for group in groups}, [])
 
     def read(self, dicts: Sequence[Mapping[str, Any]], keep: bool = True) -> Settings:
         """The settings for those dicts. With `keep`, and if all are good, they become `settings`."""
-        changes = {}
+        changes: dict[Group, dict[str, Any]] = {}
+        old, only_floats, by_tensor = self.settings, True, False
         for i, group in enumerate(self._groups):
-            now = list(map(dicts[i].get, group.defaults, group.defaults.values()))
-            if any(map(operator.is_not, now, group.given.values())) and (changed := _changed(group, now)):
-                changes[i] = changed
+            own, given = dicts[i], group.given
+            for name, default in group.defaults.items():
+                if (value := own.get(name, default)) is (before := given[name]):
+                    continue
+                if type(value) is not float or type(before) is not float:
+                    if alike(value := _frozen(name, builtin(value, default)), before):  # a list may change in place
+                        continue
+                    only_floats, by_tensor = False, by_tensor or is_per_tensor((value, before))
+                changes.setdefault(group, {})[name] = value
         if not changes:
-            return self.settings
-        choices, values = self._choices.copy(), self._values.copy()
-        for i, changed in changes.items():
-            group = self._groups[i]
-            given = group.given | changed
-            if any(name in choices[i].distinct[0] or is_per_tensor(value) for name, value in changed.items()):
-                choices[i] = self._choose(group, given)
-            values[i] = [Values(given | own) for own in choices[i].distinct]
-        settings = self._settings(choices, values, self.settings)
+            return old
+        if by_tensor:
+            new = self._resolve({group: group.given | changes.get(group, {}) for group in self._groups}, old.which)
+        else:
+            values = old.values[:]
+            for group in changes:
+                for i in old.spans[group]:
+                    values[i] = values[i].changed(changes[group])
+            varies = old.varies if only_floats else any(each.varying for each in values)
+            new = Settings(values, old.spans, old.which, old.inputs, old.arrays, varies)
         if keep:
-            for i, changed in changes.items():
-                self._groups[i].given = self._groups[i].given | changed
-            self._choices, self._values, self.settings = choices, values, settings
-        return settings
+            self.settings = new
+            for group in changes:
+                group.given = group.given | changes[group]
+        return new
 
     def changed(self, changes: Mapping[str, Any], groups: Sequence[Group] | None = None) -> list[dict[str, Any]]:
         """Each group's dict, with `changes` in those of `groups` that have the name."""
@@ -153,54 +167,42 @@ class Hyperparameters:
                 dicts[group][name] = value
         return list(dicts.values())
 
-    def _choose(self, group: Group, given: Mapping[str, Any]) -> _Choices:
-        trees = {name: _tree(value, name in group.tuples) for name, value in given.items() if is_per_tensor(value)}
-        matches = {name: (list(tree.values()), self._matches(tuple(tree), what=name)) for name, tree in trees.items()}
-        choices, found = _Choices([], [], {}), dict[object, int]()
+    def _resolve(self, dicts: Mapping[Group, dict[str, Any]], old_which: list[int]) -> Settings:
+        """Find each tensor's own values. The tensors of a group share a `Values` if theirs are equal."""
+        values, spans, which = list[Values](), {}, [0] * len(self._tensors)
+        inputs = defaultdict[str, list[Any]](lambda: [None] * len(which))
+        for group, given in dicts.items():
+            trees = {name: _tree(value, name in group.tuples) for name, value in given.items() if is_per_tensor(value)}
+            columns = [self._by_tensor(name, tree, group, inputs) for name, tree in trees.items()]
+            first, places = len(values), dict[object, int]()
+            for index, *own in zip(group.indices, *columns, strict=True):
+                which[index] = places.setdefault(_identity(tuple(own)) if own else (), len(values))
+                if which[index] == len(values):
+                    values.append(Values(given | dict(zip(trees, own, strict=True))))
+            if not group.indices:  # its values are checked all the same
+                values.append(Values(given | dict.fromkeys(trees)))
+            spans[group] = range(first, len(values))
+        arrays, varies = [*itertools.chain(*inputs.values())], any(each.varying for each in values)
+        return Settings(values, spans, old_which if old_which == which else which, tuple(inputs), arrays, varies)
+
+    def _by_tensor(self, name: str, tree: dict[str, Any], group: Group, inputs: Mapping[str, list[Any]]) -> list[Any]:
+        """The value that a dict of patterns gives each of the group's tensors."""
+        leaves, chosen, values = list(tree.values()), self._matches(tuple(tree), what=name), []
         for tensor in map(self._tensors.__getitem__, group.indices):
-            own = {}
-            for name, (leaves, chosen) in matches.items():
-                if (i := chosen[tensor.index]) is None and not tensor.is_idle:
-                    raise ValueError(f'{name} has no value for "{tensor.name}". Add one, or "*" for all the others.')
-                own[name] = None if i is None else _with_inputs(name, leaves[i], tensor, choices.inputs)
-            choices.which.append(found.setdefault(_identity(tuple(own.values())), len(found)))
-            choices.distinct.extend([own] * (len(found) > len(choices.distinct)))
-        return choices._replace(distinct=choices.distinct or [dict.fromkeys(trees)])
-
-    def _settings(self, choices: list[_Choices], values: list[list[Values]], before: Settings | None) -> Settings:
-        flat = list(itertools.chain.from_iterable(values))
-        varies = any(map(operator.attrgetter("varying"), flat))
-        if before and all(map(operator.is_, choices, self._choices)):
-            return Settings(flat, before.which, before.inputs, before.arrays, varies)
-        which, first, inputs = [0] * len(self._tensors), 0, dict[str, list[Any]]()
-        for group, own in zip(self._groups, choices, strict=True):
-            for index, i in zip(group.indices, own.which, strict=True):
-                which[index] = first + i
-            first += len(own.distinct)
-            for (name, index), array in own.inputs.items():
-                (inputs.get(name) or inputs.setdefault(name, [None] * len(which)))[index] = array
-        which = before.which if before and before.which == which else which
-        return Settings(flat, which, tuple(inputs), list(itertools.chain(*inputs.values())), varies)
+            if (i := chosen[tensor.index]) is None and not tensor.is_idle:
+                raise ValueError(f'{name} has no value for "{tensor.name}". Add one, or "*" for all the others.')
+            values.append(None if i is None else _with_inputs(name, leaves[i], tensor, inputs))
+        return values
 
 
-def _with_inputs(name: str, value: Any, tensor: Tensor, arrays: dict[tuple[str, int], Any]) -> Any:
+def _with_inputs(name: str, value: Any, tensor: Tensor, arrays: Mapping[str, list[Any]]) -> Any:
     """A tensor's value with an `Input` in place of each array that kernels read, which goes into `arrays`."""
     if isinstance(value, tuple) and is_per_tensor(value):
         return tuple([_with_inputs(f"{name}[{i}]", item, tensor, arrays) for i, item in enumerate(value)])
     if not _is_array(value) or not ((shape := tuple(value.shape)) == tensor.shard.shape or is_per_tensor(value)):
         return value
-    arrays[name, tensor.index] = value
+    arrays[name][tensor.index] = value
     return Input(name, dtype_name(value.dtype), None if shape == tensor.shard.shape else shape)
-
-
-def _changed(group: Group, now: list[Any]) -> dict[str, Any]:
-    """Frozen copies of those values that differ from the ones last read. A list or a dict may change in place."""
-    changed: dict[str, Any] = {}
-    for (name, before), value in zip(group.given.items(), now, strict=True):
-        if value is not before:
-            value = value if type(value) is float else _frozen(name, builtin(value, group.defaults[name]))
-            changed |= {} if type(value) is not float and alike(value, before) else {name: value}
-    return changed
 
 
 def first_matches(patterns: Sequence[str], names: Sequence[str], what: str) -> list[int | None]:
@@ -275,8 +277,8 @@ def plain(hyper: Mapping[str, Any]) -> dict[str, Any]:
 
     values = {}
     for name, value in hyper.items():
-        with contextlib.suppress(TypeError):
-            values[name] = {n: copied(v) for n, v in _leaves(value, ())} if is_per_tensor(value) else copied(value)
+        with contextlib.suppress(TypeError, ValueError):
+            values[name] = {n: copied(v) for n, v in _tree(value).items()} if is_per_tensor(value) else copied(value)
     return values
 
 
@@ -307,8 +309,10 @@ def is_per_tensor(value: Any) -> bool:
     return math.prod(value.shape) != 1 or (len(value.shape) > 0 and dtype_name(value.dtype) == "bool")
 
 
-def _tree(value: Any, is_tuple: bool) -> dict[str, Any]:
-    return {"*": value} if _is_one_value(value, is_tuple) else dict(_leaves(value, (), is_tuple))
+def _tree(value: Any, is_tuple: bool = False) -> dict[str, Any]:
+    """A per-tensor value by pattern. A tree's leaves are named as parameters are, but a tuple of numbers is a leaf."""
+    is_leaf = functools.partial(_is_one_value, is_tuple=is_tuple)
+    return {"*": value} if is_leaf(value) else flatten(value, is_leaf)
 
 
 def _is_one_value(value: Any, is_tuple: bool) -> bool:
@@ -316,12 +320,3 @@ def _is_one_value(value: Any, is_tuple: bool) -> bool:
     if is_tuple and isinstance(value, tuple):
         return all(_is_array(item) or not is_per_tensor(item) for item in value)
     return _is_array(value) or not is_per_tensor(value)
-
-
-def _leaves(tree: Any, path: tuple[object, ...], is_tuple: bool = False) -> Iterator[tuple[str, Any]]:
-    """The leaves of a tree by name, as for parameters, except that a tuple of numbers is one value."""
-    if _is_one_value(tree, is_tuple) or len(path) > MAX_DEPTH:
-        yield name_of(path), tree
-    else:
-        for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from _leaves(child, (*path, key), is_tuple)

@@ -314,3 +314,21 @@ def test_tensors_are_told_apart_by_values_that_python_calls_equal():
     run = Run(HOST, [ones(1)] * 4, telling(x={"0": 0.0, "1": -0.0, "2": True, "3": 1.0}))
     run.step([ones(1)] * 4)
     assert [p[0] for p in run.params] == [1, -1, 7, 1]
+
+
+def test_a_new_number_leaves_the_other_hyperparameters_as_they_are():
+    @fo.rule
+    def scaled(p, g, s, *, pair=(1.0, 2.0), lr=1.0, boost=1.0, last=1.0):
+        return p - lr * boost * last * (pair[0] + pair[1]) * g
+
+    params = {name: np.zeros(1) for name in "abc"}
+    opt = fo.Optimizer(params, {"c": scaled(lr=lambda t: 5.0), "*": scaled(boost={"a": 2.0, "b": 3.0})})
+    grads = {name: np.ones(1) for name in params}
+    opt.hyper["last"] = 7.0
+    opt.step(grads, last=0.5)
+    opt.groups["*"]["lr"] = 10.0
+    opt.step(grads)
+    assert [-p[0] for p in params.values()] == [3 * 2 * 70.5, 3 * 3 * 70.5, 3 * 5 * 7.5]
+    with pytest.raises(ValueError, match="last is NaN"):
+        opt.hyper["last"] = float("nan")
+    assert opt.hyper["last"] == 7.0
