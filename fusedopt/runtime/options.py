@@ -67,28 +67,24 @@ class Options:
         return replace(self, rounding=rounding, saved_dtype=None if self.hogwild else saved.state_dtype)
 
     @classmethod
-    def checked(cls, rounding: str | None = None, **given: Any) -> "Options":
-        in_force = DEFAULT_ROUNDING if rounding is None else rounding
-        options = vars(cls(**given, rounding=in_force, is_rounding_given=rounding is not None))
-        for name in ("zero_grads", "skip_nonfinite", "hogwild", "capturable"):
-            if not isinstance(options[name], bool | np.bool_):
-                raise TypeError(f"{name} must be True or False, not {options[name]!r}.")
-        options["state_dtype"] = dtype_names(options["state_dtype"])
-        for pattern, dtype in cls(**options).patterns.items():
+    def checked(cls, rounding: str | None = None, state_dtype: Any = None, seed: int = 0, **flags: Any) -> "Options":
+        """The options as a user gives them. Raises if any is bad."""
+        for name, flag in flags.items():
+            if not isinstance(flag, bool | np.bool_):
+                raise TypeError(f"{name} must be True or False, not {flag!r}.")
+        options = cls(state_dtype=dtype_names(state_dtype), seed=whole_number("seed", seed, 0), **flags)
+        for pattern, dtype in options.patterns.items():
             if not isinstance(pattern, str):
                 raise TypeError(f'the keys of state_dtype are patterns such as "*/exp_avg", not {pattern!r}.')
             if dtype is not None:
                 one_of("state_dtype" if pattern == "*" else f"state_dtype[{pattern!r}]", dtype, STATE_DTYPES)
-        one_of("rounding", options["rounding"], ROUNDINGS)
-        options["seed"] = whole_number("seed", options["seed"], 0)
-        if options["hogwild"] and any(
-            own and formats.FORMATS[own].blockwise for own in cls(**options).patterns.values()
-        ):
-            raise ValueError(
-                f"state_dtype={options['state_dtype']!r} cannot be used with hogwild, as a block of such state is "
-                'written as a whole. Use "bfloat16".'
-            )
-        return cls(**options)
+            if dtype and options.hogwild and formats.FORMATS[dtype].blockwise:
+                raise ValueError(
+                    f"state_dtype={options.state_dtype!r} cannot be used with hogwild, as a block of such state is "
+                    'written as a whole. Use "bfloat16".'
+                )
+        one_of("rounding", in_force := DEFAULT_ROUNDING if rounding is None else rounding, ROUNDINGS)
+        return replace(options, rounding=in_force, is_rounding_given=rounding is not None)
 
 
 def one_of(name: str, value: object, allowed: tuple[str, ...]) -> None:
