@@ -1,6 +1,8 @@
-"""Takes the tensors of rules over matrices through one area of scratch memory, a round of them at a time.
+"""Orders the passes and library calls of rules over matrices, which share one bounded area of scratch memory.
 
-Tensors whose calls are alike are a batch: their buffers lie side by side, and each call is made once for all of them.
+A round is the tensors that use the area at the same time. A batch is those of a round whose calls are alike: their
+buffers lie side by side, and each call is made once for all of them. A round of large sharded tensors is split into
+waves, so that one wave's shards travel while another's calls run.
 """
 
 import functools
@@ -37,42 +39,35 @@ class LibraryCall:
     calls: dict[int, Call]  # for each tensor, in the order of the batch
 
     def prepare(self) -> Callable[[], object]:
-        table, everyone = self.scratch, self._bound(0, len(self.calls))
+        bound = functools.lru_cache(len(self.calls))(self._bound)
+        everyone = bound(0, len(self.calls))
         if next(iter(self.calls.values())).op != "matmul":
             return everyone
         if all(call.alpha == call.beta == Factor() for call in self.calls.values()):
             return functools.partial(everyone, 1.0, 1.0)
-        if len(self.calls) == 1:
-            ((i, call),) = self.calls.items()
-            return lambda: everyone(*_factors(call, table.scalars, table.scalars.case_of[i]))
-        return self._by_factors(everyone)
-
-    def _by_factors(self, everyone: Callable[..., object]) -> Callable[[], object]:
-        table, bound = self.scratch, functools.lru_cache(len(self.calls))(self._bound)
 
         def run() -> None:
-            """Hyperparameters may differ within a batch, so it finds the runs of tensors whose factors are equal."""
-            keys = list(
-                zip(map(table.scalars.case_of.__getitem__, self.calls), map(id, self.calls.values()), strict=True)
-            )
-            distinct = dict(zip(keys, self.calls.values(), strict=True))
-            factors = {key: _factors(call, table.scalars, key[0]) for key, call in distinct.items()}
-            if len(alike := set(factors.values())) == 1:
-                everyone(*alike.pop())
-                return
-            first = 0
-            for values, own in itertools.groupby(map(factors.__getitem__, keys)):
-                bound(first, first := first + len(list(own)))(*values)
+            """Hyperparameters may differ within a batch, so each run of tensors with equal factors gets a call."""
+            scalars, known, first = self.scratch.scalars, dict[object, tuple[float, float]](), 0
+            each = [
+                known.get(key := (scalars.case_of[i], id(call))) or known.setdefault(key, _factors(call, scalars, i))
+                for i, call in self.calls.items()
+            ]
+            for factors, own in itertools.groupby(each):
+                bound(first, first := first + len(list(own)))(*factors)
 
         return run
 
     def _bound(self, first: int, end: int) -> Callable[..., object]:
+        """The routine, bound to the buffers of the batch's tensors from `first` up to `end`."""
         i, call = next(itertools.islice(self.calls.items(), first, None))
         routines = self.scratch.routines
-        inputs, outputs = (
-            [_stacked(view_of(self.scratch, i, ref), ref, end - first) for ref in refs]
-            for refs in (call.inputs, call.outputs)
-        )
+
+        def stacked(ref: Ref) -> View:
+            one = view_of(self.scratch, i, ref)
+            return one._replace(shape=(end - first, *one.shape), strides=(math.prod(ref.buffer.shape), *one.strides))
+
+        inputs, outputs = list(map(stacked, call.inputs)), list(map(stacked, call.outputs))
         if call.op == "matmul":
             a, b, *addend = inputs
             c = addend[0] if addend else None
@@ -125,11 +120,7 @@ _Wave = dict[tuple[Table, Hashable], list[int]]  # batches whose shards travel t
 
 
 class Batches:
-    """Orders the passes and calls of a program's rules over matrices. Tensors go by their numbers in the program.
-
-    The tensors of a round use the scratch area at the same time. A round of large sharded ones is split into waves, so
-    that one wave's shards travel while another's calls run.
-    """
+    """The rounds of one program. Tensors go by their numbers in the program."""
 
     def __init__(self, tables: Mapping[int, Table], entries: Sequence[Entry], tensors: Sequence[Tensor]) -> None:
         """Reserves the area, and gives each of the tensors that `tables` has its place in it."""
@@ -146,6 +137,7 @@ class Batches:
             table.reserve(max(self._place(each, table, start) for each in self._rounds) - start)
 
     def _in_rounds(self, alike: _Wave) -> list[_Wave]:
+        """Cut batches into rounds that each fit in `SCRATCH_LIMIT`."""
         rounds, loads = [_Wave()], Counter[Hashable]()  # bytes, for each device or home
         for key, i in ((key, i) for key, own in alike.items() for i in own):
             plan = self._entries[i].plan
@@ -158,7 +150,7 @@ class Batches:
         return rounds
 
     def _waves(self, batches: _Wave) -> list[_Wave]:
-        """Each wave has about the same share of each home's matrices."""
+        """Cut a round into waves, each with about the same share of each home's matrices."""
         members = [(key, i) for key, own in batches.items() for i in own]
         totals, starts = Counter[int](), {}
         for _, i in members:
@@ -223,7 +215,7 @@ class Batches:
         yield from self._before_calls(queues, place)
 
     def _before_calls(self, queues: Sequence[_Queue], wave: int) -> Iterator[Turn]:
-        """A move waits until no tensor has a pass left to run, so that as many as can be are one transfer."""
+        """The turns that empty the queues. Moves wait until no pass can run, so that they make few transfers."""
         while queues := [each for each in queues if each[2]]:
             jobs: dict[tuple[Stage, Entry, Table], list[int]] = {}
             for table, i, queue in queues:
@@ -253,12 +245,9 @@ def view_of(table: Table, i: int, ref: Ref) -> View:
     return table.memory.scratch.part(offset, ref.buffer.dtype, ref.shape, ref.strides)
 
 
-def _stacked(first: View, ref: Ref, count: int) -> View:
-    return first._replace(shape=(count, *first.shape), strides=(math.prod(ref.buffer.shape), *first.strides))
-
-
-def _factors(call: Call, scalars: Scalars, case: int) -> tuple[float, float]:
-    """A product's alpha and beta, from the step-wide values of the step that is being taken."""
+def _factors(call: Call, scalars: Scalars, i: int) -> tuple[float, float]:
+    """The alpha and beta of one tensor's product, from the step-wide values of the step that is being taken."""
+    case = scalars.case_of[i]
     first, path = scalars.offsets[case], scalars.cases[case].path
     assert path
 
