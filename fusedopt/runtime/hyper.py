@@ -31,7 +31,7 @@ Read = Callable[[str, Any, int], Any]
 
 
 class UnknownName(KeyError, ValueError):
-    """A `ValueError` for a bad argument, and a `KeyError` for a mapping."""
+    """Raised for a name that does not exist. A mapping must raise a `KeyError`, and a call a `ValueError`."""
 
     __str__ = ValueError.__str__
 
@@ -105,7 +105,7 @@ class Group:
         self.saved_title = title_of(saved_layers(self.layers))
         usual = {layer.prefix + n: value for layer in self.layers for n, value in layer.definition.defaults.items()}
         self.tuples = {name for name, value in usual.items() if isinstance(value, tuple | list)}
-        self.given: dict[str, Any] = dict.fromkeys(self.defaults, ...)  # a frozen copy of those that were last read
+        self.given: dict[str, Any] = dict.fromkeys(self.defaults, ...)  # a frozen copy of the values last read
 
 
 @dataclass(slots=True)
@@ -262,7 +262,7 @@ def alike(a: Any, b: Any) -> bool:
 
 
 def plain(hyper: Mapping[str, Any]) -> dict[str, Any]:
-    """Copies of those that hold no schedule and no array, in Python's own types."""
+    """The hyperparameters that a checkpoint can hold: those with no schedule or array, in Python's own types."""
 
     def copied(value: Any) -> Any:
         if isinstance(value, np.generic):
@@ -299,7 +299,7 @@ def _is_array(value: Any) -> bool:
 
 
 def is_per_tensor(value: Any) -> bool:
-    """Whether it is a dict or a tree, or is or holds an array of other than one number. A mask of one row is none."""
+    """Whether a value differs by tensor: it is or holds a dict, a mask, or an array of other than one number."""
     if isinstance(value, (tuple, list)):
         return any(map(is_per_tensor, value))
     if type(value) is float:
@@ -316,7 +316,7 @@ def _tree(value: Any, is_tuple: bool = False) -> dict[str, Any]:
 
 
 def _is_one_value(value: Any, is_tuple: bool) -> bool:
-    """A tuple of arrays is a tree of them, unless the hyperparameter `is_tuple` by default, as `betas` is."""
+    """Whether it is a leaf. A tuple of arrays is one only if the hyperparameter `is_tuple`, as `betas` is."""
     if is_tuple and isinstance(value, tuple):
         return all(_is_array(item) or not is_per_tensor(item) for item in value)
     return _is_array(value) or not is_per_tensor(value)

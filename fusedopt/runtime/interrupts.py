@@ -21,7 +21,7 @@ _hold = _held.setdefault
 
 
 class uninterrupted:
-    """Python's handlers of those signals run when the outermost block ends. Handlers in C are not held or changed."""
+    """A block that holds those signals back from Python's handlers until it ends. Handlers in C are left alone."""
 
     __slots__ = ("_replaced",)
 

@@ -1,4 +1,4 @@
-"""Tells of an optimizer's new kernels: to the `fusedopt` logger, and as files in the folder `FUSEDOPT_DUMP`."""
+"""Reports an optimizer's new kernels: to the `fusedopt` logger, and as files in the folder `FUSEDOPT_DUMP`."""
 
 import hashlib
 import logging
@@ -33,12 +33,14 @@ _Use = tuple[Path | None, tuple[str, ...], Mapping[str, object]]
 
 
 class Journal:
+    """Remembers which kernels an optimizer has used, and what for, so as to say why it needs a new one."""
+
     def __init__(self) -> None:
         self._told: weakref.WeakSet[Kernel] = weakref.WeakSet()
         self._uses: dict[tuple[str, str], _Use] = {}  # the latest, by mode and tensor
 
     def record(self, build: Callable[[], Program], step: Step, paths: Mapping[Tensor, Path | None]) -> Program:
-        """Build a program for tensors on those paths, and tell of its kernels that are new."""
+        """Build a program for tensors on those paths, and report its kernels that are new."""
         folder, logs = os.environ.get("FUSEDOPT_DUMP"), logger.isEnabledFor(logging.INFO)
         if not (folder or logs):
             return build()
@@ -96,7 +98,7 @@ def _changes(before: _Use, now: _Use) -> list[str]:
 
 
 def _dump(kernels: Mapping[Kernel, Backend], folder: pathlib.Path) -> None:
-    """A file's name follows from its text, so many processes and runs can share the folder."""
+    """Write each kernel's source. A file's name follows from its text, so processes can share the folder."""
     try:
         for kernel, backend in (pair for pair in kernels.items() if pair[1].suffix):
             folder.mkdir(parents=True, exist_ok=True)

@@ -13,10 +13,10 @@ COPY = Harm("float32", "it holds a copy of the weights, or starts from values of
 
 
 class Needs:
-    """A slot keeps the format that it was made in, so that must suit the paths that come later too."""
+    """What some paths do with each slot. A slot keeps its first format, so that must suit later paths too."""
 
     def __init__(self, layers: Sequence[Layer], paths: Iterable[tuple[Trace, bool]]) -> None:
-        """Each path comes with whether a flag was turned for it. The first is the one being taken."""
+        """Each path comes with whether it needs another value of a bool. The first is the one being taken."""
         self.copies: set[str] = set()  # the slots that hold a copy of the weights
         self.linear: set[str] = set()  # those that go into a matrix product
         self.divisors: dict[str, set[str]] = {}  # for a slot, those that the step divides it by
@@ -73,7 +73,7 @@ def ruins(trace: Trace) -> dict[str, str]:
 def _slowness(
     averages: dict[str, list[Node]], defaults: dict[str, float], name: str, hyper: tuple[float, ...]
 ) -> Harm | None:
-    """A decay is often warmed up, so it is taken to be at least as slow as the rule's defaults make it."""
+    """The harm from an average's decay. That is often warmed up, so it counts as no quicker than the rule's default."""
 
     def given(node: Node) -> float:
         return hyper[node.attr]

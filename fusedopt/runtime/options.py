@@ -34,7 +34,7 @@ class Options:
 
     @property
     def public(self) -> dict[str, Any]:
-        """Those that users set, by name."""
+        """The options that users set, by name."""
         names = "zero_grads", "skip_nonfinite", "state_dtype", "rounding", "seed", "hogwild", "capturable"
         return {name: getattr(self, name) for name in names}
 
@@ -53,7 +53,7 @@ class Options:
 
     @property
     def record(self) -> dict[str, Any]:
-        """What a checkpoint records of them."""
+        """The options that a checkpoint records."""
         is_chosen = self.state_dtype is not None or self.saved_dtype is not None
         return {"rounding": self.rounding, "state_dtype": dict(self.patterns) if is_chosen else None}
 

@@ -71,15 +71,15 @@ class Path:
         return is_stack and bool(self.trace.shaped) and self.stack.suits(shard)
 
     def is_second_moment(self, slot: str) -> bool | None:
-        """None if the path does not tell."""
+        """Whether the slot holds a second moment. None if this path does not store it."""
         return slot in self.second_moments if slot in self.trace.stores else None
 
     def is_range_check(self, guard: Node) -> bool:
-        """Whether its other outcome only raises an error."""
+        """Whether the condition's other outcome only raises an error."""
         return self._is_check(list(self.trace.guards).index(guard))
 
     def pipeline(self, key: Hashable, mode: str, stages: Callable[[], list[Stage]]) -> Pipeline:
-        """Made once for each key."""
+        """The pipeline of those stages, which is made once for each key."""
         if key not in self.pipelines:
             self.pipelines[key] = Pipeline(self.title, mode, stages(), self.hoisted, self._bodies)
         return self.pipelines[key]

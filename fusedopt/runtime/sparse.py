@@ -194,7 +194,7 @@ def needs_matrices(group: Group, trace: Trace, what: str) -> ValueError:
 
 
 def room_for_update(tensor: Tensor, grad: object) -> Outline:
-    """The array that takes the update from this gradient."""
+    """The outline of the array into which `updates` writes the change from this gradient."""
     if not isinstance(grad, Rows):
         return tensor.compute, tensor.shape, dense_strides(tensor.shape, tensor.strides)
     indices = grad.indices if hasattr(grad.indices, "shape") else _as_array(grad.indices, "indices", tensor)
@@ -203,7 +203,7 @@ def room_for_update(tensor: Tensor, grad: object) -> Outline:
 
 
 def _left_on_device(indices: Any, tensor: Tensor) -> View | None:
-    """As a flat view, if they are integers that the device's kernels can walk."""
+    """A flat view of indices on a device, if they are integers that its kernels can walk."""
     view = tensor.backend.own(indices)
     return _as_one_axis(view, len(view.shape)) if view and "int" in view.dtype and view.nbytes else None
 

@@ -22,12 +22,12 @@ from .tensors import Request, Store, Tensor
 
 Patterns = Mapping[str, str | None]  # over PARAMETER/SLOT, each with the name of a format
 
-FEWEST_ROWS = 32  # that share the scales of int4's columns. With fewer, finding them would take the memory saved.
-MOST_BYTES = 0.85  # a value, for int4 with its padding. Past that, int8 is the better use of them.
+FEWEST_ROWS = 32  # for int4's column scales. With fewer, computing the scales would take the memory that is saved.
+MOST_BYTES = 0.85  # for each value of int4, padding included. Past that, int8 is the better choice.
 
 
 def dtype_names(given: object) -> object:
-    """With NumPy's and torch's dtypes as their names."""
+    """A `state_dtype` with each of NumPy's or torch's dtypes replaced by its name."""
     if isinstance(given, Mapping):
         return {pattern: dtype_names(dtype) for pattern, dtype in given.items()}
     if isinstance(given, type | np.dtype):
@@ -37,7 +37,7 @@ def dtype_names(given: object) -> object:
 
 class Choice(NamedTuple):
     format: Format
-    why: str | None = None  # it is wider than was asked
+    why: str | None = None  # the reason, if it is wider than was asked for
 
 
 def choose(tensor: Tensor, name: str, slot: Slot, patterns: Patterns, stored: Format | None = None) -> Choice:
@@ -57,8 +57,11 @@ def choose(tensor: Tensor, name: str, slot: Slot, patterns: Patterns, stored: Fo
         return Choice(wide, "it has fewer values than the parameter")
     if math.prod(shape) < asked.smallest:
         return Choice(wide, f"it has fewer than {asked.smallest:,} values")
+    if is_named and isinstance(asked, ScaledInt4):
+        format = _scaled(tensor, slot, stored).format
+        asked = format if isinstance(format, ScaledInt4) else FORMATS["int4_unscaled"]
     if is_named:
-        return _in_blocks(tensor, slot, _named(tensor, slot, asked, stored))
+        return _in_blocks(tensor, slot, asked)
     if slot.shape is not None:
         return Choice(wide, "it has a shape of its own, as a basis or a preconditioner does")
     if not slot.narrowable:
@@ -94,17 +97,10 @@ def asked_for(tensor: Tensor, name: str, patterns: Patterns) -> tuple[Format, bo
     return FORMATS[(pattern is not None and patterns[pattern]) or tensor.compute], is_named
 
 
-def _named(tensor: Tensor, slot: Slot, asked: Format, stored: Format | None) -> Format:
-    if not isinstance(asked, ScaledInt4):
-        return asked
-    scaled = _scaled(tensor, slot, stored).format
-    return scaled if isinstance(scaled, ScaledInt4) else FORMATS["int4_unscaled"]
-
-
 def _scaled(tensor: Tensor, slot: Slot, stored: Format | None) -> Choice:
-    """int4 in the rows that take the fewest bytes, or int8 where its columns cannot have scales."""
+    """Choose the rows in which int4 takes the fewest bytes, or int8 where its columns cannot have scales."""
     int4, int8, shape = FORMATS["int4"], FORMATS["int8"], slot.shape_for(tensor.shard.shape)
-    # That such a table's state lies in rows is how a load, which comes before any gradient, knows of it.
+    # A load comes before any gradient, so it knows a sparse table only by its state being stored in rows.
     if (tensor.gets_rows or stored is int8.in_rows(1)) and len(shape) > 1 and not tensor.split:
         return Choice(int8.in_rows(1), "it gets sparse rows, and new scales for its columns would change the others")
     if slot.condition is not None:
@@ -131,7 +127,10 @@ def has_same_blocks(a: Format, b: Format, shape: Shape) -> bool:
 
 
 def _in_blocks(tensor: Tensor, slot: Slot, format: Format, why: str | None = None) -> Choice:
-    """The format must not depend on the number of ranks, so no block may lie across a place where a cut could come."""
+    """Fit a format's blocks to the slot, or fall back to bfloat16.
+
+    The format must not depend on the number of ranks, so no block may lie across a place where a cut could come.
+    """
     format = LINEAR.get(format.name, format) if slot.linear else format
     if not can_keep_bits(format.in_rows(0), slot, tensor):
         return Choice(BFLOAT16, f"it is under fo.when, and what may be off is not whole blocks of {BLOCK}")
@@ -183,7 +182,7 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def refuse_partial_block(tensor: Tensor, format: Format, asked: Format) -> None:
-    """For a tensor that gets `Rows`. Writing a block would round the state of rows that are not listed."""
+    """Raise if a tensor that gets `Rows` has blocks across rows. Writing one would round rows that are not listed."""
     if (row := math.prod(tensor.shape[1:])) % format.block:
         raise ValueError(
             f'state_dtype="{asked}" cannot be used with Rows for "{tensor.name}", whose rows of {row} are not '
@@ -193,7 +192,7 @@ def refuse_partial_block(tensor: Tensor, format: Format, asked: Format) -> None:
 
 
 def warn_of_unmatched(patterns: Patterns, paths: Mapping[Tensor, Path]) -> None:
-    """It is no error, as a later step or group may bring the state that is meant."""
+    """Warn of each pattern that matches no state. It is no error, as a later step or group may bring some."""
     slots = {tensor.name: path.trace.slots for tensor, path in paths.items()}
     names = [f"{parameter}/{slot}" for parameter, own in slots.items() for slot in own]
     firsts = {name: _first_match(name, patterns) for name in names}
