@@ -239,6 +239,8 @@ class Writer:
             yield f"{name} = load i64, ptr {name}.at"
         elif node.op == "splat":
             yield from self._splat(node)
+        elif node.op == "parts":
+            yield from self._parts(node)
         elif node.op == "block_max":
             yield from self._block_max(node)
         elif is_vector(node) and (resized := self._resized(node)):
@@ -297,6 +299,14 @@ class Writer:
             kind = self._type(node)
             yield f"{name}.0 = insertelement {kind} poison, {self._typed(narrow)}, i32 0"
             yield f"{name} = shufflevector {kind} {name}.0, {kind} poison, <{width} x i32> zeroinitializer"
+
+    def _parts(self, node: Node) -> Iterator[str]:
+        name, count, last = self._name(node, node.op), len(node.args), "poison"
+        kind = f"<{count} x {scalar_type(node.dtype)}>"
+        for i, part in enumerate(node.args):
+            yield f"{name}.{i} = insertelement {kind} {last}, {self._typed(part)}, i32 {i}"
+            last = f"{name}.{i}"
+        yield shuffle(name, f"{kind} {last}", [column * count // self.kernel.lanes for column in self._columns(node)])
 
     def _block_max(self, node: Node) -> Iterator[str]:
         """Each level pairs the halves of every block, which then share registers, down to `_COPIES` lanes a block."""

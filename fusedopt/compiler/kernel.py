@@ -27,6 +27,7 @@ primitives, the ops are:
     iota                        the vector 0, 1, 2, ...
     active                      the vector that is true in each lane before the end of the columns
     splat(narrower)             the vector of that scalar, or of each block's value
+    parts(scalar, ...)          the vector whose columns, in equal runs, hold each of those scalars
     load(offset)                a scalar of stream number `attr`
     load_run(offset)            consecutive elements, one a lane or block; an inactive one touches no memory and is zero
     gather(offsets)             likewise, one element for each lane's offset

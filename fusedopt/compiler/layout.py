@@ -16,6 +16,7 @@ from ..formats import BLOCK
 from ..language.extents import Shape, domain
 from .body import POSITION, Body, Operand
 from .kernel import MOST_GUARDED_ROWS, Target
+from .noise import DITHER_GROUP
 
 AHEAD = 8  # how many sparse rows ahead to prefetch
 AHEAD_BYTES, CACHE_LINE = 2048, 64  # the same for dense runs: a CPU's own prefetcher starts anew in every page
@@ -43,6 +44,7 @@ class Pattern(NamedTuple):
     # A CPU that visits scattered short rows spends most of its time on their ends and addresses, so it is told more:
     tail: int = 0  # how many columns are left after a row's whole vectors, if any are
     alike: tuple[int, ...] = ()  # for each operand, the first that has the same strides
+    aligned: int = 1  # the index of each vector's first element is a multiple of this
 
 
 class Layout(NamedTuple):
@@ -105,6 +107,16 @@ def lay_out(body: Body, shape: Shape, strides: Mapping[Operand, Shape], target: 
             break
     assert best
     return best[1]
+
+
+def with_alignment(layout: Layout, body: Body, first_index: int) -> Layout:
+    """Notes if vectors line up with the groups of elements that share their dithers' hash."""
+    if POSITION not in body.operands:
+        return layout
+    pattern, i = layout.pattern, body.operands.index(POSITION)
+    aligned = min(pattern.lanes, DITHER_GROUP)
+    starts = [first_index, *(layout.fields["stride", i, d] for d in range(len(pattern.steps[i]) - pattern.inner))]
+    return layout if any(at % aligned for at in starts) else layout._replace(pattern=pattern._replace(aligned=aligned))
 
 
 def _dimensions(body: Body, shape: Shape, given: Mapping[Operand, Shape]) -> list[_Dimension]:

@@ -45,10 +45,19 @@ class _VectorGraph(Graph):
     def add(self, op: str, args: tuple[Node, ...], dtype: str, attr: Any = None, extent: int | None = None) -> Node:
         if op == "block_max":
             return super().add(op, (self.vector(args[0]),), dtype, attr, args[0].extent & ~LANES | self.blocks)
+        if op in PRIMITIVES and {arg.op for arg in args if arg.extent & (LANES | BLOCKS)} == {"parts"}:
+            count = max(len(arg.args) for arg in args if arg.op == "parts")
+            scalars = zip(*(arg.args if arg.op == "parts" else [arg] * count for arg in args), strict=True)
+            return self.parts([self.add(op, own, dtype, attr) for own in scalars])
         if op in PRIMITIVES:
             width = next((width for width in (LANES, BLOCKS) if any(arg.extent & width for arg in args)), 0)
             args = tuple(self.vector(arg, width) for arg in args)
         return super().add(op, args, dtype, attr, extent)
+
+    def parts(self, scalars: list[Node]) -> Node:
+        """Math on it alone is done on each scalar."""
+        first = scalars[0]
+        return super().add("parts", (*scalars,), first.dtype, None, first.extent | LANES) if scalars[1:] else first
 
     def vector(self, node: Node, width: int = LANES) -> Node:
         if node.extent & width == width:
@@ -132,6 +141,8 @@ class _Loops:
             return args[1]
         if node.op == "position":
             return self._position(node.attr).node
+        if node.op in ("and", "shr") and (bits := self._bits_of_index(node)) is not None:
+            return bits.node
         if node.op == "fold":
             starts = (self._index("starts", at) for at in (self._row, self._row + 1))
             self._bounds[REPEAT] = next(starts).named("first_repeat").node, next(starts).named("end_repeat").node
@@ -227,8 +238,29 @@ class _Loops:
         index = offset + self._field(("first_index", 0))
         if access == "run" and not half:
             return index.to("uint32") + self._iota("uint32")
-        index = index + self._iota("int64") if access == "run" else index
+        if access == "run":
+            index = self._starts(index) if self._pattern.aligned > 1 else index + self._iota("int64")
         return (index >> 32 if half else index).to("uint32")
+
+    def _starts(self, index: Value) -> Value:
+        """The index at which each aligned part of a vector starts."""
+        steps = range(0, self._pattern.lanes, self._pattern.aligned)
+        return Value(self._graph, self._graph.parts([(index + step if step else index).node for step in steps]))
+
+    def _bits_of_index(self, node: Node) -> Value | None:
+        """A mask or a shift of the index, if it is the same in every vector, or in all lanes of each aligned part."""
+        (index, by), aligned = node.args, self._pattern.aligned
+        if (index.op, index.attr, by.op) != ("position", 0, "const") or aligned == 1:
+            return None
+        access, offset = self._locate(POSITION)
+        if access != "run":
+            return None
+        starts = self._starts((offset + self._field(("first_index", 0))).to("uint32"))
+        if node.op == "shr":
+            return starts >> by.attr if 1 << by.attr >= aligned else None
+        if by.attr < aligned:
+            return self._iota("uint32") & by.attr
+        return None if by.attr % aligned else starts & by.attr
 
     def _read(self, operand: Operand, past: int = 0) -> Node:
         access, offset = self._locate(operand)

@@ -11,6 +11,8 @@ GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio
 SPLITMIX = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 # A shift and an odd multiplier for each round: MurmurHash3's two, then a prime near 2**32 over the golden ratio.
 ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (15, 0x9E3779B1))
+DITHER_GROUP = 32  # neighbours whose dithers come from one hash
+PLACES = (0x2C1B3C6E, 0x297A2D39, 0x0B5297A5)  # tests/compiler/test_noise.py checks the multipliers that these make
 
 
 def _mix(x: Value) -> Value:
@@ -40,14 +42,17 @@ class Noise:
     def dither(self) -> Value:
         """16 fresh random bits, as uint32.
 
-        Rounding is in the hottest loops, so all calls share the first round, and each three the second.
-        The step's keys alone make an element's dithers uniform and independent over time.
+        Rounding is in the hottest loops, so a group of neighbours shares one hash, which each multiplies by an odd
+        number of its own. The step's keys alone make an element's dithers uniform, and independent of each other and
+        over time.
         """
-        number, which = divmod(self._dithers, 3)
+        index, number = self._index, self._dithers
         self._dithers += 1
-        shared = self._round(self._index, *ROUNDS[0], "dither")
-        x = self._round(shared, *ROUNDS[1 + number % 2], f"dither {number}")
-        return (x >> 16, (x ^ (x >> 16)) & 0xFFFF, (x * ROUNDS[0][1]) >> 16)[which]
+        shared = self._round(index >> DITHER_GROUP.bit_length() - 1, *ROUNDS[0], "dither")
+        # The two parts keep the first constant in a vector of half a group.
+        half = DITHER_GROUP // 2
+        odd = ((index & half - 1) * PLACES[0] ^ PLACES[1]) ^ (index & half) * PLACES[2]
+        return (self._round(shared, *ROUNDS[1], f"dither {number}") * odd) >> 16
 
     def _round(self, x: Value, shift: int, multiplier: int, name: str) -> Value:
         """A key that enters between multiplications makes another sequence, not the same one in another order."""

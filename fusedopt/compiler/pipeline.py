@@ -20,7 +20,7 @@ from .buffers import Access, Buffer, Pass, Phase, Placement
 from .hoist import Hoisted
 from .indices import with_local_indices
 from .kernel import Target
-from .layout import Layout, dense_strides, lay_out
+from .layout import Layout, dense_strides, lay_out, with_alignment
 from .loops import Looped, build_loops
 from .lower import Storage
 from .phases import Phases, plan_phases
@@ -179,7 +179,7 @@ class Plan:
             strides[operand] = laid_along(operand.extent, shard.shape, inputs[operand.name], strides[operand])
             starts[operand] = np.dtype(operand.dtype).itemsize * sum(map(operator.mul, shard.offset, strides[operand]))
         strides |= {o: name.strides for o, name in names.items() if isinstance(name, Access) and name.strides}
-        layout = lay_out(body, shape, strides | {POSITION: positions}, target)
+        layout = with_alignment(lay_out(body, shape, strides | {POSITION: positions}, target), body, first)
         for node in stage.temporaries:
             self._reserve(node, math.prod(domain(node.extent, shape)))
         for operand, (kind, _) in body.sums.items():

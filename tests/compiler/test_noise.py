@@ -1,10 +1,14 @@
 """The hash behind noise and dithers: even, and independent along everything that it is keyed by."""
 
+import itertools
+
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 from rewrites import evaluate
 
-from fusedopt.compiler.noise import Noise
+import fusedopt as fo
+from fusedopt.compiler.noise import DITHER_GROUP, Noise
 
 SIZE = 1 << 18
 INDEX = np.arange(SIZE, dtype=np.uint32)
@@ -22,6 +26,11 @@ def sample(draw, key=0, count=0, index=INDEX, high=None):
     if high is None:
         return evaluate(lambda *values: draw(Noise(*values, None)), *arrays)
     return evaluate(lambda *values: draw(Noise(*values)), *arrays, np.uint32([high]))
+
+
+@fo.rule
+def by_rows(p, g, s, *, rates=1.0):
+    return p - rates * g
 
 
 def assert_independent(a, b):
@@ -61,6 +70,16 @@ def test_streams_and_dithers_are_independent():
             assert_independent(a, b)
 
 
+def test_the_dithers_that_share_a_hash_are_independent_by_twos_and_threes():
+    """They are multiples of one number, so a dependence would be a sum of small multiples that is not random."""
+    index = np.arange(1024 * DITHER_GROUP, dtype=np.uint32)
+    turns = np.exp(2j * np.pi * sample(DRAWS["first dither"], index=index)).reshape(-1, DITHER_GROUP).T
+    powers = np.stack([turns**k for k in (-3, -2, -1, 0, 1, 2, 3)], 1)
+    for a, b in itertools.combinations(range(DITHER_GROUP - 1), 2):
+        pairs = (powers[a, 4:, None] * powers[b]).reshape(-1, 1024)
+        assert abs(pairs @ powers[b + 1 :].reshape(-1, 1024).T).max() < 5 * 1024**0.5
+
+
 def test_another_step_is_not_the_same_sequence_moved():
     """Of 2**15 steps of 2**7 elements, some 30 pairs would overlap if a key only moved the index."""
     u = sample(DRAWS["uniform"], count=np.arange(1 << 15)[:, None], index=INDEX[: 1 << 7]).astype(np.float64)
@@ -80,6 +99,16 @@ def test_every_digit_of_a_uniform_is_random(dtype, digits):
     whole = (u.astype(np.float64) * 2.0**digits).astype(np.uint64)
     for digit in range(digits):
         assert abs(((whole >> digit) & 1).mean() - 0.5) < 2.5 / SIZE**0.5
+
+
+@pytest.mark.parametrize("columns", [40, 288, 301])
+def test_rows_draw_the_dithers_of_their_indices_wherever_they_start(columns):
+    """A kernel hashes once for a group where its vectors line up with the groups. In Fortran order they do not."""
+    grad = np.random.default_rng(0).normal(size=(5, columns)).astype(bfloat16)
+    weights = [np.ones(grad.shape, bfloat16, order) for order in "CF"]
+    for p, backend in zip(weights, ("llvm", "numpy"), strict=True):
+        fo.Optimizer({"w": p}, by_rows(rates={"w": np.full((5, 1), 0.1, "f")}), backend=backend).step({"w": grad})
+    np.testing.assert_array_equal(*weights)
 
 
 def test_dithers_take_every_value_of_16_bits_and_no_other():

@@ -9,6 +9,7 @@ from pytorch.released.record import LATER, MAKERS, PATH, params_of, run
 
 import fusedopt as fo
 import fusedopt.torch as ft
+from fusedopt.compiler.noise import ROUNDS, Noise
 
 EXACT = {"rtol": 0, "atol": 0} if platform.machine() in ("x86_64", "AMD64") else {}  # it was recorded on x86-64
 
@@ -18,9 +19,22 @@ def recorded():
     return torch.load(PATH, weights_only=False)
 
 
+def dither_as_released(monkeypatch):
+    """Stochastic rounding draws the noise that the releases drew, so that their steps can be matched bit for bit."""
+
+    def dither(noise):
+        number, which = divmod(noise._dithers, 3)
+        noise._dithers += 1
+        x = noise._round(noise._round(noise._index, *ROUNDS[0], "dither"), *ROUNDS[1 + number % 2], f"dither {number}")
+        return (x >> 16, (x ^ (x >> 16)) & 0xFFFF, (x * ROUNDS[0][1]) >> 16)[which]
+
+    monkeypatch.setattr(Noise, "dither", dither)
+
+
 @pytest.mark.parametrize("form", ["state_dict", "pickle"])
 @pytest.mark.parametrize("name", MAKERS)
-def test_it_loads_whole_and_resumes(recorded, name, form):
+def test_it_loads_whole_and_resumes(recorded, name, form, monkeypatch):
+    dither_as_released(monkeypatch)
     old = recorded["runs"][name]
     if form == "pickle":
         optimizer = torch.load(io.BytesIO(old["pickle"]), weights_only=False)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from pytorch.released import record, record_storage
 from pytorch.released.record_storage import RUNS, make, model_of
-from pytorch.test_released import EXACT
+from pytorch.test_released import EXACT, dither_as_released
 from pytorch.twins import NAMES, assert_unchanged, make_params, params_of, run, snapshot, through_a_file
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -120,8 +120,9 @@ def test_torchs_state_is_not_narrowed(saved, model, expected):
     assert ours.state_dict()["state"][0]["exp_avg"].tolist() == theirs.state_dict()["state"][0]["exp_avg"].tolist()
 
 
-@pytest.fixture(scope="module")
-def recorded():
+@pytest.fixture
+def recorded(monkeypatch):
+    dither_as_released(monkeypatch)
     return torch.load(record_storage.PATH, weights_only=False)
 
 
