@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ ITEMSIZE |= {f"{sign}int{8 * size}": size for sign in ("", "u") for size in (1, 
 
 ABSENT, UNSEEN = -1, -2  # in place of a position: for `None`, and for an array that is not as a matcher expected
 OPAQUE = -3  # in place of an address, for an array whose memory has none. Its position only tells it from others
+MOVED, CHANGED = 1, 3  # a matcher's news: only positions differ; or an array has come or gone, or is `UNSEEN`
 
 
 class View(NamedTuple):
@@ -51,6 +52,14 @@ class Unusable(Exception):
         self.kind = kind
 
 
+class Lookup(NamedTuple):
+    """The record of an array that is under `key` in a dict, and from there perhaps in attributes."""
+
+    key: str
+    attributes: tuple[str, ...]  # at most two
+    record: Any
+
+
 class Matcher:
     """Finds the positions of arrays that are laid out as their records say. It keeps no array alive.
 
@@ -69,15 +78,36 @@ class Matcher:
     def expect(self, place: int, record: Any) -> None:
         self.records[place] = record
 
-    def match(self, arrays: list[Any]) -> bool:
-        """Store each array's position, or `ABSENT` or `UNSEEN`. Returns False only if none is new or `UNSEEN`."""
-        found = [
+    def match(self, arrays: list[Any]) -> int:
+        """Store each array's position, or `ABSENT` or `UNSEEN`. Returns 0, `MOVED` or `CHANGED`."""
+        return self._store(
             ABSENT if array is None or first is None else UNSEEN if record is None else self._position(array, record)
             for array, first, record in zip(arrays, itertools.cycle(arrays[: self.period]), self.records)
-        ]
-        is_new = UNSEEN in found or found != self.positions.tolist()
+        )
+
+    def look_up(self, firsts: list[Any], keys: list[Any], dicts: dict[Any, Any]) -> int:
+        """`match`, for records that are `Lookup`s in `dicts[key]`. A place with no record is absent.
+
+        `keys` has one period. `firsts` begins with one, and says by None which are absent.
+        """
+        owns = [None if first is None else dicts.get(key, {}) for first, key in zip(firsts, keys, strict=False)]
+        return self._store(map(self._found, itertools.cycle(owns), self.records))
+
+    def _found(self, own: Any, lookup: Lookup | None) -> int:
+        if own is None or lookup is None:
+            return ABSENT
+        array = own.get(lookup.key) if isinstance(own, dict) else None
+        for name in lookup.attributes:
+            array = getattr(array, name, None)
+        return UNSEEN if array is None or lookup.record is None else self._position(array, lookup.record)
+
+    def _store(self, positions: Iterable[int]) -> int:
+        found, before = list(positions), self.positions.tolist()
+        if found == before and UNSEEN not in found:
+            return 0
         self.positions[:] = found
-        return is_new
+        is_moved = UNSEEN not in found and all(a == b or min(a, b) >= 0 for a, b in zip(found, before, strict=True))
+        return MOVED if is_moved else CHANGED
 
     def _position(self, array: Any, record: Any) -> int:
         return UNSEEN

@@ -31,7 +31,7 @@ def record(runtime: Standalone, keep: Callable[[np.ndarray], Any]) -> dict[str, 
 
     upcoming: Mapping[str, Mapping[str, Slot]] = {}
     with contextlib.suppress(Exception):  # a schedule that has run out, or a bad rate, must not cost a checkpoint
-        paths = runtime.planner.paths_of(runtime.look_ahead(asks=True))
+        paths = runtime.paths_of(runtime.look_ahead(asks=True))
         upcoming = {tensor.name: path.trace.slots for tensor, path in paths.items()}
     tensors, state = {}, {}
     for name, tensor in runtime.named.items():

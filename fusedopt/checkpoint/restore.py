@@ -220,7 +220,7 @@ def _check_next(
     """The next step's paths. Rules of one name may differ, so it must use the state that the saved one would have."""
     if any(about.get("next") is None for about in tensors.values()):
         return {}
-    paths = runtime.planner.paths_of(step)
+    paths = runtime.paths_of(step)
     for tensor, path in paths.items():
         name, wanted, own = tensor.name, path.trace.slots, slots[tensor]
         theirs = _field(tensors[name], "next", list | tuple, f'"{name}"')

@@ -271,9 +271,9 @@ def _in_order(selection: Selection, numbers: Iterable[int]) -> list[Tensor]:
 
 def _state(runtime: Runtime, tensors: Sequence[Tensor]) -> list[tuple[Tensor, str, Store, str | None]]:
     """Each slot that there is or, before any step, will be, with the reason if it is wider than was asked."""
-    step, last = runtime.look_ahead(), runtime.planner.last_paths
+    step, last = runtime.look_ahead(), runtime.last_paths
     paths = {tensor: last[tensor.index] for tensor in tensors if last[tensor.index]}
-    stores = runtime.state.held(step, paths)[0] if runtime.latest else runtime.planner.outline(step, paths)
+    stores = runtime.state.held(step, paths)[0] if runtime.latest else runtime.outline(step, paths)
     slots = {}
     for tensor, name, store in ((tensor, *item) for tensor, own in stores.items() for item in own.items()):
         stored = store.format if store.format.blockwise and runtime.options.state_dtype else None

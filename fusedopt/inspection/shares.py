@@ -43,7 +43,7 @@ class Share:
             listed = np.asarray(to_host(self.given.indices), np.int64).reshape(-1)
             self.rows, self._places = np.unique(listed, return_inverse=True)
             self.shape = (len(self.rows), *self.shape[1:])
-        stores = self.runtime.planner.outline(self.step, {self.tensor: self.path})[self.tensor]
+        stores = self.runtime.outline(self.step, {self.tensor: self.path})[self.tensor]
         formats = [stores[name].format.name for name, slot in self.trace.slots.items() if slot.extent == ELEMENT]
         self.compute = "float64" if "float64" in formats else self.tensor.compute
 
@@ -142,9 +142,9 @@ class Share:
 def shares_of(runtime: Runtime, grads: Sequence[Any]) -> list[Share]:
     """Checks the step as the runtime would. The oldest tensor comes first, as it decides the model's state."""
     step, count, shares = runtime.look_ahead(asks=True), len(grads), []
-    runtime.planner.check_arrays(step, runtime, grads)
+    runtime.check_arrays(step, grads)
     present = sorted((t for t in runtime.tensors if grads[t.index] is not None), key=step.counts.of, reverse=True)
-    for tensor, path in runtime.planner.paths_of(step, present).items():
+    for tensor, path in runtime.paths_of(step, present).items():
         if isinstance(grad := runtime.convert(tensor, GRAD, grads[tensor.index]), Rows):
             counts = step.counts.by_tensor[tensor.index].tolist()
             refuse_unsound_rows(tensor, runtime.groups[tensor.group], path.trace, counts)

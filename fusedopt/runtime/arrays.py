@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..backends.overlap import find_overlap, reach, unwritable
-from ..backends.protocol import ABSENT, UNSEEN, Matcher, Unusable, View
+from ..backends.protocol import ABSENT, CHANGED, UNSEEN, Matcher, Unusable, View
 from .options import Options
 from .sparse import DeviceIndex, Index, Rows, capacity_for, checked_indices, checked_values
 from .tensors import FLOATS, Tensor
@@ -52,19 +52,19 @@ class Arrays:
         self._each_layout: list[Hashable] = [None] * len(self.positions)
         self._described: list[Tensor | None] = [None] * count
         self._indexes: dict[tuple[int, int, bool], Any] = {}
-        self._gaps, self._is_checked = b"", False
+        self._is_checked = False
 
     def receive(self, arrays: list[Any], owner: Owner, params: list[Any]) -> None:
         """Check a step's list, and put what kernels will read in place of each unusual array."""
         was_checked, self._is_checked = self._is_checked, False
-        if self._matcher.match(arrays) or not was_checked:
+        if news := self._matcher.match(arrays) | (0 if was_checked else CHANGED):
             self.version, self.spent = self.version + 1, []
-            if np.minimum(self.positions, 0).tobytes() != self._gaps:
-                unseen = (self.positions == UNSEEN).nonzero()[0] % (self.count or 1)
-                for index in dict.fromkeys(unseen.tolist()):
-                    self._examine(index, arrays, owner, params[index])
-                if (gaps := np.minimum(self.positions, 0).tobytes()) != self._gaps:
-                    self.present, self._gaps = (self.positions[: self.count] != ABSENT).nonzero()[0].tolist(), gaps
+        if news == CHANGED:
+            unseen = (self.positions == UNSEEN).nonzero()[0] % (self.count or 1)
+            for index in dict.fromkeys(unseen.tolist()):
+                self._examine(index, arrays, owner, params[index])
+            present = (self.positions[: self.count] != ABSENT).nonzero()[0].tolist()
+            self.present = self.present if present == self.present else present
         self._is_checked = True
 
     def _examine(self, index: int, arrays: list[Any], owner: Owner, param: Any) -> None:
@@ -90,7 +90,7 @@ class Arrays:
     def _forget(self, place: int) -> None:
         self._matcher.expect(place, None)
         self.views[place] = self._each_layout[place] = self.layouts[place % self.count] = None
-        self._gaps = b""
+        self.present = []
 
     def _look_at(self, tensor: Tensor, role: Role, place: int, arrays: list[Any], owner: Owner) -> Any:
         """Check one array in full. Returns its record, unless kernels get another in its place."""
@@ -121,7 +121,7 @@ class Arrays:
         key = tensor.index, capacity_for(indices.shape[0]), isinstance(indices, View)
         if (index := self._indexes.get(key)) is None or index.tensor is not tensor:
             index = self._indexes[key] = (DeviceIndex if key[2] else Index)(tensor, key[1])
-            self._gaps = b""
+            self.present = []
         index.fill(indices)
         return index
 

@@ -4,17 +4,19 @@ import itertools
 import math
 from array import array
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from ..backends.overlap import reach
-from ..backends.protocol import View
+from ..backends.protocol import ABSENT, Matcher, View
 from ..compiler.buffers import Placement
 from ..compiler.lower import Storage
 from ..compiler.pipeline import Kind, Pipeline, Plan
 from ..compiler.strides import is_dense
 from ..language.extents import ELEMENT, MODEL, Shape
 from .arrays import GRAD, Arrays, Role
-from .paths import Path
+from .paths import MAX_PATHS, Path
 from .storage import has_same_blocks
 from .tensors import Store, Tensor
 
@@ -22,13 +24,27 @@ from .tensors import Store, Tensor
 class StateLayout:
     """The formats and layouts of a tensor's state, without its memory."""
 
-    def __init__(self, tensor: Tensor, stores: Mapping[str, Store]) -> None:
+    @classmethod
+    def of(cls, tensor: Tensor, stores: Mapping[str, Store], known: dict[Hashable, Any]) -> "StateLayout":
+        """`known` holds those made so far, so that equal ones are one object."""
+        keys = {
+            name: (store.slot.extent, store.slot.shape, store.format, *[view.layout for view in store.views])
+            for name, store in stores.items()
+        }
+        key = tensor.shape, *keys.items()
+        return known.get(key) or known.setdefault(key, cls(tensor, stores, keys))
+
+    def agrees_with(self, other: "StateLayout") -> bool:
+        """Whether the slots that both have are laid out alike."""
+        return all(other._keys.get(name, key) == key for name, key in self._keys.items())
+
+    def __init__(self, tensor: Tensor, stores: Mapping[str, Store], keys: Mapping[str, Hashable]) -> None:
+        self._keys = keys
         self.stores = {
             name: Store(store.slot, store.format, tuple([view._replace(base=None) for view in store.views]))
             for name, store in stores.items()
         }
         self.buffers = [(name, i) for name, store in stores.items() for i in range(len(store.views))]
-        self.records = [own for store in stores.values() for own in store.records or [None] * len(store.views)]
         # All tensors share the model's state, so it is no overlap if they do.
         reaches = [(0, 0) if own.slot.extent == MODEL else reach(view) for own in stores.values() for view in own.views]
         self.reaches = array("q", itertools.chain(*reaches)).tobytes()
@@ -43,24 +59,35 @@ class StateLayout:
             )
 
 
-class Located(NamedTuple):
-    """Where a tensor's state for one path was last seen."""
+class StateArrays:
+    """Where each tensor's arrays of state are, and its entries, which hold for as long as those keep their layouts.
 
-    layout: StateLayout
-    positions: bytes  # of its buffers, as int64
+    The positions are in runs: one for each buffer of any slot, with a place for each tensor.
+    """
 
+    def __init__(self, count: int, matcher: type[Matcher]) -> None:
+        self.count, self.runs = count, dict[tuple[str, int], int]()
+        self.matcher = matcher(np.zeros(0, np.int64), period=count)
+        self.entries: list[dict[Hashable, Entry]] = [{} for _ in range(count)]  # by path and layout
 
-def locate(tensor: Tensor, stores: Mapping[str, Store], layouts: dict[Hashable, Any]) -> Located:
-    """`layouts` holds those seen so far, so that equal ones are one object."""
-    key: list[Hashable] = [tensor.shape]
-    positions = array("q")
-    for name, store in stores.items():
-        key += name, store.slot.extent, store.slot.shape, store.format, *map(id, store.records)
-        for view in store.views:
-            key.append(view.layout)
-            positions.append(view.position)
-    layout = layouts.get(tuple(key)) or layouts.setdefault(tuple(key), StateLayout(tensor, stores))
-    return Located(layout, positions.tobytes())
+    def place(self, index: int, layout: StateLayout, stores: Mapping[str, Store]) -> None:
+        """Take note of a tensor's state for one path."""
+        known = list(self.entries[index].items())[-MAX_PATHS:]
+        self.entries[index] = {key: entry for key, entry in known if entry.state.agrees_with(layout)}
+        for buffer in layout.buffers:
+            self.runs.setdefault(buffer, len(self.runs))
+        if more := len(self.runs) * self.count - len(self.matcher.positions):
+            positions, records = np.append(self.matcher.positions, [ABSENT] * more), self.matcher.records
+            self.matcher = type(self.matcher)(positions, records + [None] * more, self.count)
+        for name, i in layout.buffers:
+            place, store = self.runs[name, i] * self.count + index, stores[name]
+            self.matcher.positions[place] = store.views[i].position
+            self.matcher.expect(place, store.lookups[i] if store.lookups else None)
+
+    def forget(self, index: int) -> None:
+        self.entries[index] = {}
+        for place in range(index, len(self.matcher.records), self.count):
+            self.matcher.expect(place, None)
 
 
 class Entry:

@@ -44,9 +44,7 @@ def evaluation_paths(runtime: Runtime, tensors: list[Tensor] | None = None) -> t
         step = runtime.look_ahead(asks)
         step.evaluating = True
         paths = {
-            t: own
-            for t, own in runtime.planner.paths_of(step, tensors).items()
-            if own.trace.result is not own.trace.param
+            t: own for t, own in runtime.paths_of(step, tensors).items() if own.trace.result is not own.trace.param
         }
         if not any(step.has_scheduled(t, own.trace.result, *own.trace.fills.values()) for t, own in paths.items()):
             break
@@ -54,12 +52,12 @@ def evaluation_paths(runtime: Runtime, tensors: list[Tensor] | None = None) -> t
 
 
 def write_evaluation_weights(runtime: Runtime, step: Step, paths: dict[Tensor, Path]) -> None:
-    stores = runtime.planner.started(step, paths, runtime)
+    stores = runtime.started(step, paths)
     pipelines = {
         tensor: path.pipeline("evaluate", "evaluate", functools.partial(plan, path.trace, {}, path.trace.result))
         for tensor, path in paths.items()
     }
-    runtime.planner.run_once(step, pipelines, paths, stores, runtime)
+    runtime.run_once(step, pipelines, paths, stores)
 
 
 def _lend(runtime: Standalone) -> None:
@@ -68,7 +66,7 @@ def _lend(runtime: Standalone) -> None:
     backups: list[Any] = [None] * len(runtime.tensors)
     for tensor, view in zip(paths, views, strict=True):
         backups[tensor.index] = runtime.backend.array(view)
-    runtime.planner.run_once(step, dict.fromkeys(paths, _BACKUP), {}, {}, runtime, backups)
+    runtime.run_once(step, dict.fromkeys(paths, _BACKUP), {}, {}, backups)
     runtime.backups, runtime.refusal = backups, _REFUSAL
     write_evaluation_weights(runtime, step, paths)
 
@@ -79,5 +77,5 @@ def _close(runtime: Standalone, block: object) -> None:
         if (backups := runtime.backups) is not None and not runtime.evaluators:
             # Should this fail, steps stay refused, and the next block to close tries again.
             pipelines = {tensor: _RESTORE for tensor in runtime.tensors if backups[tensor.index] is not None}
-            runtime.planner.run_once(runtime.look_ahead(), pipelines, {}, {}, runtime, backups)
+            runtime.run_once(runtime.look_ahead(), pipelines, {}, {}, backups)
             runtime.backups = runtime.refusal = None

@@ -74,7 +74,6 @@ class Observer(ABC):
 class Program:
     """The instructions for tensors with these entries. A skipped step omits those from `writes_from` on."""
 
-    watch: Any = None  # the state's own notes on how to match it
     observers: Mapping[str, Observer] = {}
 
     def __init__(

@@ -6,24 +6,23 @@ import itertools
 import operator
 import threading
 import warnings
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.protocol import Backend
+from ..backends.protocol import CHANGED, UNSEEN, Backend
 from ..backends.streams import StreamBackend
-from .arrays import GRAD, OUTPUT, PARAM, Arrays, Role
+from .arrays import GRAD, OUTPUT, PARAM, Arrays
 from .decisions import Decider, Decision, needs_true_values
 from .hyper import Hyperparameters, Settings
 from .interrupts import new_lock, uninterrupted
 from .options import Options
-from .paths import Path
 from .planner import Planner, running
-from .program import Links, Observer, Program
+from .program import Observer, Program
 from .replays import Replays, refuse_decompositions
 from .report import NOTHING_TO_REPORT, Report
 from .selection import Selection, Workspace
@@ -41,23 +40,17 @@ class _Open(NamedTuple):
     added: list[tuple[dict[str, Any], str]]  # the state that it brought
 
 
-class Runtime(ABC):
+class Runtime(Planner):
     """Steps a fixed list of tensors. A subclass supplies the parameters, and `state` the state, anew for each step."""
 
     inner: str | None = None  # the attribute in which some of the arrays hold the plain arrays that are stepped
-    links: Links | None = None  # unless all tensors are on one device of one process
-    in_parts = False  # whether steps are applied in parts, whose owner runs the model's own stages at the end
     asks_others = False  # whether each step must `agree`
     refusal: str | None = None  # why no step may be taken now
 
     def __init__(self, tensors: list[Tensor], state: State, backend: Backend, earlier: "Runtime | None" = None) -> None:
         """`backend` matches the arrays. What an `earlier` runtime has traced, planned and put together is kept."""
-        self.tensors, self.state, self.backend = tensors, state, backend
-        self.groups, self.options = state.groups, state.options
+        super().__init__(tensors, state, backend, earlier)
         self.hyper = Hyperparameters(self.groups, tensors)
-        self.counts = Counts(len(tensors), max((len(group.layers) for group in self.groups), default=1))
-        self.planner: Planner = Planner(tensors, state, self.counts, earlier.planner if earlier else None)
-        self.layouts = self.planner.layouts
         self.lock: Any = earlier.lock if earlier else new_lock()
         self.observers: dict[str, Observer] = earlier.observers if earlier else {}
         self.latest: Selection | None = None  # of the last step that was taken
@@ -75,35 +68,24 @@ class Runtime(ABC):
     def parameters(self) -> list[Any]:
         """The parameter of each tensor."""
 
-    @abstractmethod
-    def convert(self, tensor: Tensor, role: Role, array: Any) -> Any:
-        """The array itself, or another in a form that kernels take."""
-
-    def describe(self, index: int, param: Any) -> Tensor:
-        """The tensor for a parameter as it is now. A subclass that lets parameters change calls `replace`."""
-        return self.tensors[index]
-
     def agree(self, step: Step, program: Program) -> bool:
         """Whether all processes go on to run their programs."""
         return True
 
-    def check_paths(self, step: Step, paths: Mapping[Tensor, Path]) -> None:  # noqa: B027
-        """These tensors are about to take these paths for the first time. A subclass may refuse."""
-
-    def interrupted(self, step: Step, selection: Selection, error: Exception) -> None:  # noqa: B027
+    def interrupted(self, step: Step, selection: Selection, error: Exception) -> None:
         """A step has failed while it ran, with this error. A subclass may put things in order, and raise another."""
 
     def replace(self, tensors: Iterable[Tensor]) -> None:
         """Go on with new descriptions of some tensors."""
         for tensor in tensors:
-            self.tensors[tensor.index] = tensor
-            self.planner.forget(tensor.index)
+            self.tensors[tensor.index], self.last_paths[tensor.index] = tensor, None
+            self.forget([tensor.index])
         self._forget_arrays()
 
     def use(self, options: Options) -> None:
         """Go on with other options, and perhaps other state."""
         self.options = self.state.options = options
-        self.planner.forget()
+        self.forget()
         self._forget_arrays()
 
     def _forget_arrays(self) -> None:
@@ -152,7 +134,7 @@ class Runtime(ABC):
     def preview(self) -> Selection:
         """The latest step or, before any, the next."""
         with self.lock:
-            return self.latest or self.planner.preview(self.look_ahead(asks=True), self)
+            return self.latest or self._preview(self.look_ahead(asks=True))
 
     def apply(self, step: Step, grads: list[Any], ends: bool = True, outputs: Sequence[Any] = ()) -> None:
         """Step the tensors that have gradients, all or none. With `outputs`, the changes go there."""
@@ -162,7 +144,7 @@ class Runtime(ABC):
         arrays = vars(self._local).get((step.settings.inputs, bool(outputs))) or self._new_arrays(step, bool(outputs))
         arrays.receive(given, self, step.params)
         with self.lock:
-            selection, decision = self._prepare(step, arrays, ends)
+            selection, decision = self._prepare(step, given, arrays, ends)
             program = selection.program
             if step.is_trial:
                 return
@@ -192,26 +174,27 @@ class Runtime(ABC):
         for reports in program.tensor_reports:
             reports.add_to(step.totals, selection.tensors, step.skipped)
 
-    def _prepare(self, step: Step, arrays: Arrays, ends: bool) -> tuple[Selection, Decision | None]:
+    def _prepare(self, step: Step, given: list[Any], arrays: Arrays, ends: bool) -> tuple[Selection, Decision | None]:
         """Do everything short of a write that users could see. Whatever is wrong with the step is raised here."""
         if self._fault or self.refusal or step.is_captured:
             self._refuse(step, ends)
         # A replay writes over its tables at any time, so a graph has its own. So does each of Hogwild's threads.
         space = Workspace() if step.is_captured else vars(self._local).get("workspace", self._workspace)
-        selection, state = space.selection, self.state
-        if state.is_watched:
-            state.read(step, arrays.present)
+        selection, matcher = space.selection, self._held.matcher
+        if self.state.is_watched:
+            dicts = self.state.read(step, given, arrays.present)
+            if matcher.look_up(given, step.params, dicts) == CHANGED:
+                self.forget(set(((matcher.positions == UNSEEN).nonzero()[0] % arrays.count).tolist()))
         if not (
             selection
             and selection.indices is arrays.present
             and selection.which is step.settings.which
             and selection.counts_version == self.counts.version
             and selection.scalars.evaluate(step)
-            and not (state.is_watched and state.match(step, selection.program))
         ):
-            selection = self.planner.select(step, arrays, space, self)
+            selection = self.select(step, arrays, space)
         if self._holders and needs_true_values(step, selection, self._may_replay) and step.stop_guessing():
-            selection = self.planner.select(step, arrays, space, self)
+            selection = self.select(step, arrays, space)
         if self.observers or selection.program.observers:
             selection.program.observe(self.observers, ends and not step.is_trial)
         selection.load(step, arrays)
@@ -249,7 +232,7 @@ class Runtime(ABC):
         for own, key in step.added:
             own.pop(key, None)
         if step.added:
-            self.planner.forget()
+            self.forget()
         self._recount(-step.moves, step.params)
 
     def _recount(self, change: np.ndarray, params: list[Any]) -> None:
@@ -298,7 +281,7 @@ class Runtime(ABC):
             self.replays.send(self.counts.all)
         decision = None if step.skipped else self._decider.decide(step, selection, self.replays, ends)
         if self.options.zero_grads and (step.skipped or (decision and decision.may_skip)):
-            selection.clearing = selection.clearing or self.planner.clearing(step, arrays, self)
+            selection.clearing = selection.clearing or self.clearing(step, arrays)
             selection.clearing.load(step, arrays)
         return decision
 
@@ -339,7 +322,7 @@ class Runtime(ABC):
             self.replays.has_graphs = True
         elif not step.skipped:
             _each([self._advance, *step.commit])
-            added = self.planner.keep(step, selection)
+            added = self.keep(step, selection)
             self._open += [_Open(verdict, self.counts.moves.copy(), step.params, added)] if verdict else []
             if self.replays:
                 self.replays.seen += self.counts.moves

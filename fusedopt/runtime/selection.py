@@ -3,19 +3,17 @@
 import itertools
 import operator
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 
 from ..backends.protocol import ITEMSIZE, Backend
 from ..compiler.pipeline import NOISE_KEY
 from .arrays import Arrays, refuse_overlap
-from .entries import Located
-from .options import Options
+from .entries import Entry, StateArrays
 from .paths import Path
 from .program import Program
 from .scalars import Scalars
-from .state import Stores
+from .state import State, Stores
 from .step import Step
 from .tables import INDEX, Memory
 from .tensors import Tensor, noise_key
@@ -36,16 +34,19 @@ class Selection:
         paths: Sequence[Path | None],
         scalars: Scalars,
         program: Program,
-        options: Options,
+        state: State,
+        held: StateArrays,
     ) -> None:
         self.indices, self.tensors, self.paths = arrays.present, tensors, paths
-        self.scalars, self.program, self.options = scalars, program, options
+        self.scalars, self.program, self.state, self._held = scalars, program, state, held
         self.which, self.counts_version = step.settings.which, step.counts.version
-        self.arrays_version = -1  # that it has loaded
+        self._loaded: tuple[int, bytes] | None = None  # the version of the arrays, and the positions of the state
         self.new: Stores = {}  # state that its tensors get once the step is taken
-        self.located: list[tuple[dict[Any, Located], Hashable, Located]] = []  # notes on that, for the same moment
-        self._places = np.add.outer(np.arange(len(arrays.roles)) * arrays.count, np.array(self.indices, int)).ravel()
+        self.planned: list[tuple[int, Hashable, Entry]] = []  # entries that hold from that moment, by tensor and key
         addresses, cases, case_of = program.addresses, scalars.cases, np.array(scalars.case_of, int)
+        indices, runs = np.array(self.indices, int), np.array([held.runs[own] for own in addresses.buffers], int)
+        self._places = np.add.outer(np.arange(len(arrays.roles)) * arrays.count, indices).ravel()
+        self._state_places = runs.take(addresses.kinds) * held.count + indices.take(addresses.owners)
         self._counted = [case.first * step.counts.depth for case in cases] if "count" in addresses.used else []
         self.mailboxes = []  # for each table: where its counts and step-wide values go, and the latter as an array
         for table in program.tables:
@@ -59,7 +60,7 @@ class Selection:
                 addresses.run("count")[own] = case_of[own] * 8 + mailbox.view.position
         if NOISE_KEY[0] in addresses.used:
             names = map(operator.attrgetter("name"), tensors)
-            addresses.run(NOISE_KEY[0])[:] = list(map(noise_key, itertools.repeat(options.seed), names))
+            addresses.run(NOISE_KEY[0])[:] = list(map(noise_key, itertools.repeat(state.options.seed), names))
         self.sparse = (
             {i: arrays.sparse[at] for i, at in enumerate(self.indices) if at in arrays.sparse} if arrays.sparse else {}
         )
@@ -68,9 +69,12 @@ class Selection:
 
     def load(self, step: Step, arrays: Arrays) -> None:
         """Check that nothing which is written overlaps, and send the step's addresses and numbers to the kernels."""
-        if self.arrays_version != arrays.version:
+        state = self._held.matcher.positions
+        if self._loaded != (now := (arrays.version, state.tobytes())):
             addresses = self.program.addresses
-            if self.arrays_version < 0 or self.sparse:
+            if not self._loaded or self._loaded[1] != now[1]:
+                addresses.state[:] = state.take(self._state_places)
+            if not self._loaded or self.sparse:
                 addresses.reaches[:, : len(self._places)] = arrays.reaches.take(self._places, 1)
             addresses.arrays[:] = arrays.positions.take(self._places)
             ends = addresses.reaches + addresses.positions
@@ -81,7 +85,7 @@ class Selection:
                 np.add(table.words, addresses.words.take(table.sources), table.filled)
                 if table.backend.queued:
                     table.memory.table.send()
-            self.arrays_version = arrays.version
+            self._loaded = now
         for mailbox, numbers, table in self.mailboxes:
             numbers[:] = self.scalars.numbers
             if self._counted:
@@ -107,7 +111,7 @@ class Selection:
         ]
         pairs = [*itertools.product(arrays.roles, self.tensors), *((("state", name), t) for t, name, _ in state)]
         views = [*map(arrays.views.__getitem__, self._places), *(view for _, _, view in state)]
-        refuse_overlap(pairs, views, addresses.positions, addresses.reaches, self.options.zero_grads)
+        refuse_overlap(pairs, views, addresses.positions, addresses.reaches, self.state.options.zero_grads)
 
 
 class Workspace:

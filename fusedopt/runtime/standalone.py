@@ -84,9 +84,9 @@ class Standalone(Runtime):
         self.backups: list[Any] | None = None  # the training weights, while the parameters hold others
         self._step_lock = contextlib.nullcontext() if options.hogwild else self.lock
         self.hyper.read([{}] * len(self.groups))
-        self.planner.check_arrays(step := self.look_ahead(), self)
-        self.planner.paths_of(step)
-        self.planner.check_patterns(step)
+        self.check_arrays(step := self.look_ahead())
+        self.paths_of(step)
+        self.check_patterns(step)
 
     def parameters(self) -> list[Any]:
         return self.params
@@ -138,9 +138,9 @@ class Standalone(Runtime):
             dicts = self.hyper.changed(changes, groups)
             if any(map(is_per_tensor, changes.values())):
                 step = self.look_ahead(settings=self.hyper.read(dicts, keep=False))
-                self.planner.check_arrays(step, self)
+                self.check_arrays(step)
                 if step.settings.inputs:  # only the rule knows which shapes fit
-                    self.planner.paths_of(step)
+                    self.paths_of(step)
             self.hyper.read(dicts)
 
     def resume(self, stores: Stores, counts: Counts, dicts: Sequence[Mapping[str, Any]], options: Options) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..backends.protocol import Matcher
 from ..compiler.pipeline import Pipeline
 from ..compiler.plan import plan
 from ..formats import ROUNDINGS, Format
@@ -29,7 +30,8 @@ Stores = dict[Tensor, dict[str, Store]]
 class State(ABC):
     """The runtime's way to the state. A subclass knows where its owner keeps it, and the runtime keeps none."""
 
-    is_watched = False  # whether users may change it between steps, so that each step must `read` and `match` it
+    is_watched = False  # whether users may change it between steps, so that each step must `read` and match it
+    matcher: type[Matcher] = Matcher  # that made its stores' lookups
 
     def __init__(self, groups: Sequence[Group], options: Options) -> None:
         self.groups, self.options = groups, options
@@ -59,15 +61,12 @@ class State(ABC):
         is_unused = any(store.filled is not None for store in stores.values())
         return is_unused or (bool(stores) and not stores.keys() <= self.dict_of(step.params, tensor).keys())
 
-    def read(self, step: Step, indices: list[int]) -> None:  # noqa: B027
-        """Read these tensors' counts into `step.counts`, and set the step's `states` and `commit`."""
+    def read(self, step: Step, grads: list[Any], indices: list[int]) -> dict[Any, Any]:
+        """If it is watched: read the counts of the tensors with gradients, and set the step's `stepped` and `commit`.
 
-    def match(self, step: Step, program: Any) -> bool:
-        """If it is watched: store the position of each of the program's arrays of state. Returns whether any is new.
-
-        One that is missing, or not laid out as the program expects, gets a negative position.
+        Returns the dict of each parameter's state.
         """
-        return False
+        raise NotImplementedError
 
     def recount(self, params: list[Any], before: np.ndarray, now: np.ndarray) -> None:  # noqa: B027
         """A device has found that counts which were `before` are `now`. Correct those that users see."""

@@ -62,8 +62,7 @@ class Step:
     advances = True  # whether the count that schedules get moves when it ends
     verdicts: Sequence[Callable[[], np.ndarray]] = ()  # of devices: not zero if they skipped it
     verdict: Number | None = None  # where a device keeps the latest of them, until the next part
-    stepped: list[Any]  # the parameters that take part, and
-    states: list[Any]  # their dicts of state, if the state is watched
+    stepped: list[Any]  # the parameters that take part, if the state is watched
     commit: Sequence[Action] = ()  # what advances the counts that users see, if those are elsewhere
     is_native = True  # whether that runs no Python
     is_trial = False  # whether it is only checked, and not taken

@@ -42,6 +42,10 @@ class Addresses:
         self.firsts = {role: i * count for i, role in enumerate(roles)}  # of the run of one word for each tensor
         self.firsts |= {role: end + i * count for i, role in enumerate(others)}
         self.starts = np.array(starts, np.int64)  # of each tensor's state
+        # For each array of state: its tensor's number, and which of `buffers` it is.
+        self.buffers: dict[tuple[str, int], int] = {}
+        kinds = [self.buffers.setdefault(own, len(self.buffers)) for entry in entries for own in entry.state.buffers]
+        self.owners, self.kinds = np.repeat(range(count), np.diff([*starts, end])).astype(int), np.array(kinds, int)
         self.used: set[str] = set()  # the names of the runs that some job reads
         reaches = np.frombuffer(b"".join([entry.state.reaches for entry in entries]), np.int64)
         self.reaches = np.concatenate((np.zeros((2, size), np.int64), reaches.reshape(-1, 2).T), axis=1)

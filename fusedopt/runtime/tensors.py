@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..backends.protocol import ITEMSIZE, Backend, View
+from ..backends.protocol import ITEMSIZE, Backend, Lookup, View
 from ..compiler.layout import dense_strides
 from ..compiler.shard import Shard
 from ..formats import Format, padded
@@ -60,7 +60,7 @@ class Store(NamedTuple):
     views: tuple[View, ...]  # one for each of the format's buffers
     filled: float | None = None  # None once a step has used it. Until then the value that it holds.
     value: Any = None  # what users see in their dict of state
-    records: tuple[Any, ...] = ()  # by which a matcher knows its buffers
+    lookups: tuple[Lookup, ...] = ()  # by which a matcher finds its buffers there
 
     def walked(self, parameter: Shape) -> Sequence[View]:
         """The views with the shape and the strides that a kernel walks. For state in blocks, those count values."""

@@ -136,6 +136,6 @@ class Checkpointing(Base):
         self._aside = TrainingWeights(weights) if weights else None
         if any(slot_of(key) != str(key) for own in state["state"].values() if isinstance(own, dict) for key in own):
             runtime = self._inspected()  # finding int8 or int4 state puts it under torch's keys
-            runtime.state.held(step := runtime.look_ahead(), runtime.planner.paths_of(step))
+            runtime.state.held(step := runtime.look_ahead(), runtime.paths_of(step))
         if self._backward:
             self._backward.watch(params_in(self.param_groups))

@@ -163,7 +163,7 @@ class Optimizer(Checkpointing, Evaluating):
             runtime = self._new_runtime(groups, {}, first=len(self._listed) - len(groups[0]["params"]))
         else:
             runtime = self._inspected()
-        runtime.planner.paths_of(runtime.look_ahead())
+        runtime.paths_of(runtime.look_ahead())
         if self._backward:
             refuse_first_steps(runtime)
             self._backward.watch(params_in(groups))

@@ -120,7 +120,7 @@ class TorchRuntime(Runtime):
         state.entries, self.marks = entries, None
         self._sharded = [i for i, param in enumerate(params) if is_dtensor(param)]
         self._elsewhere = [i for i in self._sharded if is_elsewhere(params[i])]
-        self.inner = state.inner = local_attribute() if self._sharded else None
+        self.inner = local_attribute() if self._sharded else None
         self.hyper.read(groups)
         self._connect(params, earlier.tensors if earlier else ())
 
@@ -219,8 +219,8 @@ class TorchRuntime(Runtime):
         """Give each trainable parameter that has no state that of its first step, and counts of 0."""
         step = self.look_ahead()
         trained = [t for t in self.tensors if not t.is_idle and step.params[t.index].requires_grad]
-        paths = self.planner.paths_of(step, [t for t in trained if not self.state.of(step.params, t)])
-        for tensor, stores in self.planner.started(step, paths, self).items() if paths else ():
+        paths = self.paths_of(step, [t for t in trained if not self.state.of(step.params, t)])
+        for tensor, stores in self.started(step, paths).items() if paths else ():
             if stores:
                 self.state.dict_of(step.params, tensor).update(
                     {name: new_count(0) for name in self.state.count_names[tensor.index]}

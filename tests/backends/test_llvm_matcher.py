@@ -20,10 +20,10 @@ def warm(arrays, period=0):
     backend = LlvmBackend()
     records = [array if array is None else backend.matcher.record(array, backend.view(array)) for array in arrays]
     made = backend.matcher(np.zeros(len(arrays), np.int64), records, period)
-    assert [made.match(arrays) for _ in range(2)] == [True, False]
+    assert [bool(made.match(arrays)) for _ in range(2)] == [True, False]
 
     def match(arrays):
-        return made.match(arrays)
+        return bool(made.match(arrays))
 
     match.positions = made.positions
     return match

@@ -165,7 +165,7 @@ def test_state_that_does_not_fit_is_a_memory_error_that_names_the_tensor():
     vast = np.lib.stride_tricks.as_strided(ones(1), (2**47,), (4,))
     opt = fo.Optimizer({"vast": vast}, momentum())
     with pytest.raises(MemoryError, match=r'"vast".*state_dtype'):
-        opt._runtime.state.provide(step := opt._runtime.look_ahead(), opt._runtime.planner.paths_of(step))
+        opt._runtime.state.provide(step := opt._runtime.look_ahead(), opt._runtime.paths_of(step))
     assert opt.state["vast"] == {"step": 0}
 
 

@@ -7,15 +7,18 @@ from collections.abc import Callable
 import numpy as np
 
 from ...codegen.render import template
+from ..protocol import ABSENT
 from .jit import Function, Machine
 
-_Counts = ctypes.PYFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_int64)
+DIFFER, LOST = 1, 2  # what comparing may find: some count has another value, or no address
+
+_Counts = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
 
 
 def native_counts(
     addresses: np.ndarray, places: np.ndarray, expected: np.ndarray, moves: np.ndarray
-) -> tuple[Callable[[], bool], Callable[[], bool]]:
-    """What says whether any count differs from `expected` at its place, and what adds `moves` there to each.
+) -> tuple[Callable[[], int], Callable[[], int]]:
+    """What compares each count with `expected` at its place, and what adds `moves` there to each.
 
     All are dense int64 arrays. Call these only while a matcher has just found the counts at `addresses`.
     """
@@ -31,6 +34,6 @@ def native_counts(
 
 
 @functools.cache
-def _function() -> tuple[Function, Callable[..., bool]]:
-    function = Machine().function(template("llvm/counts.ll.j2").render(), "counts", {})
+def _function() -> tuple[Function, Callable[..., int]]:
+    function = Machine().function(template("llvm/counts.ll.j2").render(ABSENT=ABSENT), "counts", {})
     return function, _Counts(function.address)

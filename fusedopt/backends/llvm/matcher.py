@@ -3,14 +3,14 @@
 import array
 import ctypes
 import functools
-import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ...codegen.render import template
-from ..protocol import ABSENT, UNSEEN, Matcher, View
+from ..protocol import ABSENT, CHANGED, MOVED, UNSEEN, Lookup, Matcher, View
 from .jit import Function, Machine
 
 HEADER = object.__basicsize__
@@ -18,10 +18,12 @@ _LIST = {"type": HEADER - 8, "length": HEADER, "elements": HEADER + 8}  # offset
 _ARRAY = {"data": 0, "ndim": 8, "shape": 16, "strides": 24, "dtype": 40, "flags": 48}  # after the header
 _WRITEABLE = 0x400
 
-_Match = ctypes.PYFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.py_object)  # keeps the GIL
+_Match = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, *[ctypes.py_object] * 3)  # keeps the GIL
+_PYTHON_FUNCTIONS = "PyErr_SetString", "PyErr_Clear", "PyDict_GetItem", "PyObject_GetAttr", "Py_IncRef", "Py_DecRef"
 
 
-class Record(NamedTuple):
+@dataclass(eq=False)
+class Record:
     """What native code compares an array with. The first word is the address of the array's type."""
 
     address: int
@@ -41,25 +43,41 @@ class NativeMatcher(Matcher):
         super().__init__(positions, records, period)
         if len(self.records) != len(positions) or positions.dtype != np.int64 or not positions.flags.c_contiguous:
             raise ValueError("a matcher takes a dense int64 array of positions, and a record for each")
-        self._words = array.array("q", [len(positions), self.period, positions.ctypes.data])
-        self._words.extend(map(getattr, self.records, itertools.repeat("address"), itertools.repeat(0)))
+        self._words = array.array("q", [len(positions), self.period, positions.ctypes.data] + [0] * len(positions))
+        self._held: list[Record | None] = [None] * len(positions)  # what the words point to
+        for place, record in enumerate(records):
+            self.expect(place, record)
 
-    def match(self, arrays: list[Any]) -> bool:
-        """The native code takes this method's place, once there is a record: a first step need not wait for it."""
+    def match(self, arrays: list[Any]) -> int:
+        return self._native("match", None, None)(arrays)
+
+    def look_up(self, firsts: list[Any], keys: list[Any], dicts: dict[Any, Any]) -> int:
+        return self._native("look_up")(firsts, keys, dicts)
+
+    def _native(self, name: str, *unused: None) -> Callable[..., int]:
+        """Native code takes the method's place, once there is a record: a first step need not wait for it."""
         if not (any(self.records) and (function := self._function())):
-            return super().match(arrays)
-        native = vars(self)["match"] = functools.partial(_Match(function.address), self._words.buffer_info()[0])
-        vars(native)["keeps_alive"] = self._words, self.positions, self.records
-        return bool(native(arrays))
+            return getattr(super(), name)
+        native = vars(self)[name] = functools.partial(_Match(function.address), self._words.buffer_info()[0], *unused)
+        vars(native)["keeps_alive"] = self._words, self.positions, self._held
+        return native
 
-    def expect(self, place: int, record: Record | None) -> None:
+    def expect(self, place: int, record: Any) -> None:
         self._words[3 + place] = 0
         self.records[place] = record
-        self._words[3 + place] = record.address if record else 0
+        held = self._held[place] = _lookup_record(record) if isinstance(record, Lookup) else record
+        self._words[3 + place] = held.address if held else 0
 
     def _function(self) -> Function | None:
         """None if objects are laid out in a way that is not known. Python checks them then."""
         raise NotImplementedError
+
+
+@functools.lru_cache(1024)
+def _lookup_record(lookup: Lookup) -> Record:
+    """Its words are the addresses of the key, of two attributes' names and of the array's record, or zeros."""
+    first, second = [*map(id, lookup.attributes), *[0] * (2 - len(lookup.attributes))]
+    return record_of.__wrapped__((id(lookup.key), first, second, lookup.record.address if lookup.record else 0), lookup)
 
 
 class NumpyMatcher(NativeMatcher):
@@ -90,9 +108,13 @@ def compile_matcher(compare: str, imports: Mapping[str, int], **values: Any) -> 
         return None
     if word_at(word_at(id(items) + _LIST["elements"])) != id(None):
         return None
-    source = template("llvm/match.ll.j2").render(compare=compare, list=_LIST, ABSENT=ABSENT, UNSEEN=UNSEEN, **values)
-    python: dict[str, Any] = {"None": id(None), "List": id(list), "TypeError": id(TypeError)}
-    python["PyErr_SetString"] = ctypes.cast(ctypes.pythonapi.PyErr_SetString, ctypes.c_void_p).value
+    codes = {"ABSENT": ABSENT, "UNSEEN": UNSEEN, "MOVED": MOVED, "CHANGED": CHANGED}
+    source = template("llvm/match.ll.j2").render(compare=compare, list=_LIST, **codes, **values)
+    functions = {name: ctypes.pythonapi[name] for name in _PYTHON_FUNCTIONS}
+    # A tensor's hash is its `id`, but is computed in Python. Without this call, the plain one ignores the hash.
+    functions["get_by_hash"] = getattr(ctypes.pythonapi, "_PyDict_GetItem_KnownHash", functions["PyDict_GetItem"])
+    python: dict[str, Any] = {name: ctypes.cast(own, ctypes.c_void_p).value for name, own in functions.items()}
+    python |= {"None": id(None), "List": id(list), "TypeError": id(TypeError)}
     return Machine().function(source, "match", {**imports, **python})
 
 

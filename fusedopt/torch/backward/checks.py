@@ -146,7 +146,7 @@ def refuse_first_steps(runtime: Runtime) -> None:
         paths = {}
         counts.by_tensor[:] = runtime.counts.by_tensor + taken
         with contextlib.suppress(ValueError, RuleError):  # that step will say so itself, if it comes
-            paths = runtime.planner.paths_of(runtime.look_ahead(counts=counts), list(kinds.values()))
+            paths = runtime.paths_of(runtime.look_ahead(counts=counts), list(kinds.values()))
         refuse_totals(paths.values())
 
 

@@ -72,7 +72,7 @@ def finish(buckets: Sequence[Totals], runtime: Any, step: Step, places: Mapping[
     before = copy.copy(step)
     before.counts = counts
     pipelines = {tensor: _last_stages(path) for tensor, path in paths.items()}
-    last = runtime.planner.run_once(before, pipelines, paths, stores, runtime, (), functools.partial(_send, buckets))
+    last = runtime.run_once(before, pipelines, paths, stores, (), functools.partial(_send, buckets))
     for key, (i, _) in last.program.writers.items():
         runtime.state.link(step.params, key, writer=last.tensors[i])
     for name, (backend, view) in last.program.reports.items():

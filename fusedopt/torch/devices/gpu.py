@@ -18,10 +18,10 @@ from ...backends.routines import Routines
 from ...language.extents import Shape
 from ...runtime.hyper import dtype_name
 from ...runtime.journal import logger
-from ..portable.backend import AnyMatcher, PortableBackend
+from ..portable.backend import PortableBackend
 from . import cuda
 from .cpu import TorchBackend, as_array, as_tensor, dense_zeros, has_kernels, is_wrapper, view_of
-from .matcher import tensor_matcher
+from .matcher import AnyMatcher, tensor_matcher
 from .routines import TorchRoutines
 
 

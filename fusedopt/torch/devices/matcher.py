@@ -1,10 +1,8 @@
-"""Checks a step's tensors quickly: in native code where torch's objects are recognised, and else by torch's guards."""
+"""Checks a step's tensors quickly: in native code where torch's objects are recognised, and else in Python."""
 
-import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -20,8 +18,8 @@ _IMPL_WORDS = 24  # at least so many are in the C++ object behind a tensor
 
 
 def tensor_matcher() -> type[Matcher]:
-    """The quickest that this torch allows. With the last, every tensor is described again at each step."""
-    return TensorMatcher if _layout() else GuardMatcher if _has_guards() else Matcher
+    """The quickest that this torch allows."""
+    return TensorMatcher if _layout() else AnyMatcher
 
 
 class _Layout(NamedTuple):
@@ -45,36 +43,29 @@ class TensorMatcher(NativeMatcher):
         return _function()
 
 
-class GuardMatcher(Matcher):
-    """Reads no object's memory. `torch.compile`'s guards compare a tensor's type, keys, dtype, device and axes."""
+class AnyMatcher(Matcher):
+    """Asks only what every tensor can tell. It also serves those whose memory has no address."""
 
     @staticmethod
     def record(array: Any, view: View) -> Any:
-        span = reach(view)[1]
-        has_address = isinstance(array, torch.Tensor) and view.address != OPAQUE
-        return (_guard(array), span and ITEMSIZE[view.dtype], span) if has_address else None
+        if not isinstance(array, torch.Tensor):
+            return None
+        return _form(array), None if view.address == OPAQUE else reach(view)[1]
 
     def _position(self, array: Any, record: Any) -> int:
-        guard, itemsize, span = record
+        form, span = record
+        if not isinstance(array, torch.Tensor) or _form(array) != form:
+            return UNSEEN
+        if span is None:
+            return id(array)
         # A storage can be shrunk or freed under a tensor that keeps its shape.
-        is_known = guard(array) and array.storage_offset() * itemsize + span <= array.untyped_storage().nbytes()
-        return array.data_ptr() if is_known else UNSEEN
+        fits = array.storage_offset() * array.itemsize + span <= array.untyped_storage().nbytes()
+        return array.data_ptr() if fits else UNSEEN
 
 
-def _guard(tensor: torch.Tensor) -> Callable[[Any], bool]:
-    guards: Any = torch._C._dynamo.guards  # its type stub is wrong
-    return guards.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
-@functools.cache
-def _has_guards() -> bool:
-    """They are private to torch, so they are first shown to tell apart what they must."""
-    with contextlib.suppress(AttributeError, TypeError):
-        plain = torch.zeros(2, 2, dtype=torch.float32, device="cpu")
-        others = None, plain.t(), plain[:1], plain.double(), plain.to("meta"), plain.to_sparse(), torch._neg_view(plain)
-        guard = _guard(plain)
-        return guard(plain.clone()) is True and all(guard(other) is False for other in others)
-    return False
+def _form(array: torch.Tensor) -> object:
+    is_dense = array.layout is torch.strided and not (array.is_nested or array.is_neg())
+    return is_dense and (type(array), array.dtype, array.device, array.shape, array.stride())
 
 
 @functools.cache

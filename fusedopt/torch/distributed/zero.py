@@ -52,7 +52,7 @@ def catch_up(runtime: Any, params: list[Any]) -> None:
         runtime.read_counts(params)
         oldest = {t.group: t for t in sorted(runtime.tensors, key=runtime.counts.of) if t.shard.owner and not t.is_idle}
         progress = {}
-        for tensor, path in runtime.planner.paths_of(runtime.look_ahead(), list(oldest.values())).items():
+        for tensor, path in runtime.paths_of(runtime.look_ahead(), list(oldest.values())).items():
             others = [name for name, slot in path.trace.slots.items() if slot.extent != MODEL]
             own = {key: value for key, value in state.of(params, tensor).items() if key not in others}
             numbers = {key: value.item() for key, value in own.items() if getattr(value, "shape", None) == ()}

@@ -7,8 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from ...backends.overlap import reach
-from ...backends.protocol import ITEMSIZE, OPAQUE, UNSEEN, Backend, Mailbox, Matcher, Unusable, View
+from ...backends.protocol import ITEMSIZE, Backend, Mailbox, Unusable, View
 from ...compiler.kernel import Target
 from ...language.extents import Shape
 from ..devices.cpu import as_array, as_tensor, dense_zeros, is_wrapper, view_of
@@ -81,30 +80,3 @@ class PortableBackend(Backend):
         raise TypeError("the torch back end has no kernels.")
 
     for_array = prepare = source = assembly = _has_no_kernels  # type: ignore[assignment]
-
-
-class AnyMatcher(Matcher):
-    """Asks only what every tensor can tell, for an optimizer with some whose memory has no address."""
-
-    @staticmethod
-    def record(array: Any, view: View) -> Any:
-        if not isinstance(array, torch.Tensor):
-            return None
-        return _shared((_form(array), None if view.address == OPAQUE else reach(view)[1]))
-
-    def _position(self, array: Any, record: Any) -> int:
-        form, span = record
-        if not isinstance(array, torch.Tensor) or _form(array) != form:
-            return UNSEEN
-        if span is None:
-            return id(array)
-        fits = array.storage_offset() * array.itemsize + span <= array.untyped_storage().nbytes()
-        return array.data_ptr() if fits else UNSEEN
-
-
-_shared = functools.lru_cache(4096)(lambda record: record)  # layouts are told apart by their records' identity
-
-
-def _form(array: torch.Tensor) -> object:
-    is_dense = array.layout is torch.strided and not (array.is_nested or array.is_neg())
-    return is_dense and (type(array), array.dtype, array.device, array.shape, array.stride())

@@ -188,7 +188,7 @@ class TorchEvaluation(Evaluation):
         """One of the buffers of a tensor's slot: real, and local."""
         tensor: Any = self._selection.tensors[i]
         new = self._selection.new.get(tensor)
-        array = self._step.states[i][name] if new is None else new[name].value
+        array = self._selection.state.dict_of(self._step.params, tensor)[name] if new is None else new[name].value
         array = array.coding.buffers[number] if hasattr(array, "coding") else array  # int8 or int4
         if tensor.mesh or tensor.is_complex or tensor.merged > 1:
             slot, format = self.entries[i].state.stores[name][:2]
@@ -208,7 +208,7 @@ class TorchEvaluation(Evaluation):
     def _keys(self, whole: Whole, entry: Entry, members: list[int]) -> list[torch.Tensor]:
         if not whole.keys:
             return []
-        tensors, seed = [self._selection.tensors[i] for i in members], self._selection.options.seed
+        tensors, seed = [self._selection.tensors[i] for i in members], self._selection.state.options.seed
         words = {"key": [noise_key(seed, t.name) for t in tensors], "count": list(map(self._step.counts.of, tensors))}
         values = interpret(live(whole.keys), lambda node: np.array(words[node.attr], np.int64).view(np.uint64))
         table = np.stack([values[node] for node in whole.keys]).view(np.int32)

@@ -26,8 +26,8 @@ def count_stepped(runtime: Runtime, step: Step, selection: Selection, error: Exc
             action()
         for tensor in untouched:
             selection.new.pop(tensor, None)
-        runtime.planner.keep(step, selection)
-        runtime.planner.forget()
+        runtime.keep(step, selection)
+        runtime.forget()
         names = some_names(untouched) or "none"
         outcome = f"Each tensor, with its state and count, is either stepped or untouched. Untouched: {names}."
     if isinstance(error, MemoryError | torch.OutOfMemoryError):

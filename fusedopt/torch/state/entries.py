@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,8 +9,9 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ...backends.llvm.counts import LOST
 from ...backends.overlap import unwritable
-from ...backends.protocol import Matcher, Unusable
+from ...backends.protocol import Lookup, Matcher, Unusable
 from ...checkpoint.converting import Saved, stores_from
 from ...formats import COMPANIONS, ScaledInt4
 from ...language.extents import ELEMENT, MODEL
@@ -24,8 +24,8 @@ from ...runtime.step import Counts, Step
 from ...runtime.tensors import Request, Store
 from ..devices.cpu import view_of
 from ..devices.gpu import copy
-from ..distributed.meshes import is_dtensor, local_of
-from .counts import CountKeys, count_record, move_count, picker
+from ..distributed.meshes import is_dtensor, local_attribute, local_of
+from .counts import NativeCounts, move_count
 from .encoded import Coding, Encoded, suffixes_of, warn_of_copy
 from .reading import count_in, placed, read_slot, slot_of
 
@@ -36,7 +36,6 @@ class Entries(State):
     """The state of `tensors`, in the dict `entries`. It holds none of that itself."""
 
     is_watched = True
-    inner: str | None = None  # the attribute in which a `DTensor` holds its local tensor, if there are any
 
     def __init__(
         self,
@@ -57,8 +56,8 @@ class Entries(State):
         self._layer_keys = [own.count_names[hidden:][:1] * hidden + own.count_names[hidden:] for own in groups]
         columns = [{name: column for column, name in enumerate(own)} for own in self._layer_keys]
         self.count_names = [columns[tensor.group] for tensor in tensors]
-        self._tensors, self._matcher, self._record = tensors, matcher, count_record(matcher)
-        self._keys: CountKeys | None = None
+        self._tensors, self.matcher = tensors, matcher
+        self._native: NativeCounts | None = None
         self._shared: dict[object, tuple[str, Slot]] = {}  # the slots of the model's extent
 
     def of(self, params: list[Any], tensor: Any) -> dict[str, Any]:
@@ -78,30 +77,23 @@ class Entries(State):
             own = self.entries[params[tensor.index]] = _Offloaded() if tensor.backend.offloads else {}
         return own
 
-    def read(self, step: Step, indices: list[int]) -> None:
-        params, entries = step.params, self.entries
-        step.stepped = params = params if len(indices) == len(params) else list(map(params.__getitem__, indices))
-        is_in_order = len(entries) == len(params) and all(map(operator.is_, entries, params))  # hashing takes longer
-        step.states = states = list(
-            entries.values() if is_in_order else map(entries.get, params, itertools.repeat(_NONE))
-        )
-        if self.stand_ins:
-            states[-len(self.stand_ins) :] = self.stand_ins.values()
-        keys = self._keys
-        if not keys or keys.indices is not indices:
-            keys = self._keys = CountKeys(indices, self.count_names, step.counts, self._matcher, self._record)
-        values = list(map(dict.get, keys.owners(states), keys.keys))
-        native, keys.native = keys.native, None  # until the matcher has vouched for its addresses
-        if step.counts.words[-1]:  # a first step waits for no compiler
-            keys.native = keys.find() if keys.matcher.match(values) or not native else native
-        if not keys.native or keys.native[0]():
-            self.read_counts(step.params, step.counts, indices)
-        step.is_native = bool(keys.native)
-        step.commit = (
-            keys.native[1:] if keys.native else [functools.partial(self._advance, step.params, step.counts, indices)]
-        )
+    def read(self, step: Step, grads: list[Any], indices: list[int]) -> dict[Any, Any]:
+        params, counts, dicts = step.params, step.counts, self.entries
+        step.stepped = params if len(indices) == len(params) else list(map(params.__getitem__, indices))
         for key in self._shared:
-            self.link(step.params, key)
+            self.link(params, key)
+        if self.stand_ins or not isinstance(dicts, dict):
+            dicts = {**dicts, **{params[index]: own for index, own in self.stand_ins.items()}}
+        outcome = LOST
+        if counts.words[-1]:  # a first step waits for no compiler
+            native = self._native = self._native or NativeCounts(self.count_names, counts, self.matcher)
+            native.matcher.look_up(grads, params, dicts)
+            outcome = native.compare()
+        if outcome:
+            self.read_counts(params, counts, indices)
+        step.is_native = outcome != LOST
+        step.commit = [native.advance if step.is_native else functools.partial(self._advance, params, counts, indices)]
+        return dicts
 
     def read_counts(self, params: list[Any], counts: Counts, indices: Sequence[int]) -> None:
         """Check these tensors' counts, and copy them into `counts`."""
@@ -128,17 +120,6 @@ class Entries(State):
                     move_count(self.dict_of(params, tensor), name, new - old, new)
             if not now[index].any() and own.keys() <= set(names):
                 self.entries.pop(params[index], None)
-
-    def match(self, step: Step, program: Any) -> bool:
-        if not program.watch:
-            program.watch = _Watch(program, self._matcher)
-        watch = program.watch
-        values = list(map(dict.get, watch.owners(step.states), watch.names))
-        if watch.suffixes:
-            values = list(map(getattr, values, watch.suffixes, values))
-        if self.inner:
-            values = list(map(getattr, values, itertools.repeat(self.inner), values))
-        return bool(watch.matcher.match(values))
 
     def slots_of(self, tensor: Any, path: Path) -> dict[str, Slot]:
         slots = super().slots_of(tensor, path)
@@ -217,8 +198,12 @@ class Entries(State):
             tensor.at_home[name] = slot.shape
         # The matcher sees only what is in the dict, and cannot tell pinned memory from any other.
         is_matched = not (tensor.is_complex or tensor.merged > 1 or arrays[0].device != tensor.device)
-        records = tuple(map(self._matcher.record, arrays, views)) if is_matched else ()
-        return Store(slot, format, tuple(views), 0.0, value, records)
+        shown = zip(suffixes_of(format), value.coding.buffers, strict=True) if format.blockwise else [("", value)]
+        lookups = []
+        for (suffix, own), array, view in zip(shown, arrays, views, strict=True):
+            attributes = tuple(filter(None, [suffix, is_dtensor(own) and local_attribute()]))
+            lookups.append(Lookup(name, attributes, self.matcher.record(array, view) if is_matched else None))
+        return Store(slot, format, tuple(views), 0.0, value, tuple(lookups))
 
     def allocate(self, requests: Sequence[Request]) -> list[Store]:
         stores = []
@@ -286,19 +271,6 @@ class Entries(State):
                         copy(own, source)
                 holders.get(tensor, {})[name] = shared[tensor.backend]
         return shared
-
-
-class _Watch:
-    """Where in the dicts a program's arrays of state are, and what they must look like."""
-
-    def __init__(self, program: Any, matcher: type[Matcher]) -> None:
-        states = [entry.state for entry in program.entries]
-        self.owners = picker([i for i, state in enumerate(states) for _ in state.buffers])
-        self.names = [name for state in states for name, _ in state.buffers]
-        self.suffixes = []
-        if any(state.has_blocks for state in states):
-            self.suffixes = [suffixes_of(state.stores[name].format)[i] for state in states for name, i in state.buffers]
-        self.matcher = matcher(program.addresses.state, [record for state in states for record in state.records])
 
 
 class _Offloaded(dict[str, Any]):

@@ -71,7 +71,7 @@ def take_over(runtime: TorchRuntime, notes: Groups, optional: Collection[str]) -
         raise ValueError(f"its {STEPS!r} is {steps!r}, but must be a whole number from 0 up.")
     runtime.counts.all[-1], state = steps, runtime.state
     runtime.read_counts(params := runtime.parameters())
-    paths = runtime.planner.paths_of(step := runtime.look_ahead())
+    paths = runtime.paths_of(step := runtime.look_ahead())
     # A schedule, which may have run out, is asked only if its last value speaks against the checkpoint.
     for tensor, names in (unstarted(runtime, asks=False) and unstarted(runtime, asks=True)).items():
         raise ValueError(f'"{tensor.name}" has no state {names[0]!r}. Was it saved by another kind of optimizer?')

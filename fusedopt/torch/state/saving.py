@@ -64,7 +64,7 @@ def _spread(tensor: Any, own: Mapping[str, Any]) -> dict[str, Any]:
 def unstarted(runtime: TorchRuntime, asks: bool) -> dict[Any, list[str]]:
     """State that the next step uses, and that a rule which has already run for the tensor has no entry for."""
     step, missing = runtime.look_ahead(asks), {}
-    for tensor, path in runtime.planner.paths_of(step).items():
+    for tensor, path in runtime.paths_of(step).items():
         counts = dict(zip(runtime.groups[tensor.group].count_names, step.counts.by_tensor[tensor.index], strict=False))
         names = [
             name for name in path.trace.slots if counts[name[: name.rfind(".") + 1] + "step"] and tensor.shard.owner
