@@ -17,6 +17,7 @@ from bench import (
     changing,
     cuda,
     dense,
+    machine_code,
     matrices,
     memory,
     offload,
@@ -44,6 +45,7 @@ SECTIONS = {
     "training-torchao": (training.against_torchao, {"environment": UNPOOLED}),
     "opencl": (dense.opencl, {"environment": {"POCL_AFFINITY": "1"}}),  # or its threads may share a core
     "cuda": (cuda.cuda, {}),
+    "cuda-instructions": (machine_code.instructions, {}),
     "rules": (catalogue.one_pass, {}),
     "torch-rules": (catalogue.against_torch, {}),
     "other-rules": (catalogue.against_others, {}),

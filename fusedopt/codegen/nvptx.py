@@ -1,27 +1,60 @@
 """Renders a kernel as LLVM IR for NVIDIA's GPUs: the CPU's writer, with what a block of threads does differently."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from ..compiler.kernel import COLUMN, Kernel, Target, is_vector, loop_of
 from ..formats import BLOCK
-from ..language.graph import Node
+from ..formats.floats import INFINITY
+from ..language.graph import Node, live
 from ..language.primitives import PRIMITIVES, spelled
 from .llvm import Reduction, Writer, scalar_type
+from .nvptx_lanes import all_numbers, extreme, less_product, narrow, widen
 
-TARGET = Target(vector_bytes=16, team=128, converts_half=True, turns=4, longer_sums=16, block_lanes=4, narrow_runs=4)
+TARGET = Target(
+    vector_bytes=16,
+    team=128,
+    converts_half=True,
+    turns=4,
+    longer_sums=16,
+    block_lanes=4,
+    long_block_lanes=8,
+    narrow_runs=4,
+)
 ENTRY = "fusedopt_kernel"
 WARP = 32
 
 _WIDEST_ACCESS = 16  # bytes
+_NARROW = {"uint8": 1, "uint16": 2}  # bytes
 _SHUFFLE = "i32 @llvm.nvvm.shfl.sync.bfly.i32(i32, i32, i32, i32)"
 _BARRIER = "void @llvm.nvvm.barrier0()"
 
 
 def render(kernel: Kernel, annotated: bool) -> str:
     """The IR of `void @fusedopt_kernel(ptr jobs, i64 job count, ptr skip)`, for a block of `team` threads a tile."""
-    return _Writer(kernel, annotated).render()
+    return _Writer(_store_by_store(kernel), annotated).render()
+
+
+def _store_by_store(kernel: Kernel) -> Kernel:
+    """The same kernel, in an order that takes fewer registers if it encodes blocks.
+
+    After all loads comes the work for one store at a time, with the blocks last.
+    """
+    if kernel.repeats or not _encodes(kernel.nodes):
+        return kernel
+    column = kernel.within(COLUMN)
+    loads = live(node for node in column if node.op.startswith(("load", "gather")))
+    stores = [live([node]) for node in column if node.op.startswith(("store", "scatter"))]
+    outer = [node for node in kernel.nodes if loop_of(node) != COLUMN]
+    order = itertools.chain(outer, loads, *sorted(stores, key=_encodes), column)
+    return replace(kernel, nodes=tuple(dict.fromkeys(order)))
+
+
+def _encodes(nodes: Iterable[Node]) -> bool:
+    return any(node.op == "block_max" for node in nodes)
 
 
 class _Writer(Writer):
@@ -35,7 +68,7 @@ class _Writer(Writer):
         self._helpers: set[tuple[str, tuple[object, ...]]] = set()
         # For each stream, the tile's integers that must be multiples for its runs to be aligned, and of what.
         self._multiples: dict[str, dict[str, int]] = {}
-        self._shares_blocks = any(node.op == "block_max" for node in kernel.nodes)
+        self._shares_blocks = _encodes(kernel.nodes)
 
     def variables(self) -> dict[str, object]:
         variables = super().variables()
@@ -101,9 +134,7 @@ class _Writer(Writer):
         function = self._helper(
             "store_run" if stored else "load_run", suffix, lanes, element, aligned, *self._declared([masked])
         )
-        # A kernel that encodes blocks is limited by its instructions, and a choice for each stream costs it registers.
-        alone = "false" if self._shares_blocks else f"{stream}.aligned"
-        place = f"ptr {self.operands[node]}.at, <{lanes} x i1> {active}, i1 %whole.aligned, i1 {alone}"
+        place = f"ptr {self.operands[node]}.at, <{lanes} x i1> {active}, i1 %whole.aligned, i1 {stream}.aligned"
         return f"call void @{function}({kind} {stored}, {place})" if stored else f"call {kind} @{function}({place})"
 
     def _needs(self, offset: Node, factor: int) -> list[tuple[str, int]] | None:
@@ -139,10 +170,65 @@ class _Writer(Writer):
         name, lanes = self._name(node, node.op), self.kernel.lanes
         apart = [1 << level for level in range((BLOCK // lanes).bit_length() - 1)]
         largest = [*(f"{name}.{distance}" for distance in apart), name]
-        yield f"{largest[0]} = call i32 @llvm.vector.reduce.umax.v{lanes}i32({self._typed(node.args[0])})"
+        if (terms := node.args[0]).op == "sub":  # the complement of `c - x` is a sum, which sm_90 adds as it compares
+            yield f"{name}.complements = xor {self._typed(terms)}, splat (i32 -1)"
+            yield from extreme(f"{name}.least", f"{name}.complements", lanes, "umin")
+            yield f"{largest[0]} = xor i32 {name}.least, -1"
+        else:
+            yield from extreme(largest[0], self.operands[terms], lanes, "umax")
         for distance, own, both in zip(apart, largest, largest[1:], strict=False):
             yield f"{own}.other = call i32 @llvm.nvvm.shfl.sync.bfly.i32(i32 -1, i32 {own}, i32 {distance}, i32 31)"
             yield f"{both} = call i32 @llvm.umax.i32(i32 {own}, i32 {own}.other)"
+
+    def _instructions(self, node: Node) -> Iterator[str]:
+        if self._width(node) >= 4 and (shorter := self._moved_bytes(node) or self._in_codec(node)):
+            return shorter
+        return super()._instructions(node)
+
+    def _moved_bytes(self, node: Node) -> Iterator[str] | None:
+        """Byte permutations, if all that the node does is to move whole bytes to or from 32-bit lanes."""
+        lanes = self.kernel.lanes
+        if node.op == "convert" and node.dtype in _NARROW and node.args[0].dtype == "uint32":
+            (source, place), size = _unshifted(node.args[0], "shr"), _NARROW[node.dtype]
+            if place + size <= 4:
+                return narrow(self._name(node, "narrowed"), self.operands[source], lanes, size, place)
+        if node.dtype != "uint32":
+            return None
+        wide, place = _unshifted(node, "shl")
+        if wide.op == "convert" and (source := wide.args[0]).dtype in _NARROW:
+            return widen(self._name(node, "widened"), self.operands[source], lanes, _NARROW[source.dtype], place)
+        if not (place and self._shares_blocks):
+            return None
+        # LLVM would derive this from an earlier value, and so keep both that and `wide` in registers.
+        name, (source, down) = self._name(node, "shl"), _unshifted(wide, "shr")
+        if down == place:
+            return iter([f"{name} = and {self._typed(source)}, splat (i32 {-1 << 8 * place})"])
+        return widen(name, self.operands[wide], lanes, 4, place)
+
+    def _in_codec(self, node: Node) -> Iterator[str] | None:
+        """A shorter form, if the node is one of two that block-wise formats spend much on."""
+        if node.op == "sub" and node.dtype == "uint32" and node.args[1].op == "mul":
+            first, (factors, common) = node.args[0], node.args[1].args
+            if common.op == "splat":
+                operands = (self.operands[each] for each in (first, factors, common.args[0]))
+                return less_product(self._name(node, "sub"), *operands, lanes=self.kernel.lanes)
+        if node.op == "select" and self._shares_blocks and self.kernel.lanes > 4 and _tests_finite(node.args[0]):
+            return self._select_rarely(node)
+        return None
+
+    def _select_rarely(self, node: Node) -> Iterator[str]:
+        """Nearly all values are finite, so a thread tests its lanes together, and skips the work for any others."""
+        name, lanes, (condition, usual, rare) = self._name(node, node.op), self.kernel.lanes, node.args
+        tested = condition.args[0]
+        if condition.op == "lt":
+            yield from extreme(f"{name}.most", self.operands[tested], lanes, "umax")
+            yield f"{name}.all = icmp ult i32 {name}.most, {INFINITY}"
+        else:
+            yield from all_numbers(f"{name}.all", self.operands[tested], lanes)
+        kinds, test = (self._type(tested), self._type(node)), "icmp ult" if condition.op == "lt" else "fcmp ord"
+        function = self._helper("select_rarely", f"{self._suffix(tested)}.{self._suffix(node)}", lanes, *kinds, test)
+        operands = ", ".join(map(self._typed, (tested, usual, rare)))
+        yield f"{name} = call {self._type(node)} @{function}(i1 {name}.all, {operands})"
 
     def _primitive(self, node: Node) -> Iterator[str]:
         if node.op != "rem" or not node.dtype.startswith("float"):
@@ -169,16 +255,17 @@ class _Writer(Writer):
         reduction, accumulate = super().reduction(node)
         if node.attr[1] != "add" or not (value := _squared_float32(node.args[1])):
             return reduction, accumulate
-        name, kind = reduction.name, reduction.type
-        factor = f"{kind} {name}.factor"
-        accumulate = [
+        name, kind, lanes = reduction.name, reduction.type, self.kernel.lanes
+        factors, function = f"<{lanes} x float>", self._helper("add_squares", f"v{lanes}f64", lanes)
+        self.declarations.add(f"{kind} @llvm.fma.v{lanes}f64({kind}, {kind}, {kind})")
+        self.declarations.add(f"{factors} @llvm.fabs.v{lanes}f32({factors})")
+        return reduction, [
             "",
-            f"{name}.factor = select <{self.kernel.lanes} x i1> %active, {self._typed(value)}, {kind} zeroinitializer",
+            f"{name}.factors = select <{lanes} x i1> %active, {self._typed(value)}, {factors} zeroinitializer",
             f"{name}.old = load {kind}, ptr {name}",
-            f"{name}.new = call {kind} @llvm.fma.{self._suffix(value)}({factor}, {factor}, {kind} {name}.old)",
+            f"{name}.new = call {kind} @{function}({factors} {name}.factors, {kind} {name}.old)",
             f"store {kind} {name}.new, ptr {name}",
         ]
-        return reduction, self._declared(accumulate)
 
     def _store_total(self, name: str, op: str, dtype: str) -> Iterator[str]:
         assert dtype == TARGET.wide
@@ -190,10 +277,28 @@ class _Writer(Writer):
         yield f"call void @{function}(double {name}.all, ptr {name}.at)"
 
 
+def _constant(node: Node) -> object:
+    return node.args[0].attr if node.op == "splat" and node.args[0].op == "const" else None
+
+
+def _unshifted(node: Node, op: str) -> tuple[Node, int]:
+    """What the node shifts by whole bytes, and by how many. If it does not, itself and 0."""
+    if node.op == op and _constant(node.args[1]) in (8, 16, 24):
+        return node.args[0], node.args[1].args[0].attr // 8
+    return node, 0
+
+
+def _tests_finite(condition: Node) -> bool:
+    """Whether it says that a float32 is not NaN, or that the bits of a magnitude are below infinity's."""
+    if condition.op == "eq":
+        return condition.args[0] is condition.args[1] and condition.args[0].dtype == "float32"
+    return condition.op == "lt" and condition.args[0].dtype == "uint32" and _constant(condition.args[1]) == INFINITY
+
+
 def _squared_float32(terms: Node) -> Node | None:
-    """The widened float32 vector whose squares are a reduction's terms in the active lanes, if they are such."""
+    """The float32 vector whose squares in float64 are a reduction's terms in the active lanes, if they are such."""
     if terms.op != "select" or terms.args[0].op != "active" or terms.args[1].op != "mul":
         return None
     value, other = terms.args[1].args
     is_widened = value.op == "convert" and (value.args[0].dtype, value.dtype) == ("float32", "float64")
-    return value if value is other and is_widened else None
+    return value.args[0] if value is other and is_widened else None

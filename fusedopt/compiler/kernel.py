@@ -69,6 +69,7 @@ class Target:
     turns: int = 16  # vectors for each work-item of a team, in one tile
     longer_sums: int = 1  # how many times as long a tile may be, in a long run that is only summed
     block_lanes: int = 0  # if set, neighbouring work-items share a block, and each takes this many of its elements
+    long_block_lanes: int = 0  # if set, it takes this many instead in long runs, where its registers allow that
     narrow_runs: int = 0  # a loop over at most this many arrays, none wider than 16 bits, takes twice the lanes
 
 

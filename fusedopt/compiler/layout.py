@@ -24,6 +24,7 @@ CPU_TILE = 16384  # elements: long enough to hide a tile's start, short enough t
 # A CPU cannot look far enough ahead to overlap the turns of a loop this long, so each turn takes several registers.
 INTERLEAVED_WORK = range(48, 1000)  # beyond that, the time to compile would outweigh it
 INTERLEAVED, INTERLEAVED_COLUMNS = 4, 256  # registers, twice as many with blocks; the shortest rows that gain
+LONG_BLOCK_WORK = 320  # two slots. With more, `long_block_lanes` would leave a GPU too few threads
 GATHERED_COLUMNS = 256  # so that the cache lines of a strided operand are still there for the next row
 SHORT_ROW = 512  # elements. On a CPU, a guard's tile of such rows is several times as tall, as few may be on
 SUMMING_TILES = 256  # a run is given longer tiles only if it keeps this many, to occupy a GPU
@@ -74,7 +75,14 @@ def _lanes(body: Body, target: Target, long_runs: bool) -> int:
     lanes = max(2, target.vector_bytes // np.dtype(body.compute).itemsize)
     if target.interleaves and long_runs and body.work in INTERLEAVED_WORK:
         return max(2 * INTERLEAVED * lanes, 2 * BLOCK) if body.blocks else INTERLEAVED * lanes
+    if target.long_block_lanes and long_runs and body.blocks and _has_room(body):
+        return target.long_block_lanes
     return (target.block_lanes or BLOCK) if body.blocks else lanes
+
+
+def _has_room(body: Body) -> bool:
+    """Whether a GPU's thread has the registers for more of each block."""
+    return body.compute == "float32" and body.work < LONG_BLOCK_WORK and not body.sparse
 
 
 def _has_narrow_runs(body: Body, columns: _Dimension, target: Target) -> bool:
@@ -220,7 +228,8 @@ def _as_one_run(body: Body, outer: list[_Dimension], inner: list[_Dimension], ta
     """The columns count through all the `inner` dimensions, and operands that do not lie in that order are gathered."""
     in_order = frozenset(i for i in range(len(body.operands)) if _is_dense(inner, i))
     run = _Dimension(math.prod(d.size for d in inner), tuple(int(i in in_order) for i in range(len(body.operands))))
-    flat = _tile(body, [*outer, run], replace(target, interleaves=False), whole=False, whole_blocks=True)
+    plain = replace(target, interleaves=False, long_block_lanes=0)
+    flat = _tile(body, [*outer, run], plain, whole=False, whole_blocks=True)
     strides = [[flat.fields["stride", i, d] for i in range(len(body.operands))] for d in range(len(outer))]
     strides += [list(dimension.strides) for dimension in inner]
     return flat._replace(

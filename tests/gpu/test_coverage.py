@@ -84,10 +84,36 @@ BOTH_DEVICES = pytest.mark.parametrize("device", [0, 1], ids=["sm_90", "sm_75"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_of_state(launched, name, device):
     patterns = {"*/exp_avg": name, "*/exp_avg_sq": name}  # one signed, and one that is never negative
-    shapes = {"even": (33, 256), "odd": (33, 131)} if name == "int4" else VECTORS  # which has scales for columns
+    shapes = {"even": (17, 256), "odd": (17, 259)} if name == "int4" else VECTORS  # which has scales for columns
     keys = assert_cpus_bits(fo.rules.adamw(lr=0.1), shapes, device=device, state_dtype=patterns)
     assert f"exp_avg {name}" in keys and f"exp_avg_sq {name}" in keys
     assert_all_math_ran(launched())
+
+
+@pytest.mark.parametrize("name", ["int8", "int4"])
+def test_threads_that_meet_values_which_are_not_finite_take_their_own_branches(launched, name):
+    @fo.rule
+    def kept(p, g, s):
+        s.m, s.v = g, 0.5 * s.v + g * g
+        return p + g / fo.sqrt(s.v)
+
+    grad = noise((17, 264), 0)
+    odd = np.float32([np.inf, -np.inf, np.nan, 0, 1e-40, 3.4e38, -3.4e38])
+    for some in (grad.reshape(-1)[::97], grad[:, -3]):  # in whole vectors, and at the end of a row
+        some[:] = np.resize(odd, some.size)
+    results = []
+    for place in map(Backend, ("cuda", "numpy")):
+        weights = place.put(np.ones(grad.shape, "bfloat16"))
+        opt = place.optimizer({"w": weights}, kept, state_dtype={"*/m": name, "*/v": name}, rounding="stochastic")
+        for _ in range(2):
+            opt.step({"w": place.put(grad)})
+        results.append(
+            [np.asarray(a).tobytes() for a in (place.get(weights), *opt.state_dict()["state"]["w"].values())]
+        )
+    assert results[0] == results[1]
+    pairs = [pair for own in launched().values() for pair in zip(own.program.texts, own.executed, strict=True)]
+    branches = [count for text, count in pairs if text.endswith("0x7F800000")]
+    assert len(branches) >= 10 and all(branches)
 
 
 @pytest.mark.parametrize("name", LINEAR)
@@ -125,7 +151,7 @@ def fixed_text_of_templates():
 def test_every_line_of_every_template(launched):
     @fo.rule
     def rest(p, g, s):
-        return p - g % p / fo.amax(abs(g))
+        return p - g % p / fo.amax(abs(g)) / fo.norm(g)
 
     def missing():
         sources = "\n".join(launched())
@@ -138,25 +164,26 @@ def test_every_line_of_every_template(launched):
     assert not missing()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_gradient_off_its_boundary_leaves_the_other_arrays_in_wide_accesses(launched, dtype):
+@pytest.mark.parametrize(("dtype", "state"), [("float32", "float32"), ("bfloat16", "bfloat16"), ("bfloat16", "int8")])
+def test_a_gradient_off_its_boundary_leaves_the_other_arrays_in_wide_accesses(launched, dtype, state):
     """As in DDP's buckets."""
     place, rule, length = Backend("cuda"), fo.rules.adamw(), 4096
     expected, grad = noise(length, 0).astype(dtype), noise(length + 1, 1).astype(dtype)
     weights = place.put(expected)
-    fo.Optimizer(weights, rule, state_dtype=dtype).step(place.put(grad)[1:])
-    fo.Optimizer(expected, rule, state_dtype=dtype, backend="numpy").step(grad[1:])
+    fo.Optimizer(weights, rule, state_dtype=state).step(place.put(grad)[1:])
+    fo.Optimizer(expected, rule, state_dtype=state, backend="numpy").step(grad[1:])
     assert place.get(weights).tobytes() == expected.tobytes()
-    wide = [
-        16 * count
-        for kernel in launched().values()
-        for instruction, count in zip(kernel.program.instructions, kernel.executed, strict=True)
-        if instruction.count * instruction.type.bits == 128
-    ]
-    assert sum(wide) == 6 * expected.nbytes  # the weights and both moments, each read and written
+    moved = collections.Counter()  # bytes, by the size of the access. The job's own words come one at a time
+    for kernel in launched().values():
+        for text, own, count in zip(kernel.program.texts, kernel.program.instructions, kernel.executed, strict=True):
+            if ".global." in text and (own.count, own.type.bits) != (1, 64):
+                moved[own.count * own.type.bits // 8] += count * own.count * own.type.bits // 8
+    # The weights and both moments are each read and written, and int8 has a byte for each 16.
+    wide = {16: 2 * expected.nbytes, 8: 4 * length} if state == "int8" else {16: 6 * expected.nbytes}
+    assert {size: moved[size] for size in wide} == wide
 
 
-def test_a_norm_takes_two_float64_operations_an_element_and_no_square_overflows_or_vanishes(launched):
+def test_a_norm_takes_one_float64_operation_an_element_and_no_square_overflows_or_vanishes(launched):
     place, length = Backend("cuda"), 2**14 + 3
     opt = fo.Optimizer(place.put(np.zeros(length, np.float32)), fo.rules.clip_by_global_norm(fo.rules.sgd))
     for scale in (1e-40, 1.0, 1e37):
@@ -167,7 +194,17 @@ def test_a_norm_takes_two_float64_operations_an_element_and_no_square_overflows_
     counts = collections.Counter()
     for text, count in zip(summing.program.texts, summing.executed, strict=True):
         counts[text.split()[0]] += count / (3 * length)
-    assert counts["cvt.f64.f32"] + counts["fma.rn.f64"] + counts["mul.rn.f64"] == pytest.approx(2, abs=0.01)
+    assert counts["cvt.f64.f32"] + counts["fma.rn.f64"] + counts["mul.rn.f64"] == pytest.approx(1, abs=0.01)
+
+
+def test_the_square_of_any_float32_is_exact():
+    sizes = np.uint32(
+        [0, 1, 0x7FFFFF, 0x800000, 0x3F7FFFFF, 0x3F800000, 0x7F7FFFFF, 0x7F800000, 0x7FC00000, 0x7FFFFFFF]
+    )
+    place, values = Backend("cuda"), np.concatenate([sizes, sizes | 2**31]).view(np.float32)
+    opt = fo.Optimizer(place.put(np.zeros(5, np.float32)), fo.rules.clip_by_global_norm(fo.rules.sgd))
+    found = [opt.step(place.put(np.float32([0, 0, value, 0, 0])))["grad_norm"] for value in values]
+    np.testing.assert_array_equal(found, abs(values).astype(np.float64))
 
 
 def test_a_long_tensor_leaves_few_partial_sums_for_the_one_block_that_adds_them(launched):

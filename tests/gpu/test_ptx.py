@@ -5,6 +5,7 @@ import importlib.metadata
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from gpu.common import Pair, number
@@ -21,6 +22,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the tests insta
 
 ADAMW = fo.rules.adamw()
 MOST_REGISTERS = 96
+MOST_IN_BLOCKS = 128  # a thread takes twice as many values of int8, so fewer threads keep more in flight
 MOST_SCALED = 160  # for int4, whose loop is over rows and columns, with a stride for each of a dozen arrays
 FUSED_OR_PAIRED = re.compile(r"\b(?:[FD]FMA\w*|F(?:MUL|ADD)2)\b")
 
@@ -92,7 +94,15 @@ def test_adamw_fits_in_registers(assemble, dtype, state_dtype, rounding):
     kernels = sources(ADAMW, dtype, state_dtype=state_dtype, rounding=rounding)
     is_scaled = "int4" in str(state_dtype)
     assert len(kernels) == 1 or is_scaled
-    assert max(assemble(ptx(source, 90), 90) for source in kernels) <= (MOST_SCALED if is_scaled else MOST_REGISTERS)
+    most = MOST_SCALED if is_scaled else MOST_IN_BLOCKS if state_dtype == "int8" else MOST_REGISTERS
+    assert max(assemble(ptx(source, 90), 90) for source in kernels) <= most
+
+
+def test_adamw_with_int8_state_takes_few_instructions(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools")
+    counter = importlib.import_module("bench.machine_code")
+    code, _ = counter.assembled(counter.adamw("bfloat16", "int8"))
+    assert 43 < counter.per_element(code) < 120  # the math alone takes 43, as in float32
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -149,7 +159,8 @@ def cached_ptx(source, machine):
 
 def test_no_architecture_spills(assemble, device):
     adamw, others = ([cached_ptx(source, machine_for(device)) for source in own] for own in crowded_kernels())
-    assert max(assemble(code, device) for code in adamw) <= MOST_REGISTERS
+    narrow, *in_blocks = (assemble(code, device) for code in adamw)
+    assert narrow <= MOST_REGISTERS and max(in_blocks) <= MOST_IN_BLOCKS
     for code in others:
         assemble(code, device)
 
