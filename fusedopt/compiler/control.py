@@ -1,7 +1,7 @@
 """Kernels for what the host does between passes, where only the device knows enough: step-wide math, and skipping.
 
 A step's *verdict* is two words. The first is 0 if it is taken, 1 if it is skipped, and more if it has a *fault*, such
-as a bad index: a number for what was wrong, plus a detail times `FAULTS`. The second is 0 only if it is skipped.
+as a bad index: the number of its source, plus a detail times `FAULTS`. The second is 0 only if it is skipped.
 Kernels store to them or else to the words behind, as they have no branches. Jobs may race, and any may win.
 """
 
@@ -48,8 +48,9 @@ class _Builder:
     def store(self, label: str, offset: Value, value: Value) -> None:
         self._stores.append((label, offset, value))
 
-    def veto(self, condition: Value, fault: Value | None = None) -> None:
-        """A fault also goes to the stream `fault`, which outlasts the replay of a graph."""
+    def veto(self, condition: Value, detail: Value | None = None) -> None:
+        """With a `detail` it is a fault. That also goes to the stream `fault`, which outlasts a graph's replay."""
+        fault = None if detail is None else self.field("fault_source") + detail * FAULTS
         at = select(condition, self.word(0), 2)
         self.store("verdict", at, self.word(1) if fault is None else fault)
         self.store("verdict", at + 1, self.word(fault is not None))
@@ -71,10 +72,10 @@ class _Builder:
 
 @functools.cache
 def veto_kernel(target: Target, dtype: str, is_fault: bool) -> Kernel:
-    """Skips the step if its `source` is not zero. If that is a fault, its number is the field `first_fault`."""
+    """Skips the step if its `source` is not zero. If that is a fault, `source` is its detail."""
     builder = _Builder("veto", target)
     source = builder.load("source", dtype, builder.word(0))
-    builder.veto(source.ne(0), builder.field("first_fault") + source * FAULTS if is_fault else None)
+    builder.veto(source.ne(0), source if is_fault else None)
     return builder.finish()
 
 
@@ -92,7 +93,7 @@ class DeviceMath:
 
     It reads each of `leaves` from the stream `stream_of` it, or a count from `counts`, and whatever the host has
     computed for it from `known`. It writes over the host's guesses in `scalars` and `count`. If a guard does not hold
-    it skips the step, with the fault `first_fault` plus the guard's place in `guards`; the next is for `grad_scale`.
+    it skips the step, with a fault whose detail is the guard's place in `guards`, from 1. The next is for `grad_scale`.
     """
 
     def __init__(
@@ -107,7 +108,9 @@ class DeviceMath:
             is_leaf = not node.args and ((node.op, node.attr) in leaves or (counts and node.op == "count"))
             self.nodes |= {node} if is_leaf or not self.nodes.isdisjoint(node.args) else set()
         self.guards = {node: way for node, way in guards.items() if node in self.nodes}
-        self.branches: list[Node] = []  # those guards that are no range checks, and that test a hyperparameter there
+        hypers = {node for node in self.nodes if node.op == "hyper"}
+        self.hyper_guards = [guard for guard in self.guards if not hypers.isdisjoint(live([guard]))]
+        self._title = title
         operands = {arg for node in self.nodes for arg in node.args if arg.op != "const"} - self.nodes
         known = [node for node in nodes if node in operands]
         self._prepare, self._evaluate = compile_on_host(live(known), {}, known)
@@ -118,6 +121,14 @@ class DeviceMath:
     def known(self, hyper: Sequence[float], grad_scale: float, counts: Sequence[int]) -> tuple[float, ...]:
         values: tuple[float, ...] = self._evaluate(self._prepare(hyper, grad_scale), counts, 0)
         return values
+
+    def fault(self, detail: int) -> str:
+        """What a fault with that detail means."""
+        if detail > len(self.guards):
+            return "grad_scale was zero or not finite"
+        guard = list(self.guards)[detail - 1]
+        names = sorted({node.label or node.op for node in live([guard]) if node in self.nodes and not node.args})
+        return f"{' or '.join(names)} failed the test of {self._title}" + f" at {guard.origin}" * bool(guard.origin)
 
     def _lower(
         self,
@@ -156,10 +167,10 @@ class DeviceMath:
             size = abs(builder.load(stream_of(SCALE), dtype, builder.word(0)))
             failures.append(~((size > 0.0) & (size < float("inf"))))
         if failures:
-            first = builder.word(-1)
-            for number, failure in reversed(list(enumerate(failures))):
+            first = builder.word(0)
+            for number, failure in reversed(list(enumerate(failures, 1))):
                 first = select(failure, builder.word(number), first)
-            builder.veto(first >= 0, builder.field("first_fault") + first)
+            builder.veto(first > 0, first)
         return builder.finish()
 
 

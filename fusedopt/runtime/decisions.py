@@ -6,15 +6,13 @@ and reads it later. On any other back end the host reads it at once. compiler/co
 
 import functools
 from array import array
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..backends.protocol import Backend, Launch, View
 from ..compiler.control import FAULTS, SCALE, TAKEN, DeviceMath, Leaf, commit_kernel, stream_of, veto_kernel
 from ..compiler.kernel import Kernel
 from ..compiler.plan import NONFINITE
 from ..language.errors import rule_error
-from ..language.graph import live
 from .paths import Path
 from .replays import Replays, refuse_changing_branches
 from .selection import Selection
@@ -25,28 +23,42 @@ MATH, SKIP, FAULT, COMMIT = range(4)  # when a job runs. A later verdict replace
 
 
 class Control:
-    """The words that one device gets for a step: the verdict, data, and the jobs of the small kernels."""
+    """The words that one device gets for a step: the verdict, and the small kernels' jobs with their data."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend, self._mailbox = backend, backend.mailbox(64)
 
     def start(self) -> None:
         self._words = array("q", TAKEN)
-        self._jobs: dict[tuple[int, Kernel], list[tuple[int, Mapping[str, int], Mapping[str, int]]]] = {}
+        self._jobs: dict[tuple[int, Kernel], list[tuple[int, dict[str, int], dict[str, int]]]] = {}
+        self._numbers: dict[int, Number] = {}  # that the jobs read, by their first position
 
     def word(self, number: int) -> View:
         """A word of the verdict, once it has been sent."""
         return self._mailbox.view.part(8 * number, "int64", (1,), (1,))
 
-    def data(self, code: str, values: Any) -> int:
-        """Add values for a job to read. Returns their offset."""
-        offset = 8 * len(self._words)
-        self._words.frombytes(array(code, values).tobytes())
-        return offset
+    def position(self, number: Number) -> int:
+        """Where this device can read the number. One that is on another device is copied."""
+        if (key := number.view.position) not in self._numbers:
+            if number.backend is not self.backend:
+                (room,) = new_arrays(self.backend, [(number.view.dtype, (1,), (1,))])
+                self.backend.copy(room, number.backend, number.view)
+                number = Number(self.backend, room)
+            self._numbers[key] = number
+        return self._numbers[key].view.position
 
-    def add(self, when: int, kernel: Kernel, given: Mapping[str, int], tiles: int = 1, **own: int) -> None:
-        """Add a job. `given` has positions and fields by label, and `own` offsets of `data`."""
-        self._jobs.setdefault((when, kernel), []).append((tiles, given, {"verdict": 0, "fault": 0, **own}))
+    def add(self, when: int, kernel: Kernel, given: dict[str, int], tiles: int = 1, **data: bytes) -> None:
+        """Add a job. `given` has positions and fields by label, and `data` the streams that are sent with it."""
+        offsets = {"verdict": 0, "fault": 0}
+        for label, values in data.items():
+            offsets[label] = 8 * len(self._words)
+            self._words.frombytes(values)
+        self._jobs.setdefault((when, kernel), []).append((tiles, given, offsets))
+
+    def veto(self, when: int, number: Number, **given: int) -> None:
+        """Add a job that skips the step unless the number is zero."""
+        kernel = veto_kernel(self.backend.target, number.view.dtype, when == FAULT)
+        self.add(when, kernel, {"source": self.position(number), **given})
 
     def send(self) -> list[Action]:
         """Returns what runs the jobs of each time."""
@@ -84,26 +96,26 @@ class Decision(NamedTuple):
     after: list[Action]  # those that follow its writes
     may_skip: bool
     waits: bool  # whether the host must know the verdict before the writes
-    kept: object  # what the jobs read
 
 
 class Decider:
-    """Prepares the decisions of one optimizer, and numbers the faults that a device may find."""
+    """Prepares the decisions of one optimizer, and numbers the sources of the faults that a device may find."""
 
     def __init__(self) -> None:
         self._controls = functools.cache(Control)
-        self._messages: list[tuple[str, ...]] = [(), ()]  # of each fault: the parts around its detail
-        self._firsts: dict[object, int] = {}
+        self._sources: dict[DeviceMath | tuple[str, int], int] = {}  # some math, or a table's name and rows
 
     def fault(self, verdict: int) -> str:
         """What was wrong with a step whose verdict is above 1."""
         detail, number = divmod(verdict, FAULTS)
-        return str(detail - 1).join(self._messages[number])
+        if isinstance(source := list(self._sources)[number], DeviceMath):
+            return source.fault(detail)
+        return f'the index at place {detail - 1} for "{source[0]}" was not from 0 to {source[1] - 1}'
 
     def decide(self, step: Step, selection: Selection, replays: Replays | None, ends: bool) -> Decision | None:
         """None for a step that leaves nothing to the devices."""
         program, maths = selection.program, maths_of(step, selection, bool(replays))
-        unchecked = [index for index in selection.sparse.values() if index.bad]
+        unchecked = [(index.tensor, index.bad) for index in selection.sparse.values() if index.bad]
         skips = bool(step.skip or (program.checks_gradients and program.tables))
         if not (skips or maths or unchecked or replays):
             return None
@@ -115,70 +127,40 @@ class Decider:
         if waits and step.is_captured:
             raise refusal("the rule sorts, and the host would have to know first whether the step is skipped.")
         controls = [Control(own) if step.is_captured else self._controls(own) for own in backends]
-        kept: dict[tuple[int, Control], Number] = {}
-        fault = {"fault": replays.fault.position} if replays and step.is_captured else {}
 
-        def position(number: Number, control: Control) -> int:
-            key = number.view.position, control
-            return (kept.get(key) or kept.setdefault(key, _on(control.backend, number))).view.position
-
-        def veto(control: Control, when: int, number: Number, **given: int) -> None:
-            kernel = veto_kernel(control.backend.target, number.view.dtype, when == FAULT)
-            control.add(when, kernel, {"source": position(number, control), **given})
+        def fault_of(source: DeviceMath | tuple[str, int]) -> dict[str, int]:
+            lasting = {"fault": replays.fault.position} if replays and step.is_captured else {}
+            return {"fault_source": self._sources.setdefault(source, len(self._sources)), **lasting}
 
         for control in controls:
             control.start()
-            for number in [step.skip, replays and replays.retired]:
-                if number:
-                    veto(control, SKIP, number)
-            for index in unchecked:
-                name, rows = index.tensor.name, index.tensor.shape[0]
-                first = self._first(name, [("the index at place ", f' for "{name}" was not from 0 to {rows - 1}')])
-                veto(control, FAULT, Number(index.tensor.backend, index.bad), first_fault=first, **fault)  # type: ignore[arg-type]
+            for number in filter(None, [step.skip, replays and replays.retired]):
+                control.veto(SKIP, number)
+            for tensor, bad in unchecked:
+                control.veto(FAULT, Number(tensor.backend, bad), **fault_of((tensor.name, tensor.shape[0])))
             if replays:
-                moves = control.data("q", step.counts.moves.tobytes())
-                given = {"counts": replays.counts.position}
-                control.add(COMMIT, commit_kernel(control.backend.target), given, len(step.counts.moves), moves=moves)
+                kernel, moves = commit_kernel(control.backend.target), step.counts.moves
+                control.add(COMMIT, kernel, {"counts": replays.counts.position}, len(moves), moves=moves.tobytes())
         for control, (mailbox, _, table) in zip(controls, selection.mailboxes, strict=False):
             if NONFINITE in table.totals:
-                veto(control, SKIP, Number(table.backend, table.view(table.totals[NONFINITE])))
-            for own in (own for own in maths if own.math.kernel(table.backend.target).streams):
-                given = {stream_of(leaf): position(number, control) for leaf, number in own.leaves.items()} | fault
-                self._add_math(control, step, selection, own, given, mailbox.view.position, replays)
+                control.veto(SKIP, Number(table.backend, table.view(table.totals[NONFINITE])))
+            for case, path, math, leaves in (own for own in maths if own.math.kernel(table.backend.target).streams):
+                scalars, depth = selection.scalars, step.counts.depth
+                floats, start = step.values[scalars.cases[case].values].floats, scalars.cases[case].first * depth
+                counts = tuple(step.counts.words[start : start + depth])
+                if step.is_captured:
+                    refuse_changing_branches(path, math, tuple(floats), step.grad_scale, counts)
+                given = {stream_of(leaf): control.position(number) for leaf, number in leaves.items()} | fault_of(math)
+                given["count"] = mailbox.view.position + 8 * case
+                given["scalars"] = mailbox.view.position + 8 * (len(scalars.cases) + scalars.offsets[case])
+                given["counts"] = replays.counts.position + 8 * start if replays else 0
+                known = array("d", math.known(floats, step.grad_scale, counts))
+                control.add(MATH, math.kernel(table.backend.target), given, known=known.tobytes())
                 mailbox.forget()
         sent = [control.send() for control in controls]
         step.verdict = Number(backends[0], controls[0].word(0)) if may_skip and not waits else None
         before = [*(own[MATH] for own in sent), *program.reading, *(own[t] for own in sent for t in (SKIP, FAULT))]
-        return Decision(controls, before, [own[COMMIT] for own in sent], may_skip, waits, kept)
-
-    def _add_math(
-        self,
-        control: Control,
-        step: Step,
-        selection: Selection,
-        own: Math,
-        given: dict[str, int],
-        numbers: int,
-        replays: Replays | None,
-    ) -> None:
-        scalars, depth = selection.scalars, step.counts.depth
-        values, start = step.values[scalars.cases[own.case].values], scalars.cases[own.case].first * depth
-        counts = tuple(step.counts.words[start : start + depth])
-        if step.is_captured:
-            refuse_changing_branches(own.path, own.math, tuple(values.floats), step.grad_scale, counts)
-        given["first_fault"] = self._firsts.get(own.math) or self._first(own.math, _failures(own))
-        given["count"] = numbers + 8 * own.case
-        given["scalars"] = numbers + 8 * (len(scalars.cases) + scalars.offsets[own.case])
-        given["counts"] = replays.counts.position + 8 * start if replays else 0
-        known = control.data("d", own.math.known(values.floats, step.grad_scale, counts))
-        control.add(MATH, own.math.kernel(control.backend.target), given, known=known)
-
-    def _first(self, key: object, messages: Sequence[tuple[str, ...]]) -> int:
-        """The number of the first of these faults."""
-        if key not in self._firsts:
-            self._firsts[key] = len(self._messages)
-            self._messages += messages
-        return self._firsts[key]
+        return Decision(controls, before, [own[COMMIT] for own in sent], may_skip, waits)
 
 
 def maths_of(step: Step, selection: Selection, counts_too: bool) -> list[Math]:
@@ -189,11 +171,7 @@ def maths_of(step: Step, selection: Selection, counts_too: bool) -> list[Math]:
         leaves = held.get(values, {}) | ({SCALE: step.scale} if step.scale else {})
         dtypes = {leaf: number.view.dtype for leaf, number in leaves.items()}
         if (key := (counts_too, *dtypes.items())) not in path.maths:
-            math = path.maths[key] = DeviceMath(path.title, path.hoisted, path.trace.guards, dtypes, counts_too)
-            is_held = [any(n.op == "hyper" and n in math.nodes for n in live([guard])) for guard in math.guards]
-            math.branches = [
-                g for g, own in zip(math.guards, is_held, strict=True) if own and not path.is_range_check(g)
-            ]
+            path.maths[key] = DeviceMath(path.title, path.hoisted, path.trace.guards, dtypes, counts_too)
         maths.append(Math(case, path, path.maths[key], leaves))
     return maths
 
@@ -201,7 +179,8 @@ def maths_of(step: Step, selection: Selection, counts_too: bool) -> list[Math]:
 def needs_true_values(step: Step, selection: Selection, counts_too: bool) -> bool:
     """Whether guesses will not do, as the host branches on one, scales a product by one, or fills state with one."""
     for _, path, math, _ in maths_of(step, selection, counts_too):
-        needs = [(node, "to choose a branch (write it with fo.where)") for node in math.branches]
+        branches = [guard for guard in math.hyper_guards if not path.is_range_check(guard)]
+        needs = [(node, "to choose a branch (write it with fo.where)") for node in branches]
         needs += [(node, "to scale a matrix product") for node in selection.program.factors & math.nodes]
         if needs and step.is_captured:
             raise rule_error(
@@ -212,21 +191,3 @@ def needs_true_values(step: Step, selection: Selection, counts_too: bool) -> boo
         if needs or (selection.new and not math.nodes.isdisjoint(path.trace.fills.values())):
             return True
     return False
-
-
-def _on(backend: Backend, number: Number) -> Number:
-    """The number, or a copy of it on that back end."""
-    if backend is number.backend:
-        return number
-    (room,) = new_arrays(backend, [(number.view.dtype, (1,), (1,))])
-    backend.copy(room, number.backend, number.view)
-    return Number(backend, room)
-
-
-def _failures(own: Math) -> list[tuple[str, ...]]:
-    messages = []
-    for guard in own.math.guards:
-        names = sorted({node.label or node.op for node in live([guard]) if node in own.math.nodes and not node.args})
-        where = f" at {guard.origin}" if guard.origin else ""
-        messages.append(f"{' or '.join(names)} failed the test of {own.path.title}{where}")
-    return [(message,) for message in messages + ["grad_scale was zero or not finite"] * (SCALE in own.leaves)]

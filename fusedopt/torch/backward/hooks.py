@@ -40,23 +40,25 @@ class Backward:
     def close(self) -> None:
         """Forget the open step, if there is one."""
         self._applied.hide()
-        self._applied, self._are_intact = Applied(), True
+        self._applied = Applied()
         self._step: Step | None = None
         self._runtime: Any = None  # between steps it may be replaced, and its state must then be freed
         self._has_applied, self._totals = False, list[totals.Totals]()
         self._callback: Callable[[], object] | None = None  # a weak reference to it, until the backward pass ends
         self._seen: set[int] = set()  # the `id` of each parameter that has had its gradient in this step
-        self._bucket: dict[int, torch.Tensor] | None = {}  # None stands for all that have one
+        self._bucket: dict[int, torch.Tensor] = {}
+        self._is_ending = False  # whether `step()` has been called
         self._fill = 0.0  # of the bucket, in a CPU's bytes
         self._stream: Any = None  # that has made the gradients in the bucket, or None for the CPU
 
     def watch(self, params: Sequence[Any]) -> None:
         """Hook the parameters, or hook them anew."""
+        hook = self._hook()
         for param in params:
             if param.requires_grad and not torch.nn.parameter.is_lazy(param):
                 if id(param) in self._hooks:
                     self._hooks[id(param)].remove()
-                self._hooks[id(param)] = param.register_post_accumulate_grad_hook(_hook_for(self))
+                self._hooks[id(param)] = param.register_post_accumulate_grad_hook(hook)
                 # After `swap_tensors`, autograd calls none of a parameter's hooks until they are set again.
                 param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
 
@@ -68,45 +70,63 @@ class Backward:
         finally:
             self._accumulating -= 1
 
+    def _hook(self) -> Callable[[Any], None]:
+        """Parameters outlive their optimizer, and must not keep it or its state alive."""
+        reference = weakref.ref(self)
+
+        def hook(param: Any) -> None:
+            """It runs between products that leave the caches cold, so the usual gradient takes no further call."""
+            if not (own := reference()):
+                return
+            with own._lock:
+                key, is_running = id(param), own._callback and own._callback() and not own._accumulating
+                is_due = is_running and key in own._listed and key not in own._seen and param.grad is not None
+                is_plain = is_due and param.is_cpu and own._stream is None and not own._runtime.inner
+                if is_plain and (fill := own._fill + param.numel() * param.itemsize) < BUCKET_BYTES:
+                    own._seen.add(key)
+                    own._bucket[key], own._fill = param, fill
+                else:
+                    own._arrive(param)
+
+        # `torch.compiler.disable` would take longer than the hook. This marks its code, and wraps nothing.
+        return private("torch._dynamo.decorators:skip", "in_backward")(hook)
+
+    @torch.compiler.disable
     def _arrive(self, param: Any) -> None:
-        """It runs for every gradient, between products that leave the caches cold. So it makes few calls."""
-        with self._lock:
-            try:
-                if self._callback and not self._callback():  # autograd dropped it, as that backward pass failed
-                    self._abandon()
-                if id(param) in self._seen:
-                    raise checks.second_gradient(param, self._runtime)
-                if self._accumulating or param.grad is None:
-                    return
-                if self._step is None and id(param) not in self._others.claimed():
-                    self._open()
-                if self._step is None or id(param) not in self._listed:  # it is in no group, or a newer optimizer's
-                    return
-                if not self._callback:
-                    self._are_intact &= self._applied.hide()
-                self._add(param)
-                if not self._callback:
-                    self._await_end()
-            except BaseException as error:
-                self._abandon(error)
-                raise
+        try:
+            if self._callback and not self._callback():  # autograd dropped it, as that backward pass failed
+                self._abandon()
+            if id(param) in self._seen:
+                raise checks.second_gradient(param, self._runtime)
+            if self._accumulating or param.grad is None:
+                return
+            if self._step is None and id(param) not in self._others.claimed():
+                self._open()
+            if self._step is None or id(param) not in self._listed:  # it is in no group, or a newer optimizer's
+                return
+            self._applied.hide()
+            self._add(param)
+            if not self._callback:
+                self._await_end()
+        except BaseException as error:
+            self._abandon(error)
+            raise
 
     def _add(self, param: Any) -> None:
-        assert self._bucket is not None
         if self._runtime.inner and param.is_cpu and is_dtensor(param) and param.device_mesh.device_type == "cuda":
             cuda.wait_for_stream()  # FSDP2's `CPUOffloadPolicy` may still be copying the gradient to the host
         stream = cuda.stream_of(param) if (is_cuda := param.is_cuda) else None
         is_same = stream == self._stream  # torch answers false to `stream != None`
         if self._bucket and not is_same:  # no other stream has waited for them
             with contextlib.nullcontext() if self._stream is None else cuda.using(self._stream):
-                self._flush(list(self._bucket.values()))
+                self._flush()
         self._stream = stream
         self._seen.add(id(param))
         self._bucket[id(param)] = param
-        size = param.numel() * param.element_size()  # a `DTensor`'s whole, so that all ranks fill alike
+        size = param.numel() * param.itemsize  # a `DTensor`'s whole, so that all ranks fill alike
         self._fill += size / GPU_BUCKETS if is_cuda else size
         if self._fill >= BUCKET_BYTES:
-            self._flush(list(self._bucket.values()))
+            self._flush()
 
     def _await_end(self) -> None:
         """Have the stand-ins shown when this backward pass ends."""
@@ -128,19 +148,24 @@ class Backward:
 
     def finish(self, params: Sequence[torch.Tensor], is_scaled: bool, hyper: Mapping[str, Any]) -> None:
         """Apply what is left, and end the step."""
-        with self._lock, self._abandoning():
-            self._are_intact &= self._applied.hide()
-            if is_scaled:
-                raise RuntimeError(checks.SCALED)
-            if hyper:
-                raise checks.changed(next(iter(hyper)))
-            left = [param for param in params if param.grad is not None]
-            for param in (p for p in left if id(p) in self._seen and id(p) not in (self._bucket or ())):
-                raise checks.second_gradient(param, self._runtime)
-            self.watch([p for p in left if id(p) not in self._seen])  # frozen, lazy or swapped since it was hooked
-            self._open()
-            self._bucket = None
-            self._optimizer._take(None, {}, self)
+        with self._lock:
+            try:
+                self._applied.hide()
+                if is_scaled:
+                    raise RuntimeError(checks.SCALED)
+                if hyper:
+                    raise checks.changed(next(iter(hyper)))
+                left = [param for param in params if param.grad is not None]
+                for param in (p for p in left if id(p) in self._seen and id(p) not in self._bucket):
+                    raise checks.second_gradient(param, self._runtime)
+                if unseen := [param for param in left if id(param) not in self._seen]:
+                    self.watch(unseen)  # frozen, lazy or swapped since they were hooked
+                self._open()
+                self._is_ending = True
+                self._optimizer._take(None, {}, self)
+            except BaseException as error:
+                self._abandon(error)
+                raise
             for param in left:
                 param.grad = None
             self.close()
@@ -159,13 +184,10 @@ class Backward:
         self._places = dict(zip(map(id, params), itertools.count()))
         self._listed = self._places.keys() - self._others.claimed()
 
-    def _flush(self, params: list[torch.Tensor]) -> None:
+    def _flush(self) -> None:
         self._optimizer._take(None, {}, self)
-        self._bucket, self._fill, self._has_applied = {}, 0.0, True
-        if self._runtime.links or self._runtime.inner or (squares := self._totals[-1].squares()) is None:
-            self._applied.add(params)
-        else:
-            self._applied.add_measured(params, squares)
+        params, self._bucket, self._fill, self._has_applied = list(self._bucket.values()), {}, 0.0, True
+        self._applied.add(params, None if self._runtime.inner else self._totals[-1].squares())
         for param in params:
             param.grad = None
 
@@ -187,18 +209,10 @@ class Backward:
         report: Report = self._runtime.end(self._step)
         return report
 
-    @contextlib.contextmanager
-    def _abandoning(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self._abandon(error)
-            raise
-
     def apply(self, runtime: Any, params: list[Any]) -> Report:
         """Step the bucket. Its errors reach the other ranks, as those of any step do."""
         assert self._step
-        if not self._are_intact:
+        if self._applied.is_edited:
             raise RuntimeError(checks.EDITED)
         for name in (name for name, tensor, version in self._versions if tensor._version != version):
             raise checks.changed(name)
@@ -209,24 +223,12 @@ class Backward:
             earlier = self._step  # a group has joined
             self._begin(runtime, params)
             self._step.totals, self._step.verdicts = earlier.totals, earlier.verdicts
-        step, grads = self._step, [param.grad for param in params] if self._bucket is None else [None] * len(params)
-        for key, param in (self._bucket or {}).items():
+        grads = [param.grad for param in params] if self._is_ending else [None] * len(params)
+        for key, param in () if self._is_ending else self._bucket.items():
             grads[self._places[key]] = param.grad
-        runtime.take_part(step, grads, ends=self._bucket is None)
-        self._totals.append(totals.Totals.of_latest(runtime, step))
-        return self._end() if self._bucket is None else NOTHING_TO_REPORT
-
-
-def _hook_for(backward: Backward) -> Callable[[Any], None]:
-    """Parameters outlive their optimizer, and must not keep it or its state alive."""
-    reference = weakref.ref(backward)
-
-    @torch.compiler.disable
-    def hook(param: Any) -> None:
-        if alive := reference():
-            alive._arrive(param)
-
-    return hook
+        runtime.take_part(self._step, grads, ends=self._is_ending)
+        self._totals.append(totals.Totals.of_latest(runtime, self._step))
+        return self._end() if self._is_ending else NOTHING_TO_REPORT
 
 
 def _remove(hooks: dict[int, Any]) -> None:
