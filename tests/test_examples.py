@@ -68,13 +68,16 @@ def test_the_embeddings_gradient_is_that_of_their_loss(embeddings):
     assert sum(np.vdot(g.values, direction[name][g.indices]) for name, g in grads.items()) == pytest.approx(9 * slope)
 
 
-def test_adams_first_update_is_the_rate_so_its_ratio_is_the_rate_over_the_weights():
+def test_the_chart_shows_that_adams_first_ratio_is_the_rate_over_the_weights(tmp_path):
     example = load("update_ratios")
-    model = example.network()
-    expected = 1e-3 / model.output.weight.square().mean().sqrt().item()
-    ratios = example.train(model, 1e-3, steps=3)
-    assert [len(own) for own in ratios.values()] == [3] * 4
-    assert ratios["output.weight"][0] == pytest.approx(expected, rel=0.01)
+    example.main(tmp_path / "ratios.svg", steps=3)
+    chart = ElementTree.parse(tmp_path / "ratios.svg")
+    ticks = [(float(own.get("y")), int(own.text[2:])) for own in chart.findall("{*}text") if own.text.startswith("1e")]
+    lines = [[float(at.split(",")[1]) for at in own.get("points").split()] for own in chart.findall("{*}polyline")]
+    ratios = 10 ** np.interp(lines, *zip(*sorted(ticks), strict=True))
+    size = example.network().output.weight.square().mean().sqrt().item()
+    assert ratios.shape == (8, 3)
+    assert ratios[[3, 7], 0] == pytest.approx([1e-4 / size, 1e-3 / size], rel=0.01)
 
 
 def test_the_sweep_trains_each_model_as_if_alone_and_plots_all(tmp_path, capsys):
