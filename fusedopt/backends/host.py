@@ -1,6 +1,7 @@
 """Arrays in the host's memory, for the back ends that run on the CPU."""
 
 import ctypes
+import functools
 import itertools
 import mmap
 from collections.abc import Callable, Sequence
@@ -117,8 +118,8 @@ class HostBackend(Backend):
         _numpy(view)[...] = values
 
     def fetch_later(self, view: View) -> Callable[[], np.ndarray]:
-        values = _numpy(view).copy()
-        return lambda: values
+        # It runs in each step that reports, and copying bytes takes a third as long as making an array.
+        return functools.partial(np.frombuffer, ctypes.string_at(view.address, view.nbytes), view.dtype)
 
 
 def _numpy(view: View) -> np.ndarray:
