@@ -521,6 +521,18 @@ def test_a_model_compiles_without_breaks_and_warns_if_that_saves_nothing(whole):
     torch.testing.assert_close(list(model.parameters()), list(twin.parameters()))
 
 
+def test_a_compiled_function_that_runs_backward_does_not_trace_the_hooks():
+    outcomes = []
+    for in_backward in (False, True):
+        torch.compiler.reset()
+        model, frames = Net(), torch._dynamo.utils.counters["frames"]
+        optimizer, before = ft.SGD(model.parameters(), in_backward=in_backward), frames["total"]
+        torch.compile(lambda loss: (2 * loss).backward(), backend="eager")(model(noise((4, WIDTH), 0)))
+        optimizer.step()
+        outcomes.append((model.state_dict(), frames["total"] - before))
+    assert_equal(*outcomes)
+
+
 def test_a_model_exports():
     layer, inputs = nn.Sequential(nn.Linear(2, 2)), torch.ones(2)
     optimizer = ft.SGD(layer.parameters(), in_backward=True)

@@ -1,6 +1,7 @@
 """`in_backward=True`: applies gradients a bucket at a time while `backward()` makes them, and frees them."""
 
 import contextlib
+import functools
 import itertools
 import threading
 import weakref
@@ -130,14 +131,7 @@ class Backward:
 
     def _await_end(self) -> None:
         """Have the stand-ins shown when this backward pass ends."""
-
-        def end() -> None:
-            with self._lock:
-                if self._callback is reference:
-                    self._callback = None
-                    self._applied.show()
-
-        self._callback = reference = weakref.ref(end)
+        self._callback = weakref.ref(end := functools.partial(self._show, self._applied))
         try:
             self._at_end(end)
         except RuntimeError:  # the hook was called by hand, outside a backward pass
@@ -145,6 +139,13 @@ class Backward:
         if not self._has_seen_graph:
             self._has_seen_graph = True
             checks.warn_if_made_at_once(checks.params_of(self._optimizer), BUCKET_BYTES)
+
+    @torch.compiler.disable
+    def _show(self, applied: Applied) -> None:
+        with self._lock:
+            if applied is self._applied:  # or its step has been abandoned
+                self._callback = None
+                applied.show()
 
     def finish(self, params: Sequence[torch.Tensor], is_scaled: bool, hyper: Mapping[str, Any]) -> None:
         """Apply what is left, and end the step."""
