@@ -1,10 +1,12 @@
 """Finds arrays that share memory where one of them is written."""
 
+import functools
 from collections.abc import Sequence
 from types import SimpleNamespace
 
 import numpy as np
 
+from ..language.extents import Shape
 from .protocol import ITEMSIZE, OPAQUE, View
 
 _MAX_WORK = 10**6  # for NumPy's exact test, which can take exponential time on contrived strides
@@ -12,17 +14,16 @@ _MAX_WORK = 10**6  # for NumPy's exact test, which can take exponential time on 
 
 def reach(view: View) -> tuple[int, int]:
     """The first and the end byte that an array touches, from its first element."""
-    if 0 in view.shape:
+    return (0, 1) if view.address == OPAQUE and 0 not in view.shape else _reach(*view[:3])
+
+
+@functools.lru_cache(4096)
+def _reach(dtype: str, shape: Shape, strides: Shape) -> tuple[int, int]:
+    if 0 in shape:
         return 0, 0
-    if view.address == OPAQUE:
-        return 0, 1
-    low = high = 0
-    for size, stride in zip(view.shape, view.strides, strict=True):
-        if stride < 0:
-            low += (size - 1) * stride
-        else:
-            high += (size - 1) * stride
-    return low * ITEMSIZE[view.dtype], (high + 1) * ITEMSIZE[view.dtype]
+    ends = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    low = sum(end for end in ends if end < 0)
+    return low * ITEMSIZE[dtype], (sum(ends) - low + 1) * ITEMSIZE[dtype]
 
 
 def unwritable(view: View, is_gradient: bool = False) -> str | None:
@@ -30,17 +31,18 @@ def unwritable(view: View, is_gradient: bool = False) -> str | None:
     advice = "zero_grads writes to it. Pass a copy." if is_gradient else "it is stepped in place. Pass a copy."
     if not view.writable:
         return f"is read-only, but {advice}"
-    if _repeats_elements(view):
+    if _repeats_elements(view.shape, view.strides):
         return f"has elements that share memory, as a broadcast array has, but {advice}"
     return None
 
 
-def _repeats_elements(view: View) -> bool:
+@functools.lru_cache(4096)
+def _repeats_elements(shape: Shape, strides: Shape) -> bool:
     """Whether two indices may reach the same element, as in a broadcast array."""
     covered = 1
-    for stride, size in sorted((abs(stride), size) for size, stride in zip(view.shape, view.strides, strict=True)):
+    for stride, size in sorted((abs(stride), size) for size, stride in zip(shape, strides, strict=True)):
         if size > 1 and stride < covered:
-            return 0 not in view.shape
+            return 0 not in shape
         covered += (size - 1) * stride
     return False
 

@@ -201,7 +201,7 @@ class Planner(ABC):
     def _set_moves(self, indices: list[int], paths: list[Path]) -> None:
         """Set what the step adds to the counts: 1 for each layer of the rule that runs."""
         counts, distinct = self.counts, set(paths)
-        moves = np.zeros_like(counts.by_tensor)
+        moves = np.zeros(counts.by_tensor.shape, np.int64)
         for path in distinct:
             own = (
                 indices if len(distinct) == 1 else [i for i, other in zip(indices, paths, strict=True) if other is path]

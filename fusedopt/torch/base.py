@@ -118,6 +118,8 @@ class Base(torch.optim.Optimizer):
         runtime = next((own for known, own in self._runtimes if known == arrangement), None)
         runtime = runtime or self._new_runtime(self.param_groups, vars(self)["state"])
         runtime.counts.all[-1] = self._steps_taken()
+        runtime.hides_groups = len(self.param_groups) < self._most_groups
+        runtime.hides_params = len(params) == 1 < len(self._listed)
         others = [pair for pair in self._runtimes[: MAX_RUNTIMES - 1] if pair[1] is not runtime]
         self._use(runtime, [(arrangement, runtime), *others], self.param_groups, vars(self)["state"])
         return runtime
@@ -151,7 +153,3 @@ class Base(torch.optim.Optimizer):
     def _densifies(group: Mapping[str, Any]) -> bool:
         """Whether a sparse gradient must move the rows that it does not list, too."""
         return False
-
-
-def params_in(groups: Groups) -> list[torch.Tensor]:
-    return [param for group in groups for param in group["params"]]

@@ -12,8 +12,9 @@ from ..runtime.hyper import hyperparameters_of
 from ..runtime.interrupts import uninterrupted
 from ..runtime.options import Options
 from . import evaluation, keys
-from .base import Base, params_in
+from .base import Base
 from .evaluation import TrainingWeights
+from .params import params_in
 from .runtime import Setup
 from .state import loading, released, saving
 from .state.encoded import with_plain_tensors

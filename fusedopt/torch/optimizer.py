@@ -18,16 +18,16 @@ from ..runtime.storage import dtype_names
 from . import graphs, keys
 from .backward.checks import refuse_first_steps, refuse_options
 from .backward.hooks import Backward
-from .base import params_in
 from .checkpointing import Checkpointing
 from .devices.gpu import OutOfMemoryError
 from .distributed.meshes import is_dtensor
 from .distributed.zero import enclosing_zero
 from .evaluation import Evaluating
 from .group_rules import is_taken, params_and_rule
+from .params import params_in
 from .portable.compiling import compiling, set_compiler
 from .profiler import FLAG, STATUS, toggle
-from .runtime import Groups, Setup
+from .runtime import Groups, Setup, TorchRuntime
 from .scaling import unscale_gradients
 from .wrappers import KeptByOriginal, inherits_options, on_original
 
@@ -135,6 +135,7 @@ class Optimizer(Checkpointing, Evaluating):
             except BaseException:
                 self.param_groups.pop()
                 raise
+            self._most_groups = max(self._most_groups, len(self.param_groups))
 
     def _append(self, group: dict[str, Any]) -> None:
         """torch compares each new group with all others, which takes seconds for thousands. It is shown the first."""
@@ -243,6 +244,13 @@ class Optimizer(Checkpointing, Evaluating):
         with self._lock:
             return inspection.profile(self._inspected(), self, "_take")
 
+    def _coming_step(self) -> tuple[TorchRuntime, list[Any], list[Any]]:
+        """Its runtime, parameters and gradients."""
+        runtime, params = self._inspected(), params_in(self.param_groups)
+        if self._before_step:
+            self._before_step(runtime, params)
+        return runtime, params, [param.grad for param in params] + [None] * len(runtime.stand_ins)
+
     @on_original
     def peek(self, name: str | torch.Tensor) -> dict[str, Any]:
         """Each variable of the rule, as a NumPy array, on the coming step of one parameter. It changes nothing.
@@ -250,15 +258,13 @@ class Optimizer(Checkpointing, Evaluating):
         Give the parameter or its name, after `backward()`.
         """
         with self._lock:
-            runtime, params = self._inspected(), params_in(self.param_groups)
-            if self._before_step:
-                self._before_step(runtime, params)
+            runtime, params, grads = self._coming_step()
             if isinstance(name, torch.Tensor):
                 names = [tensor.name for tensor, param in zip(runtime.tensors, params, strict=False) if param is name]
                 if not names:
                     raise ValueError("that tensor is not a parameter of this optimizer. Give one, or its name.")
                 name = names[0]
-            return inspection.peek(runtime, name, [param.grad for param in params] + [None] * len(runtime.stand_ins))
+            return inspection.peek(runtime, name, grads)
 
     @on_original
     def diagnose(self) -> Any:
@@ -267,10 +273,8 @@ class Optimizer(Checkpointing, Evaluating):
         It changes nothing, and returns a string whose `.ok` is true if it found nothing.
         """
         with self._lock:
-            runtime, params = self._inspected(), params_in(self.param_groups)
-            if self._before_step:
-                self._before_step(runtime, params)
-            found = inspection.diagnose(runtime, [param.grad for param in params] + [None] * len(runtime.stand_ins))
+            runtime, params, grads = self._coming_step()
+            found = inspection.diagnose(runtime, grads)
         # A frozen `Parameter` is meant to have none. A bare tensor that needs none is most likely a detached view.
         idle = [(tensor, param) for tensor, param in zip(runtime.tensors, params, strict=False) if param.grad is None]
         lost = [

@@ -1,6 +1,7 @@
 """Describes a torch parameter, and converts its tensors to and from the kernels' form: real, local and dense."""
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,10 @@ from .devices.gpu import Devices
 from .distributed.meshes import Split, is_dtensor, local_of, splits_of, whole_of
 from .distributed.peers import Peers, shard_of
 from .subclasses import unwrapped
+
+
+def params_in(groups: Iterable[Mapping[str, Any]]) -> list[Any]:
+    return [param for group in groups for param in group["params"]]
 
 
 def kind_of(param: Any) -> object:

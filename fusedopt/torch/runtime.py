@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -32,7 +33,8 @@ from .distributed.homes import choose_homes
 from .distributed.meshes import is_dtensor, is_elsewhere, local_attribute, local_of
 from .distributed.peers import Peers
 from .keys import for_one_step, names_of
-from .params import Param, kind_of, memory_of
+from .params import Param, kind_of, memory_of, params_in
+from .parts import Parts
 from .portable.failures import count_stepped
 from .state.counts import new_count
 from .state.entries import Entries
@@ -61,6 +63,7 @@ class Setup:
 class TorchRuntime(Runtime):
     tensors: list[Any]
     state: Entries
+    hides_groups = hides_params = False  # whether a trainer shows only some of the groups, or one of many parameters
 
     def __init__(
         self,
@@ -83,21 +86,14 @@ class TorchRuntime(Runtime):
             earlier.devices if earlier else Devices(setup.offload, setup.backend == "torch", setup.differentiable)
         )
         self.flattening: Flattening = earlier.flattening if earlier else Flattening()
-        self._parts: set[tuple[int, ...]] = earlier._parts if earlier else set()  # of this step, by first parameter
+        self._parts: Parts = earlier._parts if earlier else Parts()
         self.captured: dict[tuple[int, str], Any] = {}  # the state that CUDA graphs step
-        params, names = (
-            [param for group in groups for param in group["params"]],
-            names_of(zero.param_groups if zero else groups, first),
-        )
+        params, names = params_in(groups), names_of(zero.param_groups if zero else groups, first)
         self.peers = Peers([zero.process_group], True) if zero else Peers.sharing(params)
         group_of = [i for i, group in enumerate(groups) for _ in group["params"]]
         tensors: list[Any] = [self._described(i, names[id(p)].pop(0), group_of[i], p) for i, p in enumerate(params)]
         self.stand_ins = zeros.add_stand_ins(zero, len(groups), tensors, self.devices) if zero else []
-        self._gpus = (
-            [None if p.is_cpu or unsupported(p) else p.device for own in zero.param_groups for p in own["params"]]
-            if zero
-            else None
-        )
+        self._gpus = zero and [None if p.is_cpu or unsupported(p) else p.device for p in params_in(zero.param_groups)]
         self._rules = [group.get("rule", setup.rule) for group in groups]
         indices: list[list[int]] = [[] for _ in groups]
         for tensor in tensors:
@@ -156,7 +152,7 @@ class TorchRuntime(Runtime):
         self.flattening.check(self, params[: len(self.tensors) - len(self.stand_ins)], {})
 
     def parameters(self) -> list[Any]:
-        return [*itertools.chain.from_iterable(group["params"] for group in self.dicts), *self.stand_ins]
+        return params_in(self.dicts) + self.stand_ins
 
     def refresh(self, params: list[Any], merged: Mapping[int, int] = {}) -> None:
         """Describe anew the parameters whose dtype, shape or device has changed, or that get other `merged` axes."""
@@ -229,7 +225,7 @@ class TorchRuntime(Runtime):
             fills = fills_of(paths[tensor], tensor, step)
             for name, store in stores.items():
                 if store.filled is not None:
-                    self.state.ahead[store.value] = store.value._version, fills.get(name, store.filled)
+                    self.state.note_unused(store, fills.get(name, store.filled))
 
     def step(self, params: list[Any], overrides: Mapping[str, Any], scale: Any = None, skip: Any = None) -> Report:
         """Take a whole step. `scale` and `skip` are a `GradScaler`'s."""
@@ -241,13 +237,11 @@ class TorchRuntime(Runtime):
             settings = self.hyper.read(self.hyper.changed(overrides), keep=False)
         if self.peers or self.inner:
             params, grads = self.with_others(params, grads)
-        # DeepSpeed shows one group at a time, and the groups together are one step.
-        is_part = len(entries) > len(params) or (entries and not any(map(entries.__contains__, params)))
+        is_part = bool(params) and (self.hides_groups or self.hides_params or self.flattening.is_cut)
         if entries and (not self.counts.words[-1] or (is_part and settings.varies)):
             self.read_counts(params)
-        part = tuple(map(id, params[:1]))
-        is_next_part = is_part and self._parts and part not in self._parts
-        if is_next_part and self.counts.by_tensor.max(initial=0) == self.counts.words[-1] - 1:
+        place = self._parts.place_of(self.dicts[0] if self.hides_groups else params[0]) if is_part else math.inf
+        if is_part and self._parts.continues(place, self.hides_groups, self._is_one_behind()):
             steps = self.counts.words[-1] - 1
         if skip is not None:
             skip = bool(skip) if not self._skips_on_gpu else skip.clone() if self.peers else skip
@@ -255,13 +249,14 @@ class TorchRuntime(Runtime):
         self.apply(step, grads)
         if not step.skipped:
             torch.autograd.graph.increment_version(step.stepped)  # autograd must see that what it saved is gone
-            if steps is None:
-                self._parts.clear()
-            self._parts.add(part)
+            self._parts.last = place
         if self.links or self.inner:
             self.after_others(step)
         report = self.end(step) if step.totals or step.skipped or step.verdicts else NOTHING_TO_REPORT
         return report.without_totals(_CUT) if self.flattening.is_cut else report
+
+    def _is_one_behind(self) -> bool:
+        return bool(self.counts.by_tensor.max() == self.counts.words[-1] - 1)
 
     def take_part(self, step: Step, grads: list[Any], ends: bool) -> None:
         """Apply some of a step's gradients."""

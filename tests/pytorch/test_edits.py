@@ -501,6 +501,59 @@ def test_a_schedule_advances_once_when_a_step_comes_in_parts(step, sizes):
     assert [param.tolist() for param in params] == [[-55.0] * 4] * len(params)  # 1 + 2 + ... + 10
 
 
+def with_a_schedule(*groups):
+    """Under it, a weight falls by the number of each step that it takes part in."""
+    return ft.Optimizer([{"params": list(own)} for own in groups], fo.rules.sgd, lr=lambda count: count + 1.0)
+
+
+def with_gradient():
+    param = torch.nn.Parameter(torch.zeros(4))
+    param.grad = torch.ones(4)
+    return param
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 1), (2, 2), (3, 2), (2, 1)])
+def test_a_schedule_goes_on_when_all_parameters_are_replaced_after_the_first_step(before, after):
+    optimizer = with_a_schedule([with_gradient() for _ in range(before)])
+    optimizer.step()
+    new = optimizer.param_groups[0]["params"] = [with_gradient() for _ in range(after)]
+    for _ in range(3):
+        optimizer.step()
+    assert new[0][0] == -(2 + 3 + 4)
+
+
+@pytest.mark.parametrize(("first", "is_added"), [(1, False), (2, False), (2, True)])
+def test_a_group_that_joins_late_is_in_step_with_the_others(first, is_added):
+    params, late = [with_gradient() for _ in range(first)], torch.nn.Parameter(torch.zeros(4))
+    optimizer = with_a_schedule(*([param] for param in params + [late] * (not is_added)))
+    for step in range(1, 7):
+        if step == 4:
+            late.grad = torch.ones(4)
+            if is_added:
+                optimizer.add_param_group({"params": [late]})
+        zero_2(optimizer, None)
+    assert [param[0] for param in (*params, late)] == [-21] * first + [-(4 + 5 + 6)]
+
+
+def test_a_schedule_goes_on_when_groups_are_trained_one_after_another():
+    params = [with_gradient() for _ in range(3)]
+    optimizer = with_a_schedule(*([param] for param in params))
+    for group in list(optimizer.param_groups):
+        optimizer.param_groups = [group]
+        optimizer.step()
+        optimizer.step()
+    assert [param[0] for param in params] == [-(1 + 2), -(3 + 4), -(5 + 6)]
+
+
+def test_a_write_to_the_data_of_unused_state_outlives_a_new_starting_value():
+    written, untouched = with_gradient(), with_gradient()
+    optimizer = ft.Adagrad([written, untouched], initial_accumulator_value=1.0)
+    optimizer.state[written]["sum"].data[1] = 7
+    optimizer.param_groups[0]["initial_accumulator_value"] = 3.0
+    optimizer.step()
+    assert [optimizer.state[param]["sum"].tolist() for param in (written, untouched)] == [[2, 8, 2, 2], [4] * 4]
+
+
 def calls_in_a_steady_step(optimizer, is_counted=is_ours, news=()):
     """The Python functions that a fourth step calls. `news` says what is new on each: the "rate", the "gradients"."""
     calls = []

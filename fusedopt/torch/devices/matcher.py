@@ -11,6 +11,7 @@ from ...backends.llvm.jit import Function
 from ...backends.llvm.matcher import HEADER, NativeMatcher, Record, compile_matcher, interleaved, record_of, word_at
 from ...backends.overlap import reach
 from ...backends.protocol import ITEMSIZE, OPAQUE, UNSEEN, Matcher, View
+from ...language.extents import Shape
 
 _FIELDS = ("dtype", "dim", "sizes", "strides", "storage_offset", "storage_size", "device_index", "data_ptr")
 _GETTERS = [f"aoti_torch_get_{field}" for field in _FIELDS]  # of torch's stable C interface
@@ -35,12 +36,19 @@ class TensorMatcher(NativeMatcher):
         layout = _layout()
         if not (layout and isinstance(array, torch.Tensor)) or view.address == OPAQUE:
             return None
-        span, keys = reach(view)[1], word_at(array._cdata + layout.keys_at)
-        words = id(type(array)), keys, layout.dtypes[view.dtype], len(view.shape), span and ITEMSIZE[view.dtype], span
-        return record_of((*words, array.get_device(), *interleaved(view.shape, view.strides)), type(array))
+        keys = word_at(array._cdata + layout.keys_at)
+        return _record(type(array), keys, layout.dtypes[view.dtype], array.get_device(), view.layout)
 
     def _function(self) -> Function | None:
         return _function()
+
+
+@functools.lru_cache(1024)
+def _record(kind: type, keys: int, dtype: int, device: int, layout: tuple[str, Shape, Shape, bool]) -> Record:
+    view = View(*layout, 0, 0)
+    span = reach(view)[1]
+    words = id(kind), keys, dtype, len(view.shape), span and ITEMSIZE[view.dtype], span, device
+    return record_of(words + interleaved(view.shape, view.strides), kind)
 
 
 class AnyMatcher(Matcher):

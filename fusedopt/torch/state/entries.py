@@ -19,7 +19,7 @@ from ...language.trace import Slot
 from ...runtime.hyper import Group, dtype_name
 from ...runtime.options import Options
 from ...runtime.paths import Path
-from ...runtime.state import State
+from ...runtime.state import State, fills_of
 from ...runtime.step import Counts, Step
 from ...runtime.tensors import Request, Store
 from ..devices.cpu import view_of
@@ -50,8 +50,7 @@ class Entries(State):
         super().__init__(groups, options)
         self.entries: dict[Any, Any] = {}
         self.stand_ins: dict[int, dict[str, Any]] = {t.index: {} for t in tensors if not t.shard.owner}
-        # State made before a first step, with its version and value then. That step may want another value.
-        self.ahead = WeakIdKeyDictionary() if ahead is None else ahead
+        self.ahead = WeakIdKeyDictionary() if ahead is None else ahead  # see `note_unused`
         # Each group's key for each layer's count, and each tensor's distinct keys with a column that holds each.
         self._layer_keys = [own.count_names[hidden:][:1] * hidden + own.count_names[hidden:] for own in groups]
         columns = [{name: column for column, name in enumerate(own)} for own in self._layer_keys]
@@ -182,13 +181,22 @@ class Entries(State):
             store = self._store(tensor, name, slot, format, arrays, value)
         except Unusable as error:
             raise error.kind(f'the state {name!r} of "{tensor.name}" {error} Nothing was updated.') from None
-        filled = self._filled(value, step.counts.of(tensor))
-        return None if any(map(unwritable, store.views)) else store._replace(filled=filled)
+        if self.ahead and not step.counts.of(tensor):
+            store = store._replace(filled=self._filled(store, fills_of(path, tensor, step).get(name, 0.0)))
+        return None if any(map(unwritable, store.views)) else store
 
-    def _filled(self, value: torch.Tensor, count: int) -> float | None:
-        """The number that state was filled with, if no step has used it and no write to it was seen."""
-        version, filled = self.ahead.get(value, (None, None)) if self.ahead and not count else (None, None)
-        return None if version is None or version != value._version else filled
+    def note_unused(self, store: Store, filled: float) -> None:
+        """This state was made before a first step, which may want it to start from another number."""
+        self.ahead[store.value] = store.value._version, filled, _extremes(store)
+
+    def _filled(self, store: Store, wanted: float | None) -> float | None:
+        """The number that state was filled with, unless it has been written.
+
+        A write to `.data` leaves no trace but the values, so those are read if the step would otherwise replace them.
+        """
+        version, filled, extremes = self.ahead.get(store.value, (None, None, None))
+        is_unused = filled is not None and version == store.value._version
+        return filled if is_unused and (filled == wanted or extremes == _extremes(store)) else None
 
     def _store(
         self, tensor: Any, name: str, slot: Slot, format: Any, arrays: Sequence[torch.Tensor], value: Any
@@ -203,7 +211,7 @@ class Entries(State):
         for (suffix, own), array, view in zip(shown, arrays, views, strict=True):
             attributes = tuple(filter(None, [suffix, is_dtensor(own) and local_attribute()]))
             lookups.append(Lookup(name, attributes, self.matcher.record(array, view) if is_matched else None))
-        return Store(slot, format, tuple(views), 0.0, value, tuple(lookups))
+        return Store(slot, format, tuple(views), None, value, tuple(lookups))
 
     def allocate(self, requests: Sequence[Request]) -> list[Store]:
         stores = []
@@ -216,7 +224,7 @@ class Entries(State):
                 ]
                 shown = list(map(tensor.outward, arrays, itertools.repeat(slot), format.buffers))
                 value = Encoded(Coding(tensor, slot, format, shown)) if format.blockwise else shown[0]
-                stores.append(self._store(tensor, name, slot, format, arrays, value))
+                stores.append(self._store(tensor, name, slot, format, arrays, value)._replace(filled=0.0))
         return stores
 
     def keep(self, step: Step, tensor: Any, stores: Mapping[str, Store]) -> None:
@@ -238,9 +246,9 @@ class Entries(State):
         self.read_counts(step.params, step.counts, range(len(self._tensors)))  # they tell whether it has started
         if (value := self.link(step.params, key, tensor).get(tensor.backend)) is None:
             return None
-        filled = self._filled(value, step.counts.words[-1])
         format = self.choice_for(step, tensor, None, name, slot)[1].format
-        return self._store(tensor, name, slot, format, [value], value)._replace(filled=filled)
+        store = self._store(tensor, name, slot, format, [value], value)
+        return store if step.counts.words[-1] else store._replace(filled=self._filled(store, None))
 
     def link(self, params: list[Any], key: object, reader: Any = None, writer: Any = None) -> dict[Any, torch.Tensor]:
         """Make all parameters on a device share one tensor for a slot of the model's extent, and all devices agree.
@@ -271,6 +279,10 @@ class Entries(State):
                         copy(own, source)
                 holders.get(tensor, {})[name] = shared[tensor.backend]
         return shared
+
+
+def _extremes(store: Store) -> list[float]:
+    return [own.item() for view in store.views if view.nbytes for own in view.base.aminmax()]
 
 
 class _Offloaded(dict[str, Any]):
