@@ -27,30 +27,33 @@ def follow(earlier: TorchRuntime, runtime: TorchRuntime, params: list[Any], befo
     After a load, `before` are the groups that they were captured with. The loaded ones get those groups' tensors.
     """
     assert earlier.replays
-    kinds = [
-        [(t.kind, t.identity, t.merged, own.groups[t.group].rule) for t in own.tensors] for own in (earlier, runtime)
-    ]
-    is_alike = kinds[0] == kinds[1] and earlier.options.rounding == runtime.options.rounding
-    rows = zip(before, runtime.dicts, runtime.groups, strict=True) if is_alike and before else ()
+    if _carry_over(earlier, runtime, params, before):
+        runtime.replays, runtime.captured = earlier.replays, earlier.captured
+        runtime.state.read_counts(params, runtime.counts, range(len(runtime.tensors)))
+        return runtime.replays.send(runtime.counts.all)
+    earlier.replays.retire()
+    earlier.replays, earlier.captured = None, {}
+    warnings.warn(
+        "the optimizer's parameters, state or hyperparameters no longer fit the CUDA graphs that hold its step, "
+        "so their replays now leave the parameters as they are. Capture them again.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
+def _carry_over(earlier: Any, runtime: TorchRuntime, params: list[Any], before: Groups | None) -> bool:
+    """Put the graphs' own tensors back in the state and the groups, with the new values. Does all or nothing."""
+    if _kinds(earlier) != _kinds(runtime):
+        return False
+    rows = zip(before, runtime.dicts, runtime.groups, strict=True) if before else ()
     changes = [(old, new, name) for old, new, group in rows for name in group.given if name in old and name in new]
     fills = _fills([old[name] for old, _, name in changes], [new[name] for _, new, name in changes])
-    entries = [
-        (runtime.state.of(params, runtime.tensors[i]), name, held)
-        for (i, name), held in earlier.captured.items()
-        if is_alike
-    ]
-    copies = [_copies(held, own.get(name)) for own, name, held in entries]
-    if not is_alike or fills is None or None in copies or (any(copies) and earlier.replays.backend.is_capturing()):
-        earlier.replays.retire()
-        earlier.replays, earlier.captured = None, {}
-        return warnings.warn(
-            "the optimizer's parameters, state or hyperparameters no longer fit the CUDA graphs that hold its step, "
-            "so their replays now leave the parameters as they are. Capture them again.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+    slots = [(runtime.state.of(params, runtime.tensors[i]), name, held) for (i, name), held in earlier.captured.items()]
+    copies = [_copies(held, own.get(name)) for own, name, held in slots]
+    if fills is None or None in copies or (any(copies) and earlier.replays.backend.is_capturing()):
+        return False
     with torch.inference_mode():
-        for (own, name, held), pairs in zip(entries, copies, strict=True):
+        for (own, name, held), pairs in zip(slots, copies, strict=True):
             for target, source in pairs or ():
                 target.copy_(source)
                 dict.__setitem__(own, name, held)
@@ -58,9 +61,11 @@ def follow(earlier: TorchRuntime, runtime: TorchRuntime, params: list[Any], befo
             tensor.fill_(value)
     for old, new, name in changes:
         new[name] = old[name]
-    runtime.replays, runtime.captured = earlier.replays, earlier.captured
-    runtime.state.read_counts(params, runtime.counts, range(len(runtime.tensors)))
-    runtime.replays.send(runtime.counts.all)
+    return True
+
+
+def _kinds(own: TorchRuntime) -> object:
+    return own.options.rounding, [(t.kind, t.identity, t.merged, own.groups[t.group].rule) for t in own.tensors]
 
 
 def _copies(held: Any, now: Any) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
