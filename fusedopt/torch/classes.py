@@ -22,6 +22,8 @@ from .state.reading import slot_of
 
 
 class _Named(RuleClass):
+    """The base of a class that is named after one of torch's, and that lists torch's as its next base."""
+
     _torchs: ClassVar[Mapping[str, inspect.Parameter]]  # the arguments of torch's class
     _lists_state = False
     _follows_bfloat16 = True
@@ -74,7 +76,7 @@ class _Named(RuleClass):
 
 
 def _checkable(value: Any) -> Any:
-    """torch's constructors refuse an array of several numbers, so they get its largest in its place."""
+    """The value to give torch's constructor. That refuses an array of several numbers, so it gets the largest."""
     if isinstance(value, Mapping) or not is_per_tensor(value):
         return value
     if isinstance(value, tuple | list):
@@ -91,7 +93,7 @@ def sgd(
     p: Expr, g: Expr, s: State, *, lr: float = 1e-3, momentum: float = 0.0, dampening: float = 0.0,
     weight_decay: float = 0.0, nesterov: bool = False, maximize: bool = False,
 ) -> Expr:  # fmt: skip
-    """torch asks for a momentum with `nesterov` only in its constructor. A group, or a warm-up, may have none."""
+    """SGD that, like torch's, ignores `nesterov` while the momentum is 0, as it may be in a group or a warm-up."""
     same = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay, "maximize": maximize}
     return rules.sgd.function(p, g, s, nesterov=nesterov and bool(is_used(momentum)), **same)
 
@@ -104,7 +106,7 @@ class SGD(_Named, torch.optim.SGD, rule=sgd):
         return _is_set(group["momentum"]) or _is_set(group["weight_decay"])
 
     def _before_step(self, runtime: TorchRuntime, params: list[Any]) -> None:
-        """A buffer's first gradient is not damped, and the rule knows it by the count. So both start together."""
+        """Make each count start with its buffer, as the rule tells the first, undamped gradient by the count."""
         for group in runtime.dicts:
             dampening = group.get("dampening")
             if type(dampening) in (int, float) and not dampening:  # the usual case, with no call
@@ -200,7 +202,7 @@ class Adafactor(_Named, torch.optim.Adafactor, rule=rules.adafactor):
 
 class SparseAdam(_Named, torch.optim.SparseAdam, rule=rules.sparse_adam):
     def _before_step(self, runtime: TorchRuntime, params: list[Any]) -> None:
-        """Only listed elements move. With several sparse axes, those are rows once the axes are seen as one."""
+        """Let kernels see a gradient's several sparse axes as one, so that only the listed elements move."""
         grads = enumerate(param.grad for param in params)
         axes = {i: max(grad.sparse_dim(), 1) for i, grad in grads if grad is not None and grad.is_sparse}
         if any(runtime.tensors[i].merged != count for i, count in axes.items()):

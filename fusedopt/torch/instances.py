@@ -20,7 +20,7 @@ class Instances:
         self._mark: object = None
 
     def of(self, *bases: type) -> list[Any]:
-        """A search takes about a tenth of a second, so it is repeated only when an instance has been made or freed."""
+        """All of them. A search takes a tenth of a second, so it is repeated only after one is made or freed."""
         if self._mark != self._marked(bases):
             self._classes = list(dict.fromkeys(own for base in bases for own in _family(base)))
             self._found = list(map(weakref.ref, _search(self._classes)))
@@ -28,7 +28,7 @@ class Instances:
         return [found for reference in self._found if (found := reference()) is not None]
 
     def _marked(self, bases: tuple[type, ...]) -> object:
-        """Each instance holds a reference to its class, and each subclass to its bases."""
+        """A value that changes when an instance or subclass is made or freed, as each refers to its class."""
         alive = sum(reference() is not None for reference in self._found)
         return list(map(id, bases)), list(map(sys.getrefcount, self._classes)), alive
 

@@ -29,7 +29,7 @@ def read_keys(group: dict[str, Any], hyper: Collection[str], others: Collection[
 
 
 def refuse_other_algorithm(group: Mapping[str, Any], rule: Any) -> None:
-    """Other libraries' Muon takes a key that sends a group to another algorithm. Ours would step it as Muon."""
+    """Raise if a Muon group has a key by which other libraries send it to another algorithm, such as AdamW."""
     name = layers_of(as_rule(group.get("rule", rule)))[-1].definition.name
     asks = {
         "use_muon": not group.get("use_muon", True),
@@ -58,7 +58,7 @@ def follow_cycled_momentum(group: dict[str, Any], defaults: Mapping[str, Any]) -
 
 
 def read_containers(group: dict[str, Any], rule: Any) -> None:
-    """Put Python's own in place of a configuration library's, which are slow and which `torch.load` would refuse."""
+    """Turn a configuration library's containers, which are slow and which `torch.load` refuses, into Python's."""
     for name, usual in hyperparameters_of(group.get("rule", rule)).items():
         if name in group:
             group[name] = builtin(group[name], usual)
@@ -72,7 +72,7 @@ def _is_typo(a: str, b: str) -> bool:
 
 
 def check_overridden(defaults: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> None:
-    """Patterns that no group takes, as under Trainer, whose groups all have a weight decay, must not pass unseen."""
+    """Warn of default patterns that no group uses, as under Trainer, whose groups all have a weight decay."""
     for name, patterns in defaults.items():
         if isinstance(patterns, Mapping) and not any(isinstance(group.get(name), Mapping) for group in groups):
             if not any("param_names" in group for group in groups):

@@ -18,7 +18,7 @@ _Base: Any = getattr(torch.optim, "Muon", torch.optim.Optimizer)
 
 
 class _Arguments(_Base):
-    """torch's arguments, defaults and errors."""
+    """The constructor of torch's Muon, with its defaults and errors. A group that says how may hold any shape."""
 
     def __init__(
         self, params: ParamsT, lr: float = 1e-3, weight_decay: float = 0.1, momentum: float = 0.95,
@@ -83,7 +83,7 @@ class MuonWithAdamW(Optimizer):
 
 
 def _are_an_optimizers_groups(params: Any) -> bool:
-    """Tools that rebuild an optimizer pass those. They hold every hyperparameter already."""
+    """Whether they are `param_groups` with all hyperparameters, as tools that rebuild an optimizer pass."""
     return isinstance(params, list) and all(isinstance(own, dict) and {"rule", "lr"} <= own.keys() for own in params)
 
 

@@ -56,7 +56,7 @@ class RuleClass(Optimizer):
 
     @classmethod
     def _own_arguments(cls) -> list[Parameter]:
-        """The constructor's, apart from the options. A wrapper's go by their bare names, if those are free."""
+        """The constructor's arguments but for the options. A wrapper's go by their bare names, if those are free."""
         hyper, types = hyperparameters_of(cls._rule), dict[str, Any]()
         for layer in layers_of(cls._rule):
             for name, argument in inspect.signature(layer.definition).parameters.items():
@@ -76,7 +76,7 @@ class RuleClass(Optimizer):
 
 
 class _Nameless(type):
-    """pickle finds a class by its name, which these lack. A type of their own lets them be pickled by their rule."""
+    """The type of the classes that `as_class` makes. pickle cannot find them by name, so it stores their rule."""
 
 
 def as_class(rule: Any) -> type[RuleClass]:
@@ -88,7 +88,7 @@ def as_class(rule: Any) -> type[RuleClass]:
 
 
 def _class_for(rule: Any, token: str) -> type[RuleClass]:
-    """One token gives one class, so that a copy of an optimizer is of the same class. Stored pickles name this."""
+    """The class for a token, made if need be, so that an optimizer's copy has its class. Pickles name this."""
     if (known := _MADE.get(token)) is not None:
         return known
     bound = unchecked(rule)
@@ -98,7 +98,7 @@ def _class_for(rule: Any, token: str) -> type[RuleClass]:
 
 
 def _reduce(cls: type) -> Any:
-    """A user's subclass is found by its name, as usual."""
+    """How to pickle such a class. A user's subclass is found by its name, as usual."""
     return (_class_for, vars(cls)["_made_from"]) if "_made_from" in vars(cls) else cls.__qualname__
 
 

@@ -1,4 +1,4 @@
-"""What a step owes a `GradScaler` that has left the unscaling to it."""
+"""Unscales the gradients after a step, for a `GradScaler` that has left that to the optimizer."""
 
 from collections import defaultdict
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""What frameworks do to an optimizer: stand another object in for it, or make a new one from its groups."""
+"""Lets frameworks wrap an optimizer in another object, or make a new one from its groups."""
 
 import functools
 import inspect

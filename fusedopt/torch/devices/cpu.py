@@ -43,7 +43,7 @@ def unsupported(tensor: torch.Tensor) -> str | None:
 
 
 def view_of(tensor: torch.Tensor, base: object = None, may_be_opaque: bool = False) -> View:
-    """Only the torch back end takes a tensor that is opaque: one whose memory has no address."""
+    """Describe a tensor, or raise `Unusable`. Only the torch back end takes an opaque one, which has no address."""
     if fault := unsupported(tensor):
         raise Unusable(fault)
     wraps, dtype = is_wrapper(tensor), _DTYPES.get(tensor.dtype)
@@ -65,7 +65,7 @@ def view_of(tensor: torch.Tensor, base: object = None, may_be_opaque: bool = Fal
 
 
 class TorchBackend(LlvmBackend):
-    """Its own memory stays in NumPy arrays, so it takes both kinds."""
+    """The CPU's back end. It takes tensors, and also NumPy arrays, in which it keeps its own memory."""
 
     offloads = False
 

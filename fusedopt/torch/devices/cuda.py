@@ -28,10 +28,10 @@ def using(stream: torch.cuda.Stream) -> Iterator[None]:
 
 
 def wait_for_stream() -> None:
-    """Until the work on the current device's current stream is done."""
+    """Wait until the work on the current device's current stream is done."""
     torch.cuda.current_stream().synchronize()
 
 
 def record_stream(tensor: torch.Tensor) -> None:
-    """Once the tensor is freed, torch's allocator holds its memory back until the current stream's work is done."""
+    """Have torch's allocator hold the tensor's memory back, once freed, until the current stream's work is done."""
     tensor.record_stream(stream_of(tensor))

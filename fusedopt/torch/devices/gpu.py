@@ -26,7 +26,7 @@ from .routines import TorchRoutines
 
 
 class OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
-    """torch's too, as tools that search for a batch size catch that."""
+    """A `MemoryError` that is also torch's own error, which tools that search for a batch size catch."""
 
 
 class TorchLibrary(Library):
@@ -66,7 +66,7 @@ class TorchLibrary(Library):
         return block
 
     def array(self, view: View) -> torch.Tensor:
-        """In a storage of its own: `torch.save` would write the whole block, and refuses one with several dtypes."""
+        """The view as a tensor with a storage of its own, or `torch.save` would write or refuse the whole block."""
         dtype, (_, end) = getattr(torch, view.dtype), reach(view)
         with torch.inference_mode(False):
             if not end:
@@ -80,7 +80,7 @@ class TorchLibrary(Library):
 
 
 class TorchCudaBackend(CudaBackend):
-    """Takes only torch's tensors, and only those on its device."""
+    """One CUDA device's back end. It takes only torch's tensors on that device."""
 
     def __init__(self, ordinal: int, offload: bool) -> None:
         super().__init__(TorchLibrary(ordinal))
@@ -144,7 +144,7 @@ class TorchCudaBackend(CudaBackend):
 
 
 def copy(result: torch.Tensor, source: torch.Tensor) -> None:
-    """Of a few bytes, after the work on both devices' current streams. The host waits only if they are for the CPU."""
+    """Copy a few bytes after the work on both devices' current streams. The host waits only for a CPU `result`."""
     with torch.inference_mode():
         if result.dtype != source.dtype:  # on the CPU, as a device may have no float64
             source = source.cpu().to(result.dtype)
@@ -160,7 +160,7 @@ class Devices:
         self._is_forced = is_forced or differentiable
 
     def backend_for(self, tensor: torch.Tensor, name: str) -> Backend:
-        """Kernels, if they can reach the memory of that parameter."""
+        """The back end for a parameter: one with kernels if those can reach its memory, and else torch's."""
         device = tensor.device
         if has_kernels(device) and not (self._is_forced or is_wrapper(tensor)):
             return self.backend_on(device)
@@ -176,7 +176,7 @@ class Devices:
         return self.portable[device]
 
     def backend_on(self, device: torch.device) -> Backend:
-        """A device is not touched until it has a parameter."""
+        """The back end with kernels for a device. It is made on first use, so that no other GPU is touched."""
         if device.type != "cuda":
             return self.cpu
         if (ordinal := device.index) not in self.cuda:
@@ -184,6 +184,6 @@ class Devices:
         return self.cuda[ordinal]
 
     def wait_for_offloaded(self) -> None:
-        """torch takes such state for any CPU tensor, and would read or write it while kernels still do."""
+        """Wait until no kernel uses offloaded state. torch takes that for ordinary CPU tensors, and would not."""
         for backend in self.cuda.values() if self._offload else ():
             backend.wait()

@@ -15,7 +15,7 @@ from .float32 import full_float32
 
 
 def is_cpu_fast_in_bfloat16() -> bool:
-    """Without instructions for it, or without oneDNN, torch emulates its products, which is slower than float32."""
+    """Whether its bfloat16 products are native. Without instructions or oneDNN, torch emulates them slowly."""
     features, mkldnn = host().features, torch.backends.mkldnn
     is_native = "+avx512bf16" in features or "+bf16" in features
     return is_native and mkldnn.is_available() and bool(mkldnn.enabled) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
@@ -55,7 +55,7 @@ class TorchRoutines(ArrayRoutines):
         return self.bfloat16 and precision == "bfloat16" and out.dtype != torch.float64
 
     def _strips(self, out: Any, length: int, precision: str | None) -> int:
-        """Each must be tall enough to keep all threads busy."""
+        """How many strips to cut a symmetric product into. Each must be tall enough to keep all threads busy."""
         height = max(256 if self._is_narrow(out, precision) else 64, 32 * torch.get_num_threads())
         return min(length // height, max(8, length // 192)) if out.is_cpu and length >= 192 else 1
 

@@ -18,7 +18,7 @@ from ..params import Param
 
 
 def suffixes_of(format: Format) -> list[str]:
-    """What follows a slot's name in its buffers' keys. Under the bare name, torch would load codes as values."""
+    """The suffix of each buffer's key in a `state_dict`. Under the bare name, torch would load codes as values."""
     return [buffer.suffix or ":codes" for buffer in format.buffers]
 
 
@@ -98,7 +98,7 @@ class Encoded(torch.Tensor):
         return part(likes, None) if isinstance(likes, torch.Tensor) else [part(own, i) for i, own in enumerate(likes)]
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """A move to another device leaves it encoded."""
+        """As in torch. It stays encoded unless its dtype changes."""
         buffers, probe = self.coding.buffers, local_of(self.coding.buffers[0]).new_empty(0, dtype=self.dtype)
         if (moved := probe.to(*args, **kwargs)).dtype != self.dtype or self._view:
             return self.clone().to(*args, **kwargs)

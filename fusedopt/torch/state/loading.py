@@ -29,7 +29,7 @@ class Uncast:
 
 
 def shielded(saved: dict[str, Any], original: Any) -> dict[str, Any]:
-    """What to give torch's `load_state_dict`, so that the state and the `original`'s record of options come through."""
+    """The `state_dict` to give torch, through which the state comes uncast, and with the `original`'s options."""
     refuse_foreign(saved)
     metadata = getattr(original, "_metadata", None)
     record = metadata.get("fusedopt", {}) if isinstance(metadata, Mapping) else {}

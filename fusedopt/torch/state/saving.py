@@ -62,7 +62,7 @@ def _spread(tensor: Any, own: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def unstarted(runtime: TorchRuntime, asks: bool) -> dict[Any, list[str]]:
-    """State that the next step uses, and that a rule which has already run for the tensor has no entry for."""
+    """For each tensor, the slots that its next step uses and that it lacks, though their rule has run for it."""
     step, missing = runtime.look_ahead(asks), {}
     for tensor, path in runtime.paths_of(step).items():
         counts = dict(zip(runtime.groups[tensor.group].count_names, step.counts.by_tensor[tensor.index], strict=False))
