@@ -86,5 +86,6 @@ def _copies(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[Action]:
     """What copies each pair's second tensor into its first: one call for all pairs that are within a device."""
     actions: list[Action] = [functools.partial(copy, *pair) for pair in pairs if pair[0].device != pair[1].device]
     if local := [pair for pair in pairs if pair[0].device == pair[1].device]:  # one of each pair is on the hub
-        actions.append(functools.partial(torch._foreach_copy_, *zip(*local, strict=True)))
+        results, sources = zip(*local, strict=True)
+        actions.append(functools.partial(torch._foreach_copy_, results, sources))
     return actions

@@ -33,7 +33,7 @@ def slot_of(key: object) -> str:
 def placed(
     param: Param, path: Path, slots: Mapping[str, Slot], entry: Mapping[str, Any], patterns: Patterns
 ) -> dict[str, Slot]:
-    """The slots of a sharded parameter. In a stack that each rank steps its own matrices of, all are cut as it is.
+    """The slots of a sharded parameter. If each rank steps its own matrices of a stack, all are cut like the stack.
 
     State that has once been at a home stays there, lest it travel whenever the rule takes another branch. So does
     state in blocks, as those run across the stack's matrices.
