@@ -47,8 +47,10 @@ class Planner(ABC):
         self.last_paths: list[Any] = [None] * len(tensors)  # tried first, and checked by `Scalars.evaluate`
         self._held = StateArrays(len(tensors), state.matcher)
         self._journal: Journal = earlier._journal if earlier else Journal()
-        self._rules: dict[object, Paths] = earlier._rules if earlier else {}
-        self._paths = [self._rules.get(g.rule) or self._rules.setdefault(g.rule, Paths(g.layers)) for g in state.groups]
+        self._by_rule: dict[object, Paths] = earlier._by_rule if earlier else {}
+        self._paths = [
+            self._by_rule.get(g.rule) or self._by_rule.setdefault(g.rule, Paths(g.layers)) for g in state.groups
+        ]
         self._are_patterns_checked: bool = (
             earlier._are_patterns_checked if earlier else list(state.options.patterns) == ["*"]
         )
@@ -70,7 +72,7 @@ class Planner(ABC):
         if len(self.layouts) > MAX_LAYOUTS + 4 * len(self.tensors):
             indices = None  # as their entries keep old plans alive
             self.layouts.clear()
-            for paths in self._rules.values():
+            for paths in self._by_rule.values():
                 paths.forget_layouts()
         for index in range(len(self.tensors)) if indices is None else indices:
             self._held.forget(index)
