@@ -110,11 +110,12 @@ class Arrays:
         if layout != self._each_layout[place]:
             _check(view, tensor, role, zero_grads, sparse=bool(index))
             self._forget(place)
-        if role is GRAD:
+        if index:
+            self.sparse[place] = index
+        elif role is GRAD:
             self.sparse.pop(place, None)
-            self.sparse |= {place: index} if index else {}
-        self.views[place], self.positions[place], self.reaches[:, place] = view, view.position, reach(view)
-        self._each_layout[place] = layout
+        self.reaches[0, place], self.reaches[1, place] = reach(view)
+        self.views[place], self.positions[place], self._each_layout[place] = view, view.position, layout
         return self._matcher.record(given, view) if arrays[place] is given and not index else None
 
     def _index_for(self, tensor: Tensor, indices: Any) -> Any:

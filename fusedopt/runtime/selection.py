@@ -64,8 +64,8 @@ class Selection:
         self.sparse = (
             {i: arrays.sparse[at] for i, at in enumerate(self.indices) if at in arrays.sparse} if arrays.sparse else {}
         )
-        for part, (i, index) in itertools.product(INDEX, self.sparse.items()):
-            addresses.run(part)[i] = index.positions[part]
+        for part in INDEX if self.sparse else ():
+            addresses.run(part).put(list(self.sparse), [index.positions[part] for index in self.sparse.values()])
 
     def load(self, step: Step, arrays: Arrays) -> None:
         """Check that nothing which is written overlaps, and send the step's addresses and numbers to the kernels."""

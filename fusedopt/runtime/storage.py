@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,7 @@ FEWEST_ROWS = 32  # for int4's column scales. With fewer, computing the scales w
 MOST_BYTES = 0.85  # for each value of int4, padding included. Past that, int8 is the better choice.
 
 
-def dtype_names(given: object) -> object:
+def dtype_names(given: object) -> Any:
     """A `state_dtype` with each of NumPy's or torch's dtypes replaced by its name."""
     if isinstance(given, Mapping):
         return {pattern: dtype_names(dtype) for pattern, dtype in given.items()}
