@@ -115,6 +115,8 @@ class _Writer:
             offset_mask=f"{2**OFFSET_BITS - 1:#x}",
             lanes=kernel.lanes,
             team=kernel.team,
+            # Two copies of the loop take longer to build, so only a CPU's passes over one long run have them.
+            splits_loop=kernel.team == 1 and not kernel.rows and kernel.bytes_per_element > 0,
             rows=self.range(kernel.rows),
             columns=self.range(kernel.columns),
             repeats=self.range(kernel.repeats),

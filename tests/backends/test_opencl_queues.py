@@ -89,6 +89,18 @@ def test_a_model_larger_than_one_allocation(monkeypatch):
     assert all(np.all(p == 4 * i) for i, p in enumerate(fo.to_host(params)))
 
 
+@pytest.mark.parametrize("largest", [2**20, 2**21 + 64, 2**30])
+def test_long_state_is_staggered_where_its_buffer_has_room(monkeypatch, largest):
+    monkeypatch.setattr(memory, "limits", lambda device: (largest, 2**30))
+    params, grads = fo.to_device([[full(sign * i, 2**18) for i in range(3)] for sign in (1, -1)])
+    opt = fo.Optimizer(params, summed)
+    opt.step(grads)
+    state = [opt.state[name]["total"] for name in opt.state]
+    assert max(array.base_data.size for array in state) <= largest
+    assert len({array.offset % 4096 for array in state}) == (1 if largest == 2**20 else 3)
+    assert all(np.all(p == 2 * i) for i, p in enumerate(fo.to_host(params)))
+
+
 def test_state_is_zeroed_past_two_gibibytes(monkeypatch):
     queue, size = new_queue(), 2**31 + 68
     dirty = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, size)

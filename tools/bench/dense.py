@@ -167,7 +167,7 @@ def opencl() -> Iterator[Figure]:
     device, values, small = queue.device.name, 2**24, MODELS["1,000 tensors of 256"]
     on_device = partial(ours, rule=fo.rules.adamw(), on_device=True)
     makers = {OURS: partial(on_device, [(values,)]), MOVER: partial(device_mover, queue, values)}
-    yield race(f"AdamW, 16M values, on {device}", makers).figure(MOVER, 0.85)
+    yield race(f"AdamW, 16M values, on {device}", makers).figure(MOVER, 0.95)
     makers = {OURS: partial(on_device, small)} | adamw_peers(small, FUSED)
     yield race(f"AdamW, 1,000 packed tensors of 256, on {device}", makers).figure(FUSED, 4)
     for model, goal in {"GPT-2 small": 0.95, "1,000 tensors of 256": 1}.items():

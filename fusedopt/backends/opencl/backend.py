@@ -59,7 +59,7 @@ class OpenclBackend(Backend):
     def allocate(self, sizes: Sequence[int]) -> list[View]:
         return [
             View("uint8", (size,), (1,), True, offset, self._viewer.origin(buffer) + offset, buffer)
-            for size, (buffer, offset) in zip(sizes, memory.allocate(self._queue, sizes), strict=True)
+            for size, (buffer, offset) in zip(sizes, memory.allocate(self._queue, sizes, staggered=True), strict=True)
         ]
 
     def mailbox(self, words: int) -> Mailbox:

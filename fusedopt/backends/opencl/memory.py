@@ -12,6 +12,8 @@ from .devices import describe, refuse_forked
 from .programs import ZERO_TILE, byte_program
 
 _ALIGNMENT = 64
+# Arrays that start at the same place in a page contend for the same part of a CPU's cache, which cost AdamW a tenth.
+_PAGE, _STAGGER, _LEAST_STAGGERED = 4096, 1280, 1 << 20  # bytes
 _EXHAUSTED = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_RESOURCES,
@@ -26,14 +28,17 @@ def limits(device: cl.Device) -> tuple[int, int]:
     return device.max_mem_alloc_size, device.global_mem_size
 
 
-def allocate(queue: cl.CommandQueue, sizes: Sequence[int]) -> list[tuple[cl.Buffer, int]]:
-    """A buffer and an offset for each size, in zeroed memory that the device has really given."""
+def allocate(queue: cl.CommandQueue, sizes: Sequence[int], staggered: bool = False) -> list[tuple[cl.Buffer, int]]:
+    """A buffer and an offset for each size, in zeroed memory that the device has really given.
+
+    If `staggered`, each long array starts at another place in its page than the last.
+    """
     refuse_forked()
     device = queue.device
     largest, capacity = limits(device)
     lengths: list[int] = []
     places = []
-    for size in map(int, sizes):
+    for number, size in enumerate(map(int, sizes), 1):
         if size > largest:
             raise MemoryError(
                 f"{size:,} bytes are needed in one piece, but {describe(device)} allows at most {largest:,} in a "
@@ -43,6 +48,8 @@ def allocate(queue: cl.CommandQueue, sizes: Sequence[int]) -> list[tuple[cl.Buff
         if offset + max(size, 1) > largest:
             lengths.append(0)
             offset = 0
+        if staggered and _LEAST_STAGGERED <= size <= largest - offset - _PAGE:
+            offset += (number * _STAGGER - offset) % _PAGE
         lengths[-1] = offset + max(size, 1)
         places.append((len(lengths) - 1, offset))
     shortage = (
