@@ -8,7 +8,7 @@ import numpy as np
 from ..backends.overlap import find_overlap, reach, unwritable
 from ..backends.protocol import ABSENT, CHANGED, UNSEEN, Matcher, Unusable, View
 from .options import Options
-from .sparse import DeviceIndex, Index, Rows, capacity_for, checked_indices, checked_values
+from .sparse import Index, Rows, capacity_for, checked_indices, checked_values
 from .tensors import FLOATS, Tensor
 
 Role = tuple[str, str | None]  # what an array is to its tensor, and for an input, the hyperparameter's name
@@ -45,7 +45,7 @@ class Arrays:
         self.views: list[View | None] = [None] * len(self.positions)  # only their layouts are kept up to date
         self.layouts: list[Any] = [None] * count  # for each tensor, what stands for the layouts of all its arrays
         self.present: list[int] = []  # those that take part; a new list whenever they or their layouts change
-        self.sparse: dict[int, Index | DeviceIndex] = {}
+        self.sparse: dict[int, Index] = {}
         self.spent: list[Any] = []  # users' gradients that kernels read a copy of, and that must be zeroed too
         self.version = 0  # grows whenever a position changes
         self._matcher = matcher(self.positions, period=count)
@@ -121,7 +121,7 @@ class Arrays:
     def _index_for(self, tensor: Tensor, indices: Any) -> Any:
         key = tensor.index, capacity_for(indices.shape[0]), isinstance(indices, View)
         if (index := self._indexes.get(key)) is None or index.tensor is not tensor:
-            index = self._indexes[key] = (DeviceIndex if key[2] else Index)(tensor, key[1])
+            index = self._indexes[key] = Index(tensor, *key[1:])
             self.present = []
         index.fill(indices)
         return index

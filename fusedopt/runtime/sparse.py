@@ -18,7 +18,7 @@ from ..language.extents import ELEMENT, Shape, varies
 from ..language.graph import live
 from ..language.trace import Trace
 from .hyper import Group
-from .tensors import Outline, Tensor, new_arrays
+from .tensors import Tensor, new_arrays
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,34 +34,38 @@ def capacity_for(listed: int) -> int:
     return 16 if listed <= 16 else 256 if listed <= 256 else max(2048, 1 << (listed - 1).bit_length())
 
 
-def _sizes(tensor: Tensor, capacity: int) -> dict[str, int]:
-    """The words in each part of an index."""
-    if tensor.shape[0] * capacity >= 2**63:  # a row and its place are sorted as one word
-        raise ValueError(f'up to {capacity} indices are too many for "{tensor.name}". Step in smaller batches.')
-    # Prefetching reads a little past the last row, so `rows` and `starts` are padded, and every start is valid.
-    return {"row_count": 1, "rows": capacity + AHEAD, "starts": capacity + AHEAD + 1, "order": capacity + 1}
-
-
 class Index:
     """Tells kernels which rows a sparse gradient of up to `capacity` values lists, and where each row's values are.
 
     `rows` has the `row_count` distinct ones in order. The values of `rows[i]` are at `order[starts[i]:starts[i + 1]]`.
     """
 
-    bad: View | None = None  # a word that is not zero if only the device knows that an index is out of range
-
-    def __init__(self, tensor: Tensor, capacity: int) -> None:
-        sizes = _sizes(tensor, capacity)
+    def __init__(self, tensor: Tensor, capacity: int, on_device: bool) -> None:
+        """With `on_device`, the device checks and sorts. For an index out of range it lists no rows, and sets `bad`."""
+        if tensor.shape[0] * capacity >= 2**63:  # a row and its place are sorted as one word
+            raise ValueError(f'up to {capacity} indices are too many for "{tensor.name}". Step in smaller batches.')
+        padded = capacity + AHEAD  # prefetching reads a little past the last row
+        sizes = {"bad": 1, "row_count": 1, "rows": padded, "starts": padded + 1, "order": capacity + 1}
         *firsts, end = itertools.accumulate(sizes.values(), initial=0)
-        self.tensor, self.capacity, self._mailbox = tensor, capacity, tensor.backend.mailbox(end)
-        self.positions = {name: self._mailbox.view.position + 8 * at for name, at in zip(sizes, firsts, strict=True)}
-        self._parts = dict(zip(sizes, np.split(self._mailbox.words, firsts[1:]), strict=True))
-        self._keys = np.empty(capacity, np.int64)
-        self._sort = tensor.backend.row_sorter(self._keys, tensor.shape[0], self._parts)
+        if on_device:
+            view = tensor.backend.allocate([8 * end])[0]
+        else:
+            self._mailbox, self._keys = tensor.backend.mailbox(end), np.empty(capacity, np.int64)
+            view, parts = self._mailbox.view, np.split(self._mailbox.words, firsts[1:])
+            self._parts = dict(zip(sizes, parts, strict=True))
+            self._sort = tensor.backend.row_sorter(self._keys, tensor.shape[0], self._parts)
+        self.tensor, self.capacity = tensor, capacity
+        self.positions = {name: view.position + 8 * at for name, at in zip(sizes, firsts, strict=True)}
+        self.bad = view.part(0, "int64", (1,), (1,)) if on_device else None
 
-    def fill(self, indices: np.ndarray) -> None:
+    def fill(self, indices: np.ndarray | View) -> None:
         """Check and sort a copy of flat indices, so that a later write to them cannot get past the check."""
-        keys, rows = self._keys[: len(indices)], self.tensor.shape[0]
+        backend, rows = self.tensor.backend, self.tensor.shape[0]
+        if isinstance(indices, View):
+            assert isinstance(backend, StreamBackend)
+            backend.sort_rows(indices, rows, self.capacity, self.positions)
+            return
+        keys = self._keys[: len(indices)]
         keys[:] = indices
         if not self._sort(len(keys)):
             raise ValueError(
@@ -70,32 +74,13 @@ class Index:
             )
         self._mailbox.send()
 
-    def distinct(self) -> np.ndarray:
-        return self._parts["rows"][: self._parts["row_count"][0]].copy()
-
     def listing(self) -> tuple[np.ndarray, np.ndarray]:
         """The distinct rows, and the place among them of each index that was given."""
-        rows = self.distinct()
+        rows = self._parts["rows"][: self._parts["row_count"][0]].copy()
         starts = self._parts["starts"][: len(rows) + 1]
         places = np.empty(starts[-1], np.int64)
         places[self._parts["order"][: starts[-1]]] = np.repeat(np.arange(len(rows)), np.diff(starts))
         return rows, places
-
-
-class DeviceIndex:
-    """An `Index` that the device checks and sorts by itself. With an index out of range, it lists no rows."""
-
-    def __init__(self, tensor: Tensor, capacity: int) -> None:
-        sizes = _sizes(tensor, capacity) | {"bad": 1}
-        self.tensor, self.capacity = tensor, capacity
-        views = tensor.backend.allocate([8 * size for size in sizes.values()])
-        self.positions = {name: view.position for name, view in zip(sizes, views, strict=True)}
-        self.bad = views[-1].part(0, "int64", (1,), (1,))
-
-    def fill(self, indices: View) -> None:
-        backend = self.tensor.backend
-        assert isinstance(backend, StreamBackend)
-        backend.sort_rows(indices, self.tensor.shape[0], self.capacity, self.positions)
 
 
 def checked_indices(given: Any, tensor: Tensor, stays: bool) -> tuple[np.ndarray | View, Shape]:
@@ -191,15 +176,6 @@ def needs_matrices(group: Group, trace: Trace, what: str) -> ValueError:
         f"{group.title} works on whole matrices ({trace.shaped}), so it cannot be used with {what}. "
         "Give such tensors an element-wise rule. Nothing was updated."
     )
-
-
-def room_for_update(tensor: Tensor, grad: object) -> Outline:
-    """The outline of the array into which `updates` writes the change from this gradient."""
-    if not isinstance(grad, Rows):
-        return tensor.compute, tensor.shape, dense_strides(tensor.shape, tensor.strides)
-    indices = grad.indices if hasattr(grad.indices, "shape") else _as_array(grad.indices, "indices", tensor)
-    shape = capacity_for(math.prod(indices.shape)), *tensor.shape[1:]
-    return tensor.compute, shape, dense_strides(shape)
 
 
 def _left_on_device(indices: Any, tensor: Tensor) -> View | None:

@@ -10,6 +10,7 @@ import numpy as np
 from ..backends import backend_for
 from ..backends.dlpack import is_immutable
 from ..backends.protocol import Backend, Unusable
+from ..compiler.layout import dense_strides
 from ..language.rule import as_rule
 from ..language.trace import Slot
 from .arrays import GRAD, Role
@@ -20,10 +21,10 @@ from .options import Options
 from .paths import Path
 from .report import Report
 from .runtime import Runtime
-from .sparse import Index, Rows, room_for_update
+from .sparse import Rows, capacity_for, checked_indices
 from .state import State, Stores
 from .step import Counts, Step
-from .tensors import FLOATS, Request, Store, Tensor, new_arrays, whole
+from .tensors import FLOATS, Outline, Request, Store, Tensor, new_arrays, whole
 
 
 class OwnState(State):
@@ -121,15 +122,21 @@ class Standalone(Runtime):
                 'for the unrounded change, or give rounding="nearest".'
             )
         with self.lock:
-            wanted = {t: room_for_update(t, grads[t.index]) for t in self.tensors if grads[t.index] is not None}
-            views = dict(zip(wanted, new_arrays(self.backend, list(wanted.values())), strict=True))
+            outlines, rows = dict[Tensor, Outline](), {}
+            for tensor, grad in zip(self.tensors, grads, strict=True):
+                if isinstance(grad, Rows):
+                    indices = np.asarray(checked_indices(grad.indices, tensor, stays=False)[0], np.int64)
+                    rows[tensor] = np.unique(indices, return_counts=True)[0]  # quicker than without the counts
+                    shape = capacity_for(len(indices)), *tensor.shape[1:]
+                    outlines[tensor] = tensor.compute, shape, dense_strides(shape)
+                elif grad is not None:
+                    outlines[tensor] = tensor.compute, tensor.shape, dense_strides(tensor.shape, tensor.strides)
+            views = dict(zip(outlines, new_arrays(self.backend, list(outlines.values())), strict=True))
             outputs = [self.backend.array(views[tensor]) if tensor in views else None for tensor in self.tensors]
-            self.apply(step := self.begin(self.params, self.hyper.settings), grads, True, outputs)
-            for tensor, view in views.items():
-                if isinstance(index := vars(self._local)[step.settings.inputs, True].sparse.get(tensor.index), Index):
-                    rows = index.distinct()
-                    values = self.backend.array(view._replace(shape=(len(rows), *view.shape[1:])))
-                    outputs[tensor.index] = Rows(rows, values)
+            self.apply(self.begin(self.params, self.hyper.settings), grads, True, outputs)
+            for tensor, listed in rows.items():
+                values = self.backend.array(views[tensor]._replace(shape=(len(listed), *tensor.shape[1:])))
+                outputs[tensor.index] = Rows(listed, values)
             return outputs
 
     def set_hyper(self, changes: Mapping[str, Any], groups: Sequence[Group]) -> None:
