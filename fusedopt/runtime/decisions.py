@@ -102,6 +102,7 @@ class Decider:
     """Prepares the decisions of one optimizer, and numbers the sources of the faults that a device may find."""
 
     def __init__(self) -> None:
+        self.unraised = 0  # the verdict of an earlier step that had a fault, until a step has raised it
         self._controls = functools.cache(Control)
         self._sources: dict[DeviceMath | tuple[str, int], int] = {}  # some math, or a table's name and rows
 

@@ -58,7 +58,6 @@ class Runtime(Planner):
         self._workspace: Workspace = earlier._workspace if earlier else Workspace()
         self._decider: Decider = earlier._decider if earlier else Decider()
         self._scheduled: dict[int, Any] = earlier._scheduled if earlier else {}  # what the schedules last gave
-        self._fault: str | None = None  # for which a device has skipped a step
         self._guesses: dict[Hashable, float] = {}
         self._open = deque[_Open]()
         self._advance = functools.partial(np.add, self.counts.all, self.counts.moves, self.counts.all)
@@ -176,7 +175,7 @@ class Runtime(Planner):
 
     def _prepare(self, step: Step, given: list[Any], arrays: Arrays, ends: bool) -> tuple[Selection, Decision | None]:
         """Do everything short of a write that users could see. Whatever is wrong with the step is raised here."""
-        if self._fault or self.refusal or step.is_captured:
+        if self._decider.unraised or self.refusal or step.is_captured:
             self._refuse(step, ends)
         # A replay writes over its tables at any time, so a graph has its own. So does each of Hogwild's threads.
         space = Workspace() if step.is_captured else vars(self._local).get("workspace", self._workspace)
@@ -219,7 +218,7 @@ class Runtime(Planner):
                     step = self._open.popleft()
                     if verdict:
                         self._take_back(step)
-                        self._fault = self._fault or (self._decider.fault(verdict) if verdict > 1 else None)
+                        self._decider.unraised = self._decider.unraised or (verdict if verdict > 1 else 0)
             if self.replays and self.replays.has_graphs:
                 verdict, counts = self.replays.fetch()
                 with uninterrupted():
@@ -253,8 +252,8 @@ class Runtime(Planner):
         return arrays
 
     def _refuse(self, step: Step, ends: bool) -> None:
-        if fault := self._fault:
-            self._fault = None
+        if self._decider.unraised:
+            fault, self._decider.unraised = self._decider.fault(self._decider.unraised), 0
             if self.in_parts:
                 raise ValueError(
                     f"the device skipped a part of an earlier step, as {fault}. With in_backward, the other buckets "

@@ -67,6 +67,16 @@ class TestSkipping:
         assert_alike(run(ours, 2, 3), run(theirs, 2, 3))
         assert counts(ours) == [5, 5, 5, 2]
 
+    def test_a_fault_is_raised_though_a_group_has_joined_since(self, gpu):
+        optimizer = run(ft.AdamW(on("cuda:0"), lr=(lr := torch.tensor(0.1, device="cuda"))), 1)
+        lr.fill_(-1)
+        optimizer.step()
+        lr.fill_(0.1)
+        optimizer.add_param_group({"params": on("cuda:0", [(4,)])})
+        with pytest.raises(ValueError, match="skipped an earlier step, as lr failed"):
+            optimizer.step()
+        assert counts(run(optimizer, 1)) == [2, 2, 2, 1]
+
     def test_a_count_that_is_written_while_the_verdict_is_open_stays(self, gpu):
         ours, theirs = ft.AdamW(on("cuda:0"), lr=0.1, skip_nonfinite=True), torch.optim.AdamW(make_params(), lr=0.1)
         for optimizer in (ours, theirs):
