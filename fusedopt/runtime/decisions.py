@@ -135,7 +135,7 @@ class Decider:
 
         for control in controls:
             control.start()
-            for number in filter(None, [step.skip, replays and replays.retired]):
+            for number in filter(None, [step.skip, replays.retired if replays else None]):
                 control.veto(SKIP, number)
             for tensor, bad in unchecked:
                 control.veto(FAULT, Number(tensor.backend, bad), **fault_of((tensor.name, tensor.shape[0])))

@@ -25,9 +25,10 @@ class Report(Mapping[str, Any]):
 
     __slots__ = ("_totals", "_verdicts", "_why_empty", "was_skipped_on_host")
 
-    def __init__(self, totals: Mapping[str, Sequence[Fetch]], skipped: bool, verdicts: Sequence[Fetch] = ()) -> None:
-        self._totals, self._verdicts, self.was_skipped_on_host = totals, verdicts, skipped
-        self._why_empty = ""
+    def __init__(
+        self, totals: Mapping[str, Sequence[Fetch]], skipped: bool, verdicts: Sequence[Fetch] = (), why_empty: str = ""
+    ) -> None:
+        self._totals, self._verdicts, self.was_skipped_on_host, self._why_empty = totals, verdicts, skipped, why_empty
 
     @property
     def skipped(self) -> bool:
@@ -36,9 +37,7 @@ class Report(Mapping[str, Any]):
 
     def without_totals(self, why: str) -> "Report":
         """Tells only whether the step was skipped, and gives that reason to whoever asks for more."""
-        report = Report({}, self.was_skipped_on_host, self._verdicts)
-        report._why_empty = why
-        return report
+        return Report({}, self.was_skipped_on_host, self._verdicts, why)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._totals:

@@ -41,8 +41,8 @@ class Applied:
         """Call it before their gradients are freed. `squares` is the sum of their squares, if the kernels took it."""
         places: dict[object, list[Any]] = {}
         for param in (param for param in params if param.grad is not None):
-            place = squares is None and (param.device, is_dtensor(param) and (param.device_mesh, param.placements))
-            places.setdefault(place, []).append(param)
+            where = squares is None and (param.device, is_dtensor(param) and (param.device_mesh, param.placements))
+            places.setdefault(where, []).append(param)  # what the kernels have summed is in one place
         for place, own in places.items():
             self._squares.setdefault(place, []).append(_squares(own) if squares is None else squares)
             # A dense stand-in for a table would cost more than its step.

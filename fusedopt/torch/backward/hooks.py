@@ -44,10 +44,10 @@ class Backward:
         self._applied = Applied()
         self._step: Step | None = None
         self._runtime: Any = None  # between steps it may be replaced, and its state must then be freed
-        self._has_applied, self._totals = False, list[totals.Totals]()
+        self._totals: list[totals.Totals] = []  # of each bucket that has been applied
         self._callback: Callable[[], object] | None = None  # a weak reference to it, until the backward pass ends
         self._seen: set[int] = set()  # the `id` of each parameter that has had its gradient in this step
-        self._bucket: dict[int, torch.Tensor] = {}
+        self._bucket: dict[int, torch.Tensor] = {}  # those of them that have yet to be stepped
         self._is_ending = False  # whether `step()` has been called
         self._fill = 0.0  # of the bucket, in a CPU's bytes
         self._stream: Any = None  # that has made the gradients in the bucket, or None for the CPU
@@ -72,11 +72,11 @@ class Backward:
             self._accumulating -= 1
 
     def _hook(self) -> Callable[[Any], None]:
-        """Parameters outlive their optimizer, and must not keep it or its state alive."""
-        reference = weakref.ref(self)
+        """The function that autograd calls with each parameter whose gradient is complete."""
+        reference = weakref.ref(self)  # parameters outlive their optimizer, and must not keep its state alive
 
         def hook(param: Any) -> None:
-            """It runs between products that leave the caches cold, so the usual gradient takes no further call."""
+            # It runs between products that leave the caches cold, so the usual gradient takes no further call.
             if not (own := reference()):
                 return
             with own._lock:
@@ -94,6 +94,7 @@ class Backward:
 
     @torch.compiler.disable
     def _arrive(self, param: Any) -> None:
+        """Take in any gradient: open the step if need be, and apply the bucket once it is full."""
         try:
             if self._callback and not self._callback():  # autograd dropped it, as that backward pass failed
                 self._abandon()
@@ -174,30 +175,31 @@ class Backward:
     def _open(self) -> None:
         if self._step is None:
             self._others.refuse_wrappers()
-            self._begin(*self._optimizer._current())
-            self._given = [group.given for group in self._runtime.groups]
+            runtime, params = self._optimizer._current()
+            if not runtime.counts.words[-1]:
+                runtime.read_counts(params)
+            self._begin(runtime, params)
+            self._given = [group.given for group in runtime.groups]
             self._versions = checks.versions(self._given)
 
     def _begin(self, runtime: Any, params: list[Any]) -> None:
-        if self._step is None and not runtime.counts.words[-1]:
-            runtime.read_counts(params)
         self._runtime, self._step = runtime, runtime.begin(params, runtime.hyper.settings)
         self._places = dict(zip(map(id, params), itertools.count()))
         self._listed = self._places.keys() - self._others.claimed()
 
     def _flush(self) -> None:
         self._optimizer._take(None, {}, self)
-        params, self._bucket, self._fill, self._has_applied = list(self._bucket.values()), {}, 0.0, True
+        params, self._bucket, self._fill = list(self._bucket.values()), {}, 0.0
         self._applied.add(params, None if self._runtime.inner else self._totals[-1].squares())
         for param in params:
             param.grad = None
 
     def _abandon(self, error: BaseException | None = None) -> None:
-        """An error ends the step, so that the next backward pass starts a new one."""
-        if error is not None and self._has_applied:
+        """End the step after an error, so that the next backward pass starts a new one."""
+        if error is not None and self._totals:
             error.add_note(checks.PARTLY_APPLIED)
         try:
-            if self._has_applied:
+            if self._totals:
                 self._end()
         finally:
             self.close()
