@@ -9,7 +9,6 @@ import torch
 from ...backends.llvm.counts import native_counts
 from ...backends.protocol import ABSENT, Lookup, Matcher
 from ...runtime.step import Counts
-from ..devices.cpu import view_of
 
 _IN_PLACE = torch.float64, torch.float32, torch.int64, torch.int32
 
@@ -17,9 +16,9 @@ _IN_PLACE = torch.float64, torch.float32, torch.int64, torch.int32
 class NativeCounts:
     """Compares and advances the counts that its `matcher` has just found as float64 tensors."""
 
-    def __init__(self, names: Sequence[dict[str, int]], counts: Counts, matcher: type[Matcher]) -> None:
-        """`names` has each tensor's keys, each with its column in `counts`."""
-        record, positions = matcher.record(count := new_count(0), view_of(count)), np.full(len(counts.all) - 1, ABSENT)
+    def __init__(self, names: Sequence[dict[str, int]], counts: Counts, matcher: type[Matcher], record: Any) -> None:
+        """`names` has each tensor's keys, each with its column in `counts`. `record` is that of any count."""
+        positions = np.full(len(counts.all) - 1, ABSENT)
         self.matcher = matcher(positions, period=len(names))
         for index, own in enumerate(names):
             for name, column in own.items():

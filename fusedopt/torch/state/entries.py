@@ -25,7 +25,7 @@ from ...runtime.tensors import Request, Store
 from ..devices.cpu import view_of
 from ..devices.gpu import copy
 from ..distributed.meshes import is_dtensor, local_attribute, local_of
-from .counts import NativeCounts, move_count
+from .counts import NativeCounts, move_count, new_count
 from .encoded import Coding, Encoded, suffixes_of, warn_of_copy
 from .reading import count_in, placed, read_slot, slot_of
 
@@ -56,6 +56,7 @@ class Entries(State):
         columns = [{name: column for column, name in enumerate(own)} for own in self._layer_keys]
         self.count_names = [columns[tensor.group] for tensor in tensors]
         self._tensors, self.matcher = tensors, matcher
+        self._record = matcher.record(count := new_count(0), view_of(count))
         self._native: NativeCounts | None = None
         self._shared: dict[object, tuple[str, Slot]] = {}  # the slots of the model's extent
 
@@ -85,7 +86,7 @@ class Entries(State):
             dicts = {**dicts, **{params[index]: own for index, own in self.stand_ins.items()}}
         outcome = LOST
         if counts.words[-1]:  # a first step waits for no compiler
-            native = self._native = self._native or NativeCounts(self.count_names, counts, self.matcher)
+            native = self._native = self._native or NativeCounts(self.count_names, counts, self.matcher, self._record)
             native.matcher.look_up(grads, params, dicts)
             outcome = native.compare()
         if outcome:
