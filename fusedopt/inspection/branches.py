@@ -18,9 +18,9 @@ import numpy as np
 from ..language.errors import RuleError, is_users
 from ..language.extents import Shape
 from ..language.graph import Node, live
+from ..language.paths import trace
 from ..language.rule import Layer
 from ..language.trace import Situation, Trace
-from ..language.tracer import trace
 from .turning import Place, condition_key, numbers_in, turned
 
 MOST_TRACES = 2_000

@@ -9,9 +9,9 @@ import numpy as np
 from ..language.errors import Origin, RuleError
 from ..language.extents import STEP, Shape
 from ..language.graph import Node, live
+from ..language.paths import trace
 from ..language.rule import Layer
 from ..language.trace import Situation, Trace
-from ..language.tracer import trace
 from .branches import first_value
 from .turning import numbers_in, steps_near, values_of
 

@@ -14,6 +14,7 @@ from .expr import Expr, Operand, node_of, recorder_for
 from .extents import ELEMENT, MODEL, STEP, TENSOR
 from .graph import Node, live
 from .recorder import Recorder
+from .reductions import reduce
 from .shapes import is_array
 from .state import Inner, revise_state
 from .trace import Slot
@@ -88,7 +89,7 @@ def _for_state(recorder: Recorder, on: Node, name: str, slot: Slot) -> Node:
     number = recorder.number(on)
     if on.shape is not None and is_array(on) and extents.has_axes(target):
         number = recorder.spread(number, ELEMENT)
-    return recorder.apply("lt", recorder.constant(0.0), recorder.reduce("max", number, target))
+    return recorder.apply("lt", recorder.constant(0.0), reduce(recorder, "max", number, target))
 
 
 def conditions_of(node: Node, slot: str | None = None) -> tuple[list[Node], Node]:

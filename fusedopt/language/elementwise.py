@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from .errors import RuleError
 from .extents import ELEMENT, MODEL
 from .graph import live
+from .paths import MAX_NEARBY_PATHS, trace_and_assumptions
 from .recorder import Undecided
 from .rule import Layer
 from .trace import Situation, Trace
-from .tracer import MAX_NEARBY_PATHS, Tracer, trace_and_assumptions
+from .tracer import Tracer
 
 
 class Need(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from . import reductions
 from .advice import reduction_instead
 from .errors import rule_error
 from .expr import NUMPY_SPELLINGS, Expr, Operand, apply, node_of, recorder_for
@@ -117,7 +118,7 @@ def isfinite(x: Operand) -> Expr:
 
 def _reduce(kind: str, x: Operand, per: Per) -> Expr:
     recorder = recorder_for("A reduction")
-    return Expr(recorder, recorder.reduce_per(kind, node_of(x, recorder), per))
+    return Expr(recorder, reductions.reduce_per(recorder, kind, node_of(x, recorder), per))
 
 
 def sum(x: Operand, per: Per = "tensor") -> Expr:
@@ -128,7 +129,7 @@ def sum(x: Operand, per: Per = "tensor") -> Expr:
 def mean(x: Operand, per: Per = "tensor") -> Expr:
     """The mean of `x` for each `per`. The mean of no values is 0."""
     recorder = recorder_for("A reduction")
-    size = Expr(recorder, recorder.terms(node_of(x, recorder), per))
+    size = Expr(recorder, reductions.terms(recorder, node_of(x, recorder), per))
     return sum(x, per) / maximum(size, 1)
 
 

@@ -1,6 +1,5 @@
 """The graph of the rule that is being traced, with the values of its step-wide nodes."""
 
-import itertools
 import math
 import numbers
 from collections import Counter
@@ -14,16 +13,14 @@ from typing import Any
 import numpy as np
 
 from . import extents
-from .errors import Origin, is_users, origin_of, rule_error, user_frame
-from .extents import ELEMENT, MODEL, STEP, TENSOR, Per, Shape
+from .errors import Origin, origin_of, rule_error, user_frame
+from .extents import ELEMENT, MODEL, STEP, TENSOR, Shape
 from .graph import Graph, Node, live
 from .inputs import Inputs
 from .ops import LOGICAL, OPS
-from .shapes import SUMMED, broadcast, integers, is_array, shape_of
+from .shapes import SUMMED, broadcast, is_array, shape_of
 
 MAX_OPERATIONS = 5_000
-
-_PLAIN = {"model": MODEL, "tensor": TENSOR, "element": ELEMENT}
 
 ACTIVE: ContextVar["Recorder | None"] = ContextVar("fusedopt_recorder", default=None)
 
@@ -274,71 +271,6 @@ class Recorder:
         node.label = node.label or "eye"
         return node
 
-    def extent(self, per: Per) -> int:
-        if isinstance(per, str) and per in _PLAIN:
-            return _PLAIN[per]
-        shape = self.read(Reads.NDIM)
-        return extents.canonical(extents.along(*self._kept(per, shape, f'"{self.name}"')), len(shape))
-
-    def state_layout(self, per: Per) -> tuple[int, Shape | None]:
-        """The extent of the running rule's state with one value for each `per`, and its own shape if it has one."""
-        if self.subspace is None or (isinstance(per, str) and per in ("tensor", "model")):
-            return self.extent(per), None
-        if isinstance(per, str) and per == "element":
-            return ELEMENT, self.subspace
-        kept = self._kept(per, self.subspace, "what fo.update gave this rule")
-        return (ELEMENT, extents.domain(extents.along(*kept), self.subspace)) if kept else (TENSOR, None)
-
-    def _kept(self, per: Per, shape: Shape, subject: str) -> set[int]:
-        """The axes that have a value for each index."""
-        ndim, across = len(shape), {"row": 1, "column": 2}.get(per) if isinstance(per, str) else None
-        axes = (1,) if across else integers(per)
-        if axes is None:
-            raise rule_error(
-                f'per={per!r} is not an extent. Use "row", "column", "tensor", "model", an axis or a tuple of axes.'
-            )
-        needed = max((max(axis + 1, -axis) for axis in axes), default=0)
-        if ndim < needed:
-            raise rule_error(
-                f"per={per!r} needs {needed} or more axes, but {subject} has shape {shape}. "
-                "Branch on p.ndim, or put this tensor in a group with another rule."
-            )
-        kept = set(range(ndim)) - {ndim - across} if across else {axis % ndim for axis in axes}
-        if not across and len(kept) < len(axes):
-            raise rule_error(f"per={per!r} names an axis twice, as {subject} has shape {shape}.")
-        return kept
-
-    def reduce_per(self, kind: str, node: Node, per: Per) -> Node:
-        """`per` names axes of `node` itself."""
-        if node.shape is None or (isinstance(per, str) and per in _PLAIN):
-            return self.reduce(kind, node, self.extent(per))
-        kept = self._kept(per, node.shape, "this value")
-        if len(kept) in (0, len(node.shape)):
-            return self.reduce(kind, node, ELEMENT if kept else TENSOR)
-        shape = extents.domain(extents.along(*kept), node.shape)
-        return self.add("reduce", (self.number(node),), "float", (kind, shape, None), SUMMED, shape)
-
-    def terms(self, node: Node, per: Per) -> Node:
-        """How many values of `node` each result of a reduction stands for."""
-        if node.shape is None:
-            return self.size(node.extent, self.extent(per))
-        if isinstance(per, str) and per in _PLAIN:
-            count = self.constant(1 if per == "element" else math.prod(node.shape))
-            return self.reduce("sum", self.spread(count, TENSOR), MODEL) if per == "model" else count
-        kept = self._kept(per, node.shape, "this value")
-        return self.constant(math.prod(n for axis, n in enumerate(node.shape) if axis not in kept))
-
-    def reduce(self, kind: str, node: Node, target: int) -> Node:
-        """Reduce `node` over its own extent. `kind` is "sum", "squares" or "max"."""
-        node = self.number(node)
-        if extents.within(node.extent, target) and not (target == MODEL and node.extent == STEP):
-            return self.apply("mul", node, node) if kind == "squares" else node
-        if target == MODEL:
-            key = self.occurrence((kind, self._site()))
-            self.shared.append(self.add("reduce", (node,), "float", (kind, MODEL, key), MODEL))
-            return self.shared[-1]
-        return self.add("reduce", (node,), "float", (kind, node.extent & target, None), node.extent & target)
-
     def spread(self, node: Node, extent: int, shape: Shape | None = None, what: str = "the parameter") -> Node:
         """`node` for each value of `extent`, or of `shape`, so that a sum over it counts them all."""
         if shape is None and (aligned := self.aligned(node)).shape is None and extents.within(aligned.extent, extent):
@@ -360,17 +292,6 @@ class Recorder:
             node = self.view("reshape", node, given[extra:], given[extra:])
         return self.add("spread", (node,), "float", extent if shape is None else (extent, shape), extent, shape)
 
-    def size(self, extent: int, target: int) -> Node:
-        """How many values of `extent` one value of `target` stands for. Sparse rows make it a run-time value."""
-        if target == MODEL and extent != MODEL:
-            each = self.size(extent, TENSOR)
-            if extent == TENSOR:  # a plain 1 would be counted once for the whole model
-                each = self.add("spread", (each,), "float", TENSOR, TENSOR)
-            return self.reduce("sum", each, MODEL)
-        if extents.within(extent, target):
-            return self.constant(1.0)
-        return self.leaf("size", extent & ~target, TENSOR, "size")
-
     def occurrence(self, what: object) -> tuple[str, object, int]:
         """Names the nth use of something in this rule, alike in every trace that gets there."""
         self.uses[self.scope, what] += 1
@@ -379,16 +300,6 @@ class Recorder:
     def draw(self, distribution: str, shape: Shape | None) -> tuple[object, ...]:
         """Names a stream of noise."""
         return self.occurrence(distribution) if shape is None else (*self.occurrence(distribution), shape)
-
-    def _site(self) -> tuple[object, ...]:
-        site = []
-        frame: FrameType | None = user_frame()
-        while frame is not None and is_users(frame):
-            # The call's place in the text: f_lasti itself moves when the interpreter specialises the call.
-            place = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
-            site.append((frame.f_code.co_filename, frame.f_code.co_firstlineno, place))
-            frame = frame.f_back
-        return tuple(site)
 
 
 def _is_scaled_identity(array: np.ndarray) -> bool:

@@ -1,100 +1,27 @@
-"""Runs a nest of rules on traced values, and collects what it does to its state."""
+"""Runs a nest of rules on traced values, along one path, and collects what it does."""
 
 import sys
-import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from numbers import Real
 from typing import Any
 
-from . import extents
 from .conditions import where_on
 from .copies import copies_of_weights
-from .errors import MissingName, Origin, RuleError, is_users, origin_of, rule_error, user_frame
+from .errors import MissingName, Origin, RuleError, rule_error
 from .expr import Expr, node_of
-from .extents import ELEMENT, MODEL, STEP, TENSOR, Per, Shape
-from .formula import name_of
+from .extents import ELEMENT, STEP, TENSOR, Per, Shape
 from .generators import refusing_draws
 from .graph import Node, live
 from .recorder import ACTIVE, Reads, Recorder, Undecided
-from .rewording import mismatch_of, reworded
+from .reductions import reduce
+from .rewording import explained
 from .rule import Layer, suggest
-from .shaping import lengths
+from .slots import Slots, Uses
 from .state import Inner, Revision, State
-from .trace import Input, PerTensor, Situation, Slot, Trace
+from .trace import Input, PerTensor, Situation, Trace
 from .variables import variables_of
-
-MAX_NEARBY_PATHS = 64
-
-
-def trace(layers: Sequence[Layer], functions: Sequence[Callable[..., Any]], situation: Situation) -> Trace:
-    """Trace the path that `situation` takes.
-
-    An array, or a wrapper's `lr * ratio`, has no one value for `if lr < 0: raise` to test. Such an `if` is tried both
-    ways: if one way raises at once it is a range check, and the trace takes the other.
-    """
-    path = trace_and_assumptions(layers, functions, situation)[0]
-    if len(layers) > 1 and (situation.evaluating or not all(path.ran)):
-        return _without_misshapen(path, [other for other, _ in nearby_paths(layers, functions, situation)])
-    return path
-
-
-def _without_misshapen(path: Trace, others: Sequence[Trace]) -> Trace:
-    """Drops idle state that other paths want in another shape, so that the first of those starts it.
-
-    A rule that its wrapper does not call is rehearsed in the wrapper's shape, but `fo.update` may give it another.
-    """
-    roots = [path.result, *path.stores.values(), *(node for _, node in path.reports)]
-    idle = path.slots.keys() - path.stores.keys() - {node.attr for node in live(roots) if node.op == "state"}
-    gone = {n for other in others for n in idle & other.slots.keys() if other.slots[n].shape != path.slots[n].shape}
-    kept = {
-        part: {n: x for n, x in getattr(path, part).items() if n not in gone} for part in ("slots", "fills", "started")
-    }
-    return replace(path, reads=max(each.reads for each in (path, *others)), **kept)  # type: ignore[arg-type]
-
-
-def is_range_check(
-    layers: Sequence[Layer], functions: Sequence[Callable[..., Any]], situation: Situation, guard: int
-) -> bool:
-    """Whether the rule raises at once if the guard of that number, on the path of `situation`, goes the other way."""
-    assumed = trace_and_assumptions(layers, functions, situation)[1]
-    return Tracer(layers, functions, situation, assumed, (guard,)).fails()
-
-
-def nearby_paths(
-    layers: Sequence[Layer], functions: Sequence[Callable[..., Any]], situation: Situation
-) -> Iterator[tuple[Trace, bool]]:
-    """The path of `situation`, then those where one flag or branch, and any branches on a count, go the other way.
-
-    Each comes with whether a flag was turned.
-    """
-    hyper, assumed = situation.hyper, trace_and_assumptions(layers, functions, situation)[1]
-    flipped = [replace(situation, hyper={**hyper, n: not flag}) for n, flag in hyper.items() if isinstance(flag, bool)]
-    pending: list[tuple[Situation, tuple[int, ...]]] = [(each, ()) for each in (situation, *flipped)]
-    for own, contrary in islice(pending, MAX_NEARBY_PATHS):
-        try:
-            path = Tracer(layers, functions, own, assumed, contrary).run()
-        except (ValueError, RuleError, Undecided):  # for the step that goes that way to raise
-            continue
-        yield path, own is not situation
-        for i, guard in list(enumerate(path.guards))[contrary[-1] + 1 if contrary else 0 :]:
-            if (own is situation and not contrary) or any(node.op == "count" for node in live([guard])):
-                pending.append((own, (*contrary, i)))
-
-
-def trace_and_assumptions(
-    layers: Sequence[Layer], functions: Sequence[Callable[..., Any]], situation: Situation
-) -> tuple[Trace, list[bool]]:
-    assumed: list[bool] = []
-    while True:
-        try:
-            return Tracer(layers, functions, situation, assumed).run(), assumed
-        except Undecided as undecided:
-            failing = [way for way in (True, False) if Tracer(layers, functions, situation, [*assumed, way]).fails()]
-            if len(failing) != 1:
-                raise undecided.args[0] from None
-            assumed.append(not failing[0])
 
 
 def _as_written(slot: str) -> str:
@@ -105,19 +32,17 @@ def _as_written(slot: str) -> str:
 
 @dataclass
 class _Effects:
-    """What a rehearsal of an inner rule must leave as it found."""
+    """What rules have done on this path, apart from using state. A rehearsal of an inner rule leaves it as it was."""
 
-    stores: dict[str, Node] = field(default_factory=dict)
-    starts: dict[str, Node] = field(default_factory=dict)
     reports: list[tuple[str | PerTensor, Node]] = field(default_factory=list)
     results: dict[int, Node] = field(default_factory=dict)
     called: set[int] = field(default_factory=set)
-    inited: set[str] = field(default_factory=set)
-    first_reads: dict[str, Origin] = field(default_factory=dict)
     variables: dict[str, Node] = field(default_factory=dict)
 
 
 class Tracer:
+    """One run of the rules. `assumed` answers the `if`s that have no one value, and `contrary` turns guards round."""
+
     def __init__(
         self,
         layers: Sequence[Layer],
@@ -130,10 +55,7 @@ class Tracer:
         self._recorder = Recorder(situation.name, situation.shape, situation.eps, assumed)
         self._recorder.contrary = contrary
         self._effects = _Effects()
-        self._slots: dict[str, Slot] = {}
-        self._fills: dict[str, Node] = {}
-        self._starts: dict[str, Node] = {}
-        self._started: dict[str, Origin] = {}
+        self._slots = Slots(self._recorder)
         self._asked: set[int] = set()
         self._known: set[int] = set()  # layers that have run or been rehearsed, other than to evaluate
         self._given: dict[int, tuple[Shape | None, Node, Node]] = {}  # each layer's subspace, `p` and `g`
@@ -144,7 +66,7 @@ class Tracer:
         self._hyper = {name: self._trace_hyper(name, value) for name, value in situation.hyper.items()}
 
     def run(self) -> Trace:
-        recorder, effects = self._recorder, self._effects
+        recorder, effects, slots, uses = self._recorder, self._effects, self._slots, self._slots.uses
         token = ACTIVE.set(recorder)
         try:
             scale = recorder.leaf("grad_scale", None, STEP, "grad_scale", self._situation.grad_scale)
@@ -156,7 +78,7 @@ class Tracer:
         finally:
             ACTIVE.reset(token)
             recorder.frames.clear()  # in a cycle, they would keep their callers alive, and so the optimizer's state
-        stores = {} if self._situation.evaluating else effects.stores
+        stores = {} if self._situation.evaluating else uses.stores
         if self._situation.evaluating and any(node.op == "grad" for node in live([result])):
             raise rule_error("there is no gradient while evaluating. Use only p and the state.", result.origin)
         copies = copies_of_weights(where_on(stores), {result, *effects.results.values()})
@@ -165,11 +87,12 @@ class Tracer:
             grad=self._grad,
             result=result,
             slots={
-                name: replace(slot, narrowable=False) if name in copies else slot for name, slot in self._slots.items()
+                name: replace(slot, narrowable=False) if name in copies else slot
+                for name, slot in slots.declared.items()
             },
-            fills=self._fills,
-            starts=effects.starts,
-            started=self._started,
+            fills=slots.fills,
+            starts=uses.starts,
+            started=slots.started,
             stores={name: node for name, node in stores.items() if (node.op, node.attr) != ("state", name)},
             reports=[] if self._situation.evaluating else effects.reports,
             shared=recorder.shared,
@@ -185,7 +108,7 @@ class Tracer:
     def _first_unaligned(self, result: Node) -> Origin | None:
         """The first line that uses an array of hyperparameters in its own shape, as a sum of it does."""
         recorder, effects = self._recorder, self._effects
-        roots = [result, *effects.stores.values(), *(node for _, node in effects.reports), *recorder.shared]
+        roots = [result, *self.assigned(), *(node for _, node in effects.reports), *recorder.shared]
         if not recorder.inputs.movable or recorder.inputs.movable.isdisjoint(nodes := live(roots)):
             return None
         recorder.read(Reads.SHAPE)
@@ -218,42 +141,18 @@ class Tracer:
         return self._situation.evaluating
 
     def init(self, depth: int, name: str, start: object, per: Per, shape: object) -> None:
-        recorder, effects, slot = self._recorder, self._effects, self._layers[depth].prefix + name
-        if slot in effects.inited or slot in effects.first_reads or slot in effects.stores:
-            raise rule_error(f"s.{name} is already in use. Call s.init once, at the top of the rule.")
-        effects.inited.add(slot)
-        extent, own = recorder.state_layout(per)
-        if shape is not None:
-            if per != "element":
-                raise rule_error("s.init takes per or shape, not both. Give the shape that the state has.")
-            own = lengths(shape, "the shape of state")
-            recorder.use_shapes()
-        self._slots[slot] = Slot(extent, False, own)
-        given = self._number(start)
-        fitted = self._fitted(slot, name, given)
-        node = given.args[0] if given.op == "spread" else given  # np.zeros_like(p) is as constant as 0.0
-        self._slots[slot] = Slot(extent, extent == ELEMENT and node.extent == STEP and own is None, own)
-        if node.extent == STEP:
-            self._fills[slot] = node
-        elif not recorder.decide(self._count_so_far(depth)):
-            node = recorder.spread(node, extent) if node.shape is None and own is None else fitted
-            self._starts[slot] = effects.starts[slot] = effects.stores[slot] = node
-        else:
-            self._started[slot] = origin_of(user_frame())
+        slot = self._layers[depth].prefix + name
+        self._slots.declare(slot, per, shape)
+        self._slots.start(slot, self._number(start), lambda: self._recorder.decide(self._count_so_far(depth)))
 
     def read(self, depth: int, name: str) -> Expr:
-        slot = self._layers[depth].prefix + name
-        self._effects.first_reads.setdefault(slot, origin_of(user_frame()))
-        self._slots.setdefault(slot, self._plain_slot())
-        return self._current(slot)
+        return self._expr(self._slots.read(self._layers[depth].prefix + name))
 
     def assigned(self) -> list[Node]:
-        return list(self._effects.stores.values())
+        return list(self._slots.uses.stores.values())
 
     def assign(self, depth: int, name: str, value: object) -> None:
-        slot = self._layers[depth].prefix + name
-        self._slots.setdefault(slot, self._plain_slot())
-        self._effects.stores[slot] = self._fitted(slot, name, self._number(value))
+        self._slots.assign(self._layers[depth].prefix + name, self._number(value))
 
     def report(self, name: str, value: object, per: object) -> None:
         if not isinstance(name, str):
@@ -264,7 +163,7 @@ class Tracer:
         if PerTensor(name) in taken or (per == "tensor" and name in taken):
             raise rule_error(f'{name!r} is reported twice. A report with per="tensor" needs a name of its own.')
         if per == "tensor":
-            node = recorder.spread(recorder.reduce("sum", node, TENSOR), TENSOR)
+            node = recorder.spread(reduce(recorder, "sum", node, TENSOR), TENSOR)
         self._effects.reports.append((PerTensor(name) if per == "tensor" else name, node))
 
     def call_inner(self, depth: int, p: object, g: object, overrides: dict[str, Any]) -> Expr:
@@ -291,10 +190,7 @@ class Tracer:
         return self._expr(result)
 
     def revise(self, depth: int, revision: Revision) -> None:
-        stores, prefixes = self._effects.stores, {layer.prefix for layer in self._layers[depth:]}
-        for name in [name for name in stores if name[: name.rfind(".") + 1] in prefixes]:
-            old = self._effects.starts.get(name) or self._stored(name)
-            self._slots[name], stores[name] = revision(name, self._slots[name], stores[name], old)
+        self._slots.revise({layer.prefix for layer in self._layers[depth:]}, revision)
 
     def read_inner(self, depth: int, name: str) -> Any:
         if name == "t":
@@ -302,9 +198,9 @@ class Tracer:
         if full := self._inner_name(depth, name, self._hyper):
             return self._hyper[full]
         self._rehearse(depth)
-        if full := self._inner_name(depth, name, self._slots):
-            return self._current(full)
-        known = [*self._hyper, *self._slots]
+        if full := self._inner_name(depth, name, self._slots.declared):
+            return self._expr(self._slots.current(full))
+        known = [*self._hyper, *self._slots.declared]
         problem = f"the inner rule has no hyperparameter or state {name!r}. {suggest(name, known)}"
         raise MissingName(*rule_error(problem).args)
 
@@ -320,10 +216,10 @@ class Tracer:
             with refusing_draws(function, layer.definition.origin):
                 returned = function(*arguments, **{n: self._hyper[layer.prefix + n] for n in layer.hyper})
         except Exception as error:
-            explained = self._explain(error, layer)
-            if explained is None:
+            better = explained(error, layer, self._hyper)
+            if better is None:
                 raise
-            raise explained from error
+            raise better from error
         recorder.scope = outer_scope
         own = {"p": p, "g": g} | variables_of(function, sys._getframe(), islice(recorder.frames, first, None))
         effects.variables |= {layer.prefix + name: node for name, node in own.items()}
@@ -343,7 +239,7 @@ class Tracer:
             self._evaluations[depth, p] = result
         else:
             self._known.add(depth)
-            self._check_reads(layer)
+            self._slots.check_reads(layer.prefix)
             if layer.definition.wraps:
                 self._rehearse(depth + 1)  # so that its state exists, and its ranges are checked, from the first step
         effects.results[depth] = result
@@ -359,45 +255,19 @@ class Tracer:
             return self._evaluations[depth + 1, p]
         for below in range(depth + 1, len(self._layers)):
             self._effects.called.discard(below)
-        self._effects = replace(self._effects, stores={}, inited=set(), first_reads={})
+        self._slots.uses = Uses(starts=self._slots.uses.starts)
         return self._run_layer(depth + 1, p, g)
 
     def _rehearse(self, depth: int) -> None:
         """Run an inner rule only to learn what state it declares."""
         if depth not in self._known:
-            before = self._effects, self._situation, self._recorder.uses.copy(), self._recorder.shared.copy()
-            self._effects, self._situation = _Effects(), replace(self._situation, evaluating=False)
+            recorder, slots = self._recorder, self._slots
+            before = self._effects, slots.uses, self._situation, recorder.uses.copy(), recorder.shared.copy()
+            self._effects, slots.uses, self._situation = _Effects(), Uses(), replace(self._situation, evaluating=False)
             subspace, p, g = self._given.get(depth) or self._given[depth - 1]
-            with self._recorder.within(subspace):
+            with recorder.within(subspace):
                 self._run_layer(depth, *((self._param, self._grad) if subspace is None else (p, g)))
-            self._effects, self._situation, self._recorder.uses, self._recorder.shared = before
-
-    def _check_reads(self, layer: Layer) -> None:
-        effects = self._effects
-        written = [*effects.stores, *effects.inited]
-        for slot, origin in effects.first_reads.items():
-            name = slot.removeprefix(layer.prefix)
-            if slot.startswith(layer.prefix) and "." not in name and slot not in written:
-                raise rule_error(
-                    f"s.{name} is read but never assigned on this path, which is taken for a typo. "
-                    + (f"{suggest(slot, written)} " if written else "")
-                    + f"If only some steps assign it, put s.init({name}=0.0) at the top of the rule.",
-                    origin,
-                )
-
-    def _explain(self, error: Exception, layer: Layer) -> Exception | None:
-        """What to raise for an exception from a rule. A range check's own ValueError goes through as it is."""
-        if isinstance(error, ValueError) and "to unpack" not in str(error):
-            return None
-        if isinstance(error, TypeError | ValueError | IndexError) or "unpacked" in str(error):
-            for name, default in layer.definition.defaults.items():
-                if mismatch := mismatch_of(self._hyper[layer.prefix + name], default):
-                    return ValueError(f"{layer.prefix + name} of {layer.definition.name} must be {mismatch}.")
-        if isinstance(error, RuleError):
-            return None
-        lines = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame)]
-        origin = Origin(lines[-1][0].f_code.co_filename, lines[-1][1]) if lines else layer.definition.origin
-        return rule_error(reworded(error), origin)
+            self._effects, slots.uses, self._situation, recorder.uses, recorder.shared = before
 
     def _trace_hyper(self, name: str, value: object) -> object:
         if isinstance(value, tuple):
@@ -423,34 +293,9 @@ class Tracer:
         label = self._layers[depth].prefix + "count"
         return self._recorder.leaf("count", depth, STEP, label, float(self._situation.counts[depth]))
 
-    def _plain_slot(self) -> Slot:
-        """For state that no `s.init` declares."""
-        return Slot(ELEMENT, self._recorder.subspace is None, self._recorder.subspace)
-
-    def _current(self, slot: str) -> Expr:
-        return self._expr(self._effects.stores.get(slot) or self._starts.get(slot) or self._stored(slot))
-
-    def _stored(self, slot: str) -> Node:
-        node = self._recorder.leaf("state", slot, self._slots[slot].extent, slot)
-        node.shape = self._slots[slot].shape
-        return node
-
-    def _fitted(self, slot: str, name: str, node: Node) -> Node:
-        """`node` for each value of the state."""
-        extent, shape, describe = self._slots[slot].extent, self._slots[slot].shape, self._recorder.describe
-        if (node.shape is None or extent == MODEL) and not extents.within(node.extent, extent):
-            parts = live([node], lambda part: part.op == "reduce")
-            culprit = next(part for part in parts if not extents.within(part.extent, extent))
-            raise rule_error(
-                f"s.{name} holds one value for each {describe(extent)}, but is given one for each "
-                f"{describe(culprit.extent)}, through {name_of(culprit, 2)}. Reduce it first, as with "
-                "fo.mean(x, per=...), with the same per as in s.init."
-            )
-        return self._recorder.spread(node, extent, shape, f"s.{name}")
-
     def _name_nodes(self, result: Node) -> None:
         """Give nodes the user's names, for the emitted code."""
-        for slot, node in [*self._effects.stores.items(), ("p", result)]:
+        for slot, node in [*self._slots.uses.stores.items(), ("p", result)]:
             if node.args:
                 node.label = node.label or f"{slot}_new"
         for frame in self._recorder.frames:

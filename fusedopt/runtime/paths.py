@@ -14,10 +14,10 @@ from ..compiler.shard import Shard
 from ..compiler.stacks import Stack
 from ..language.capture import snapshot
 from ..language.graph import Node
+from ..language.paths import is_range_check, nearby_paths, trace
 from ..language.recorder import Reads
 from ..language.rule import Layer, title_of
 from ..language.trace import Situation
-from ..language.tracer import is_range_check, nearby_paths, trace
 from .hyper import Values
 from .needs import Needs, ruins
 from .step import Step
