@@ -25,6 +25,7 @@ from bench import ranking
 from bench.language_model import BATCH, HIDDEN, first_weights, loss, rate, windows
 from bench.storage import STORAGE
 from matplotlib.figure import Figure
+from narrow_state import belief
 
 import fusedopt as fo
 import fusedopt.torch as ft
@@ -45,17 +46,6 @@ VARIANTS = {
 QUADRATIC_SHAPE, QUADRATIC_STEPS, QUADRATIC_RATE = (128, 64), 2000, 0.01
 NOISES = (1.0, 0.1, 0.01)
 NARROW_STATE = ("bfloat16", "int8", "int4")
-
-
-@fo.rule
-def belief(p, g, s, *, lr):
-    """Stands for a user's rule, with a signed, a positive and a negative slot."""
-    s.fast = 0.8 * s.fast + 0.2 * g
-    s.surprise = 0.995 * s.surprise + 0.005 * (g - s.fast) ** 2
-    s.low = fo.minimum(0.99 * s.low, -abs(g))
-    return p - lr * s.fast / (fo.sqrt(s.surprise) - 0.1 * s.low + 1e-12)
-
-
 QUADRATIC_RULES = {
     "Adam": fo.rules.adam(lr=QUADRATIC_RATE),
     "Adam, beta1 = 0.99": fo.rules.adam(lr=QUADRATIC_RATE, betas=(0.99, 0.999)),

@@ -7,6 +7,15 @@ from .checks import a_number, at_least, checked_betas, checked_rate, decay_rate,
 from .terms import is_used, times_square, varying_as, with_l2
 
 
+def _rate_and_share(s: State, lr: float, warmup_steps: float, r: float, weight_lr_power: float) -> tuple[Expr, Expr]:
+    """A schedule-free step's learning rate, and its iterate's share of the average."""
+    rate = lr * (s.t / maximum(s.t, warmup_steps))
+    s.lr_max = maximum(s.lr_max, rate)
+    weight = s.t**r * s.lr_max**weight_lr_power
+    s.weight_sum += weight
+    return rate, where(s.weight_sum > 0, weight / s.weight_sum, 0)
+
+
 @rule
 def schedule_free_adamw(
     p: Expr, g: Expr, s: State, *, lr: float = 2.5e-3, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8,
@@ -26,11 +35,7 @@ def schedule_free_adamw(
     s.init(lr_max=0.0, weight_sum=0.0, per=varying_as(p, lr, r, weight_lr_power, warmup_steps))
     if s.evaluating:
         return lerp(p, s.z, 1 - 1 / b1)
-    rate = lr * (s.t / maximum(s.t, warmup_steps))
-    s.lr_max = maximum(s.lr_max, rate)
-    weight = s.t**r * s.lr_max**weight_lr_power
-    s.weight_sum += weight
-    share = where(s.weight_sum > 0, weight / s.weight_sum, 0)
+    rate, share = _rate_and_share(s, lr, warmup_steps, r, weight_lr_power)
     s.exp_avg_sq = b2 * s.exp_avg_sq + times_square(1 - b2, g)
     update = g / (sqrt(s.exp_avg_sq) * rsqrt(1 - b2**s.t) + eps) + weight_decay * p
     p = lerp(p, s.z, share) - rate * (1 - b1 * (1 - share)) * update
@@ -57,11 +62,7 @@ def schedule_free_sgd(
     s.init(lr_max=0.0, weight_sum=0.0, per=varying_as(p, lr, r, weight_lr_power, warmup_steps))
     if s.evaluating:
         return lerp(p, s.z, 1 - 1 / momentum)
-    rate = lr * (s.t / maximum(s.t, warmup_steps))
-    s.lr_max = maximum(s.lr_max, rate)
-    weight = s.t**r * s.lr_max**weight_lr_power
-    s.weight_sum += weight
-    share = where(s.weight_sum > 0, weight / s.weight_sum, 0)
+    rate, share = _rate_and_share(s, lr, warmup_steps, r, weight_lr_power)
     g = with_l2(g, p, weight_decay)
     p = lerp(p, s.z, share) - rate * (1 - momentum * (1 - share)) * g
     s.z -= rate * g
