@@ -210,8 +210,8 @@ class _Writer(Writer):
         if node.op == "sub" and node.dtype == "uint32" and node.args[1].op == "mul":
             first, (factors, common) = node.args[0], node.args[1].args
             if common.op == "splat":
-                operands = (self.operands[each] for each in (first, factors, common.args[0]))
-                return less_product(self._name(node, "sub"), *operands, lanes=self.kernel.lanes)
+                a, x, b = (self.operands[each] for each in (first, factors, common.args[0]))
+                return less_product(self._name(node, "sub"), a, x, b, self.kernel.lanes)
         if node.op == "select" and self._shares_blocks and self.kernel.lanes > 4 and _tests_finite(node.args[0]):
             return self._select_rarely(node)
         return None
