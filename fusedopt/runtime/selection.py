@@ -77,9 +77,7 @@ class Selection:
             if not self._loaded or self.sparse:
                 addresses.reaches[:, : len(self._places)] = arrays.reaches.take(self._places, 1)
             arrays.positions.take(self._places, None, addresses.arrays, "clip")  # which needs no buffer
-            ends = addresses.reaches + addresses.positions
-            ends.sort()
-            if 1 in (ends[0, 1:] < ends[1, :-1]).tobytes() and not self._only_inputs_meet(arrays):
+            if addresses.may_overlap() and not self._only_inputs_meet(arrays):
                 self._refuse_overlap(arrays)
             for table in self.program.tables:
                 np.add(table.words, addresses.words.take(table.sources), table.filled)

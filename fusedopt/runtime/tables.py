@@ -48,7 +48,15 @@ class Addresses:
         self.owners, self.kinds = np.repeat(range(count), np.diff([*starts, end])).astype(int), np.array(kinds, int)
         self.used: set[str] = set()  # the names of the runs that some job reads
         reaches = np.frombuffer(b"".join([entry.state.reaches for entry in entries]), np.int64)
-        self.reaches = np.concatenate((np.zeros((2, size), np.int64), reaches.reshape(-1, 2).T), axis=1)
+        self.reaches = np.concatenate((np.zeros((2, size), np.int64), reaches.reshape(-1, 2).T), axis=1).copy()
+        self._lows, self._highs = np.zeros((2, end), np.int64)
+        self._neighbours = self._lows[1:], self._highs[:-1]
+
+    def may_overlap(self) -> bool:
+        """Whether the bytes from any array's first element to its last reach into another's."""
+        np.add(self.reaches[0], self.positions, self._lows).sort()
+        np.add(self.reaches[1], self.positions, self._highs).sort()
+        return 1 in np.less(*self._neighbours).tobytes()  # which is quicker than `any`
 
     def run(self, name: str) -> np.ndarray:
         """One word for each tensor."""

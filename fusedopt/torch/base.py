@@ -92,7 +92,9 @@ class Base(torch.optim.Optimizer):
 
     def _current(self) -> tuple[TorchRuntime, list[Any]]:
         """The runtime for the groups as they are now, with their hyperparameters read, and their parameters."""
-        groups, params, arrangement, runtime = self.param_groups, list[Any](), list[Any](), self._runtime
+        params: list[Any] = []
+        arrangement: list[Any] = []
+        groups, runtime = self.param_groups, self._runtime
         # DeepSpeed shows some of the groups at a time. Megatron shows them all, but as new dicts on each step.
         is_whole = len(groups) >= self._most_groups
         self._most_groups = len(groups) if is_whole else self._most_groups
