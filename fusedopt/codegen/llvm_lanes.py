@@ -1,6 +1,52 @@
 """LLVM IR that moves values between lanes, or between narrow lanes and wide ones, in forms that CPUs do quickly."""
 
+import enum
 from collections.abc import Iterable, Iterator, Sequence
+
+from ..compiler.kernel import BLOCKS, Kernel
+
+COPIES = 4  # how many lanes hold each block's value, in a vector of blocks
+_LANES_IN_HALVES = 64  # eight registers of AVX2, whose shuffles are quick only within each half
+
+
+class Order(enum.Enum):
+    """Which column each lane of a vector holds.
+
+    In any but the plain order, the two halves of a lane widen to the same lane of two registers. That takes shifts and
+    masks, which are quicker than shuffles.
+    """
+
+    PLAIN = enum.auto()
+    # 16-bit lanes are in memory's order. Wider ones hold the even columns, then the odd ones.
+    PAIRS = enum.auto()
+    # Each 16-bit register holds four columns of each of four blocks, and a block keeps to one half of the registers.
+    # So one register of the blocks' values serves all four as it is, and few shuffles cross the halves.
+    HALVES = enum.auto()
+
+    def columns(self, bits: int, lanes: int) -> list[int]:
+        """For a vector of `lanes` values that have so many bits each."""
+        if self is Order.PAIRS and bits >= 32:
+            return [*range(0, lanes, 2), *range(1, lanes, 2)]
+        if self is not Order.HALVES or bits == 1:
+            return list(range(lanes))
+        if bits >= 32:
+            return [16 * block + 4 * register + i for register in range(4) for block in range(4) for i in range(4)]
+        words = [16 * half + 32 * pair + i for half in (0, 1) for i in range(4) for pair in (0, 1)]
+        if bits == 16:
+            return [4 * register + column for register in range(4) for column in words]
+        return [8 * register + 4 * byte + column for register in (0, 1) for column in words for byte in (0, 1)]
+
+
+def order_for(kernel: Kernel) -> Order:
+    ops = {node.op for node in kernel.nodes}
+    if not ops.isdisjoint(("gather", "scatter")):
+        return Order.PLAIN
+    if any(node.extent & BLOCKS for node in kernel.nodes):
+        return Order.HALVES if kernel.lanes == _LANES_IN_HALVES else Order.PLAIN
+    # Pairs pay if all values in memory have 16 bits.
+    moved = {node.dtype for node in kernel.nodes if node.op.endswith(("_run", "_packed"))}
+    is_paired = kernel.lanes >= 32 and moved == {"uint16"} and ops.isdisjoint(("reduce", "active"))
+    return Order.PAIRS if is_paired else Order.PLAIN
 
 
 def vector(element: str, values: Iterable[object]) -> str:
@@ -10,21 +56,6 @@ def vector(element: str, values: Iterable[object]) -> str:
 def shuffle(name: str, typed: str, order: Sequence[int], other: str = "poison") -> str:
     kind = typed[: typed.index(">") + 1]
     return f"{name} = shufflevector {typed}, {kind} {other}, <{len(order)} x i32> {vector('i32', order)}"
-
-
-def in_halves(bits: int, lanes: int) -> list[int]:
-    """The column that each lane holds, so that each block of 16 keeps to one half of AVX2's registers.
-
-    No shuffle then has to cross the halves, and a 16-bit lane lies within the 32-bit lane that it came from or its
-    neighbour. Bytes are in memory's order.
-    """
-    if bits >= 32:
-        pair = [16 * half + 4 * register + lane for register in range(4) for half in (0, 1) for lane in range(4)]
-    elif bits == 16:
-        pair = [16 * half + 8 * r + 4 * (lane % 2) + lane // 2 for r in (0, 1) for half in (0, 1) for lane in range(8)]
-    else:
-        pair = list(range(32))
-    return [first + column for first in range(0, lanes, 32) for column in pair]
 
 
 def moves(source: Sequence[int], result: Sequence[int]) -> list[int]:
@@ -48,54 +79,36 @@ def resize(name: str, typed: str, order: Sequence[int], bits: int, new: int, upp
         yield f"{name} = bitcast {halves} {name}.halves to <{lanes} x i{new}>"
 
 
-def resize_in_halves(name: str, operand: str, lanes: int, bits: int, new: int, upper: bool) -> Iterator[str]:
-    """As `resize`, from one order of `in_halves` to another.
+def resize_in_pairs(
+    name: str, operand: str, order: Order, lanes: int, bits: int, new: int, upper: bool
+) -> Iterator[str]:
+    """As `resize`, for lanes that are not in the plain order.
 
-    Between 16 and 32 bits it is arithmetic, which LLVM does not merge with a neighbouring shuffle into a slower one.
+    It is arithmetic, which LLVM does not merge with a neighbouring shuffle into a slower one.
     """
-    words, typed = f"<{lanes // 2} x i32>", f"<{lanes} x i{bits}> {operand}"
-    order = moves(in_halves(bits, lanes), in_halves(new, lanes))
-    low, high, down, up = (
-        f"{op} {words} {{}}, splat (i32 {n})"
-        for op, n in [("and", 0xFFFF), ("and", -0x10000), ("lshr", 16), ("shl", 16)]
-    )
     if {bits, new} == {8, 32}:
-        yield from resize_in_halves(f"{name}.short", operand, lanes, bits, 16, False)
-        yield from resize_in_halves(name, f"{name}.short", lanes, 16, new, False)
-    elif bits == 32:
-        yield shuffle(f"{name}.even", typed, order[::2])
-        yield shuffle(f"{name}.odd", typed, order[1::2])
+        yield from resize_in_pairs(f"{name}.short", operand, order, lanes, bits, 16, False)
+        yield from resize_in_pairs(name, f"{name}.short", order, lanes, 16, new, False)
+        return
+    half, wide = sorted((bits, new))
+    words, typed = f"<{lanes // 2} x i{wide}>", f"<{lanes} x i{bits}> {operand}"
+    sources = moves(order.columns(bits, lanes), order.columns(new, lanes))
+    low, high, down, up = (
+        f"{op} {words} {{}}, splat (i{wide} {n})"
+        for op, n in [("and", (1 << half) - 1), ("and", -1 << half), ("lshr", half), ("shl", half)]
+    )
+    if new < bits:
+        yield shuffle(f"{name}.even", typed, sources[::2])
+        yield shuffle(f"{name}.odd", typed, sources[1::2])
         yield f"{name}.low = " + (down if upper else low).format(f"{name}.even")
         yield f"{name}.high = " + (high if upper else up).format(f"{name}.odd")
         yield f"{name}.pairs = or {words} {name}.low, {name}.high"
-        yield f"{name} = bitcast {words} {name}.pairs to <{lanes} x i16>"
-    elif new == 32:
+        yield f"{name} = bitcast {words} {name}.pairs to <{lanes} x i{new}>"
+    else:
         yield f"{name}.pairs = bitcast {typed} to {words}"
         yield f"{name}.even = " + (up if upper else low).format(f"{name}.pairs")
         yield f"{name}.odd = " + (high if upper else down).format(f"{name}.pairs")
-        yield shuffle(name, f"{words} {name}.even", [i // 2 + i % 2 * lanes // 2 for i in order], f"{name}.odd")
-    else:
-        yield from resize(name, typed, order, bits, new, upper)
-
-
-def split_pairs(name: str, typed: str, lanes: int) -> Iterator[str]:
-    """16-bit values in memory's order, as the even ones and then the odd ones."""
-    words = f"<{lanes // 2} x i32>"
-    yield f"{name}.pairs = bitcast {typed} to {words}"
-    yield f"{name}.even = and {words} {name}.pairs, splat (i32 u0xFFFF)"
-    yield f"{name}.odd = lshr {words} {name}.pairs, splat (i32 16)"
-    yield shuffle(f"{name}.both", f"{words} {name}.even", range(lanes), f"{name}.odd")
-    yield f"{name} = trunc <{lanes} x i32> {name}.both to <{lanes} x i16>"
-
-
-def join_pairs(name: str, typed: str, lanes: int) -> Iterator[str]:
-    words, wide = f"<{lanes // 2} x i32>", f"<{lanes} x i32>"
-    yield f"{name}.both = zext {typed} to {wide}"
-    yield shuffle(f"{name}.even", f"{wide} {name}.both", range(lanes // 2))
-    yield shuffle(f"{name}.odd", f"{wide} {name}.both", range(lanes // 2, lanes))
-    yield f"{name}.high = shl {words} {name}.odd, splat (i32 16)"
-    yield f"{name}.pairs = or {words} {name}.even, {name}.high"
-    yield f"{name} = bitcast {words} {name}.pairs to <{lanes} x i16>"
+        yield shuffle(name, f"{words} {name}.even", [i // 2 + i % 2 * lanes // 2 for i in sources], f"{name}.odd")
 
 
 def unpack(name: str, packed: str, lanes: int) -> Iterator[str]:

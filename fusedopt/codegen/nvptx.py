@@ -11,7 +11,8 @@ from ..formats import BLOCK
 from ..formats.floats import INFINITY
 from ..language.graph import Node, live
 from ..language.primitives import PRIMITIVES, spelled
-from .llvm import Reduction, Writer, scalar_type
+from .llvm import Reduction, Writer
+from .llvm_types import scalar_type
 from .nvptx_lanes import all_numbers, extreme, less_product, narrow, widen
 
 TARGET = Target(
@@ -63,7 +64,6 @@ class _Writer(Writer):
 
     def __init__(self, kernel: Kernel, annotated: bool) -> None:
         super().__init__(kernel, annotated)
-        self.paired = False
         self.declarations |= {f"i32 @llvm.nvvm.read.ptx.sreg.{register}.x()" for register in ("tid", "ctaid")}
         self._helpers: set[tuple[str, tuple[object, ...]]] = set()
         # For each stream, the tile's integers that must be multiples for its runs to be aligned, and of what.

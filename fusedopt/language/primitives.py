@@ -59,7 +59,7 @@ PRIMITIVES: dict[str, Primitive] = {
     # NaN if either is. Only reductions use it, where the sign of a zero does not matter.
     "max": Primitive(
         np.maximum,
-        "call {t} @llvm.maximum.{n}({t} {0}, {t} {1})",
+        "call nsz {t} @llvm.maximum.{n}({t} {0}, {t} {1})",
         ("isnan({0}) || {0} > {1} ? {0} : {1}", "max({0}, {1})", "max({0}, {1})"),
         1,
     ),

@@ -1,4 +1,4 @@
-"""With AVX2, a kernel that writes blocks keeps its lanes in an order of its own. No result may show it."""
+"""With AVX2, a kernel that touches blocks keeps its lanes in an order of its own. No result may show it."""
 
 import llvmlite.binding
 import numpy as np
