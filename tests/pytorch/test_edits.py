@@ -23,8 +23,8 @@ import fusedopt.torch as ft
 
 SHAPE = (64, 256)
 MOMENTS = ("exp_avg", "exp_avg_sq")
-# The most that storing a value may move it, over the largest value. These are loose: a lost write is off by about 1.
-ERRORS = {"float32": 1e-6, "bfloat16": 0.01, "int8": 0.2, "int4": 0.4}
+# The most that storing a value may move it, over the largest value. int4 may round 4 up to 6. A lost write is off by 1.
+ERRORS = {"float32": 1e-6, "bfloat16": 0.01, "int8": 0.2, "int4": 0.5}
 
 every_format = pytest.mark.parametrize("format", ERRORS)
 coded_formats = pytest.mark.parametrize("format", ["int8", "int4"])
