@@ -24,7 +24,7 @@ CPU_TILE = 16384  # elements: long enough to hide a tile's start, short enough t
 # A CPU cannot look far enough ahead to overlap the turns of a loop this long, so each turn takes several registers.
 INTERLEAVED_WORK = range(48, 1000)  # beyond that, the time to compile would outweigh it
 INTERLEAVED, INTERLEAVED_COLUMNS = 4, 256  # registers, twice as many with blocks; the shortest rows that gain
-LONG_BLOCK_WORK = 320  # two slots. With more, `long_block_lanes` would leave a GPU too few threads
+LONG_BLOCK_WORK = 280  # two slots. With more, `long_block_lanes` would leave a GPU too few threads
 GATHERED_COLUMNS = 256  # so that the cache lines of a strided operand are still there for the next row
 SHORT_ROW = 512  # elements. On a CPU, a guard's tile of such rows is several times as tall, as few may be on
 SUMMING_TILES = 256  # a run is given longer tiles only if it keeps this many, to occupy a GPU

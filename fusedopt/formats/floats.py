@@ -1,5 +1,6 @@
 """The floating-point formats, of parameters and gradients as well as state."""
 
+import functools
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -73,13 +74,19 @@ class Narrow(Float):
     def round(self, x: Value, dither: Value | None = None) -> Value:
         return self.code(x.to("float32"), dither).to("uint16")
 
-    def encode(self, x: Value, dither: Dither | None, floors: bool = False, *columns: Value) -> tuple[Value, ...]:
-        return (self.round(flush(x), dither() if dither else None),)
-
 
 class BFloat16(Narrow):
-    def __init__(self) -> None:
+    def __init__(self, word: str = "uint32") -> None:
         super().__init__("bfloat16", 7)
+        self._word = word
+
+    @functools.cached_property
+    def short(self) -> "BFloat16":
+        return BFloat16("uint16")
+
+    def encode(self, x: Value, dither: Dither | None, floors: bool = False, *columns: Value) -> tuple[Value, ...]:
+        code = self.code(x, dither() if dither else None).to(self._word)
+        return (select((code & self.infinity).eq(0), code & 0x8000, code).to("uint16"),)
 
     def value(self, code: Value) -> Value:
         return (code << 16).view("float32")
@@ -137,7 +144,12 @@ class NativeFloat16(Float16):
         return code.to("uint16").view("float16").to("float32")
 
     def code(self, x: Value, dither: Value | None = None) -> Value:
-        return x.to("float16").view("uint16").to("uint32") if dither is None else super().code(x, dither)
+        if dither is not None:  # it becomes a number that float16 holds
+            size = abs(x)
+            offset = select(size < HALF_NORMAL, size.like(HALF_NORMAL), 0)  # which lines a subnormal's digits up
+            size = (((size + offset).bits + (dither >> 3)) & 0xFFFFE000).view("float32") - offset
+            x = select(x.eq(x), (size.bits | (x.bits & SIGN)).view("float32"), x)
+        return x.to("float16").view("uint16").to("uint32")
 
 
 def flush(x: Value) -> Value:

@@ -9,6 +9,8 @@ root stays bounded. The unit is a power of two, so a change of it rounds only th
 Without signs the exponent counts in twos, and covers all of float32. With signs it covers the roots of that range.
 """
 
+from collections.abc import Callable
+
 from ..language.values import Value, larger, select, smaller
 from .base import BLOCK, Blockwise, Buffer, Dither
 
@@ -22,21 +24,30 @@ class Int4(Blockwise):
     buffers: tuple[Buffer, ...] = Buffer(":int4", "uint8", "uint8", 2), Buffer(":scales", "uint8", "uint8", BLOCK)
 
     def decode(self, *stored: Value) -> Value:
+        return self._decode(stored[0], stored[1], lambda size: size)
+
+    def _decode(self, codes: Value, header: Value, limited: Callable[[Value], Value]) -> Value:
+        """`limited` may lower the word of a finite number's magnitude."""
         word = self.word
-        codes, header = (value.to(word.dtype) for value in stored)
+        codes, header = codes.to(word.dtype), header.to(word.dtype)
         signed = header & 1
         half_unit = (_exponent(header) - 1) << word.point
         sign = codes & (signed << 3)
         code = codes ^ sign
-        number = select(code < 2, code * half_unit, half_unit + (code << word.point - 1)) | (sign << word.point + 5)
+        size = select(code < 2, code * half_unit, half_unit + (code << word.point - 1))
+        number = limited(size) | (sign << word.point + 5)
         special = word.infinity + signed * (word.nan - word.infinity)
         return word.value(select(codes.eq(_special(signed)), special, number))
 
     def encode(self, x: Value, dither: Dither | None, floors: bool = False, *columns: Value) -> tuple[Value, ...]:
+        return self._encode(x, abs(x), dither, floors)
+
+    def _encode(self, x: Value, magnitude: Value, dither: Dither | None, floors: bool) -> tuple[Value, ...]:
+        """Stores `magnitude` with the sign of `x`, if that is finite and not zero."""
         word = self.word
         bits, size = word.of(x), word.size(x)
         finite = size < word.infinity
-        highest = word.highest(select(finite, word.size(x, above=x.bits.like(0)), 0))
+        highest = word.highest(select(finite, word.of((magnitude.bits + 0xFFFF).view("float32")), 0))
         # The least unit of which 6, or 64, is enough.
         exponent = (highest + word.binade // 2) >> word.point
         header = (smaller(larger(exponent, SIGNED_BIAS + 2) - (SIGNED_BIAS + 2), 127) << 1) | 1
@@ -48,7 +59,7 @@ class Int4(Blockwise):
 
         exponent = _exponent(header)
         # Adding the unit lines up the digits of what is below it. Above, this doubles.
-        doubled = abs(x) + larger(abs(x), word.value(exponent << word.point))
+        doubled = magnitude + larger(magnitude, word.value(exponent << word.point))
         steps = (((doubled.bits >> 6) + (dither() if dither else 1 << 15)) >> 16).to(word.dtype)
         code = smaller(steps - (exponent << 1), _special(signed) - 1)
         if floors:

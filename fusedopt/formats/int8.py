@@ -46,14 +46,14 @@ class Int8(Blockwise):
 
         scale, byte = width + signed, word.point + 1
         step = (1 << group_shift - 8) << scale
-        origin, last = ((top + 1) << group_shift) + RESERVED * step, (256 - (signed << 7)) * step - 1
+        origin, last = ((top + 1) << group_shift) + RESERVED * step, (255 - (signed << 7)) * step
         fraction = (
             (step >> 1) - (word.spare + 1) if random is None else (random.to(word.dtype) << word.padding) & (step - 1)
         )
-        depth, vanishes = (origin + word.spare) - rounded + fraction, size < word.binade
-        depth, vanishes = (smaller(depth, last), vanishes) if floors else (depth, vanishes | (depth > last))
+        depth = (origin + word.spare) - rounded + fraction
+        least = word.binade if floors else (origin - smaller(last, origin - word.binade)) & (word.sign - 1)
         # Few CPUs shift each short word by its own count, so a product moves the code into the word's upper byte.
-        code = select(vanishes, 0, depth * (64 >> scale))
+        code = select(size < least, 0, (smaller(depth, last) if floors else depth) * (64 >> scale))
         code = select(finite, code, smaller((size - word.largest) >> word.padding, 2) << byte)
         header = (top << 3) | (width << 1) | signed
         return ((code | (bits & (signed * word.sign))) >> byte).to("uint8"), header.to("uint8")

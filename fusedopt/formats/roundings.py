@@ -55,7 +55,8 @@ class Kahan(Rounding):
     def write(self, format: Narrow, x: Value, dither: Dither) -> tuple[Value, ...]:
         code = format.code(x)
         lost = x - format.value(code)
-        return code.to("uint16"), BFLOAT16.round(select(abs(lost) < math.inf, lost, 0), dither())
+        finite = select(abs(lost) < math.inf, lost, 0)
+        return code.to("uint16"), ((finite.bits + dither()) >> 16).to("uint16")
 
 
 class Master(Rounding):

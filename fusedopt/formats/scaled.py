@@ -18,15 +18,15 @@ from numpy.typing import NDArray
 
 from ..language.values import Value, larger, select, smaller
 from .base import BLOCK, Buffer, Dither
-from .floats import BINADE, INFINITY, SIGN
+from .floats import INFINITY
 from .int4 import SIGNED_BIAS, Int4
 
 BIAS = 127  # of a float32's exponent
 # A scale is this many binades below its column's values. That leaves most of the blocks' range for small rows.
 BELOW = 24
 HEADROOM = 96  # the most binades that a column's largest value may lie above the size that its scale follows
-LEAST = (SIGNED_BIAS - 1) * BINADE  # the bits of the least level that a block with signs can have
-LARGEST = 254 * BINADE  # the bits of the largest power of two
+LEAST = 2.0 ** (SIGNED_BIAS - 1 - BIAS)  # the least level that a block with signs can have
+LARGEST = 254  # the exponent of the largest power of two, with its bias
 
 # Gives the "sum" or the "max" of a shard's values and those of the others along an axis. All their processes call it.
 Across = Callable[[NDArray[Any], int, str], NDArray[Any]]
@@ -41,18 +41,21 @@ class ScaledInt4(Int4):
     )
 
     def decode(self, *stored: Value) -> Value:
-        divided = super().decode(*stored[:2])
-        size = smaller((abs(divided) * _power_of_two(stored[2].to("uint32"))).bits, LARGEST)  # finite stays finite
-        return select(abs(divided).bits < INFINITY, size | (divided.bits & SIGN), divided.bits).view("float32")
+        word, scale = self.word, self._power_of_two(stored[2].to(self.word.dtype))
+        most = (LARGEST + BIAS) << word.point  # of the sum of two factors' words: finite stays finite
+        return self._decode(stored[0], stored[1], lambda size: smaller(size, most - scale)) * word.value(scale)
 
     def encode(self, x: Value, dither: Dither | None, floors: bool = False, *columns: Value) -> tuple[Value, ...]:
-        inverse, size = _power_of_two(0 - columns[0].to("uint32")), abs(x).bits
-        # The division must not make a second moment zero, nor a finite value infinite.
-        divided = smaller(larger((abs(x) * inverse).bits, BINADE), LARGEST)
+        word, inverse = self.word, self._power_of_two(0 - columns[0].to(self.word.dtype))
+        divided = abs(x) * word.value(select(word.size(x) < word.binade, 0, inverse))
         if not floors:  # rounded up to the least level, however seldom, it would be a wild step
             divided = select(divided < LEAST, 0, divided)
-        size = select(size < BINADE, 0, select(size < INFINITY, divided, size))
-        return super().encode((size | (x.bits & SIGN)).view("float32"), dither, floors)
+        return self._encode(x, divided, dither, floors)
+
+    def _power_of_two(self, exponent: Value) -> Value:
+        """As a word."""
+        word = self.word
+        return ((exponent << word.point) + (BIAS << word.point)) & word.infinity
 
     def exponent(self, x: Value) -> Value:
         """That of the float32 `x` with its bias, as a float32. It is 0 for what must not count toward a scale."""
@@ -85,7 +88,3 @@ class ScaledInt4(Int4):
         result, inputs = np.empty(arrays[0].shape, dtype), [(array.reshape(-1), 1) for array in arrays]
         self._by_chunks(lambda *values: [function(*values)], inputs, [(result.reshape(-1), 1)])
         return result
-
-
-def _power_of_two(exponent: Value) -> Value:
-    return (((exponent + BIAS) & 255) << 23).view("float32")

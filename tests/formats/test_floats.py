@@ -6,7 +6,7 @@ import pytest
 from rewrites import evaluate
 
 from fusedopt.formats import FLOATS, ROUNDINGS
-from fusedopt.formats.floats import flush
+from fusedopt.formats.floats import NATIVE_FLOAT16, flush
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -76,6 +76,23 @@ def test_stochastic_rounding_picks_a_neighbour_without_bias(format, x):
     assert below < x[0] < above
     assert np.nextafter(np.array(below, format), np.array(np.inf, format)) == above
     assert abs(rounded.mean() - x[0]) <= (above - below) * 2.0**-14
+
+
+def test_the_instructions_for_float16_round_at_random_to_the_same_codes():
+    rng, exact = np.random.default_rng(0), widened(EVERY_CODE, "float16").view(np.uint32)
+    x = np.concatenate([exact, exact - 1, exact + 1, rng.integers(0, 1 << 32, 1 << 18, np.uint32)]).view(np.float32)
+    for dither in (np.uint32([0]), np.uint32([0xFFFF]), rng.integers(0, 1 << 16, x.size, np.uint32)):
+        native = evaluate(NATIVE_FLOAT16.round, x, dither)
+        assert_same_floats(native.view("float16"), stochastic(x, dither, "float16").view("float16"))
+
+
+@pytest.mark.parametrize("format", [FLOATS["bfloat16"], FLOATS["bfloat16"].short], ids=["long", "short"])
+def test_bfloat16_state_is_kept_but_for_subnormals(format):
+    x = widened(EVERY_CODE, "bfloat16")
+    (codes,) = evaluate(lambda x, dither: format.encode(x, lambda: dither), x, np.uint32([0xFFFF]))
+    expected = np.where(abs(x) < np.finfo(np.float32).tiny, 0 * x, x)
+    assert_same_floats(widened(codes, "bfloat16")[~np.isnan(x)], expected[~np.isnan(x)])
+    assert np.isnan(widened(codes, "bfloat16")[np.isnan(x)]).all()
 
 
 def test_stochastic_overflow_is_infinite():
