@@ -9,7 +9,6 @@ import fusedopt as fo
 from fusedopt.backends import BACKENDS, Registered
 from fusedopt.backends.numpy import NumpyBackend
 from fusedopt.torch.devices.cpu import as_tensor
-from fusedopt.torch.portable.backend import PortableBackend
 from fusedopt.torch.portable.evaluation import TorchEvaluation
 
 
@@ -24,18 +23,17 @@ class OnNumpy(TorchEvaluation):
         arrays = (np.require(a, requirements="W") if isinstance(a, np.ndarray) else a for a in given)
         return super().using([as_tensor(a) if isinstance(a, np.ndarray) else a for a in arrays])
 
-    def _buffer(self, i, name, number):
+    def _state(self, i, name, number):
         tensor = self._selection.tensors[i]
         stores = self._selection.new.get(tensor) or self.backend.state.stores[tensor]
         return as_tensor(self.backend.array(stores[name].views[number]))
 
 
 class NumpyMemory(NumpyBackend):
-    name, has_kernels, place, differentiable, compiler = "torch", False, torch.device("cpu"), False, None
-    wide_for = PortableBackend.wide_for
+    name, has_kernels, place, differentiable = "torch", False, torch.device("cpu"), False
 
-    def table(self, entries):
-        return OnNumpy(self, entries)
+    def table(self, *program):
+        return OnNumpy(self, *program)
 
 
 def optimizer(params, rule, **options):

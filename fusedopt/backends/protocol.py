@@ -142,7 +142,7 @@ class Backend(ABC):
     target: Target
     routines: Any  # a `routines.Routines`, which only rules over matrices ask for
     matcher: type[Matcher] = Matcher
-    has_kernels = True  # if not, it has `table(entries)`, which gives a `tables.Evaluation`
+    has_kernels = True  # if not, it has `table(entries, tensors, links)`, which gives a `tables.Evaluation`
     is_async = False  # whether it is a `StreamBackend`, whose kernels can skip a step without the host
     queued = False  # whether `begin`, `end` and `Mailbox.send` must be called
     native = False  # whether what `prepare` returns runs no Python, so that Ctrl-C cannot split it

@@ -243,14 +243,16 @@ class Lowering:
         operands = self._buffers("next" if node.extent == MODEL else "state", slot, node.extent)
         conditions, node = ([], node) if node.extent == MODEL else conditions_of(node, slot)
         value = self._get(node, self._compute).to("float64" if format.name == "float64" else "float32")
-        if format.blockwise:
-            value = select(leaf(self._graph, "active", "bool"), value, 0.0)
         columns = []
         if isinstance(format, ScaledInt4):
             old = self._body.read(operands.pop())
             columns.append(self._values[self._stage.columns[slot]] if slot in self._stage.columns else old)
-        floors = slot in self._storage.second_moments
-        self._write(operands, format.encode(value, lambda: self._noise.dither(), floors, *columns), conditions)
+        self._write(operands, self._encoded(slot, value, slot in self._storage.second_moments, columns), conditions)
+
+    def _encoded(self, slot: str, value: Value, floors: bool, columns: list[Value]) -> Sequence[Value]:
+        if (format := self._slots[slot]).blockwise:
+            value = select(leaf(self._graph, "active", "bool"), value, 0.0)
+        return format.encode(value, lambda: self._noise.dither(), floors, *columns)
 
     def _scaled(self, slot: str) -> ScaledInt4:
         format = self._slots[slot]

@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,6 @@ from .plan import NONFINITE, Section, Stage, model_key
 from .shard import Shard
 from .stacks import Stack
 from .strides import laid_along, reshaped
-from .whole import Whole
 
 FILL, RUN, TOTAL = range(3)  # the waves of a stage: the jobs of one wave are independent
 NOISE_KEY = ("noise_key", 0)  # the one field that differs between tensors of a kind
@@ -80,7 +79,7 @@ class Pipeline:
         hoisted: Hoisted | None = None,
         bodies: Bodies | None = None,
     ) -> None:
-        self.title, self.mode, self.stages, self._hoisted = title, mode, stages, hoisted
+        self.title, self.mode, self.stages, self.hoisted = title, mode, stages, hoisted
         self._shared = bodies or Bodies()
         # The model's totals that each stage adds to, and that it waits for.
         self.gives = {stage: [model_key(n) for n in stage.reductions if n.extent == MODEL] for stage in stages}
@@ -89,13 +88,13 @@ class Pipeline:
         self._bodies: dict[Hashable, Lowered] = {}
         self._phases: dict[Hashable, Phases] = {}
         self._plans: dict[Kind, Plan] = {}
-        self._wholes: dict[Hashable, Whole] = {}
+        self.wholes: dict[Hashable, Any] = {}  # its stages, as a back end without kernels has lowered them
 
     @functools.cached_property
     def for_tensors(self) -> "Pipeline":
         """Without the stages that run once for the whole model, which a step in parts leaves for its end."""
         stages = [stage for stage in self.stages if stage.extent != MODEL]
-        return Pipeline(self.title, self.mode, stages, self._hoisted)
+        return Pipeline(self.title, self.mode, stages, self.hoisted)
 
     def plan(self, kind: Kind) -> "Plan":
         if (plan := self._plans.get(kind)) is None:
@@ -106,12 +105,6 @@ class Pipeline:
                 turns = [(sorted(map(repr, self.needs[stage])), self.gives[stage]) for stage in self.stages]
                 plan.signature = repr((turns, [own.signature for own in sections.values()]))
         return plan
-
-    def whole(self, stage: Stage, storage: Storage, target: Target, shapes: dict[str, Shape | None]) -> Whole:
-        """A stage for a back end without kernels. `shapes` has each slot's own shape, if it has one."""
-        if (key := (stage, storage, target)) not in self._wholes:
-            self._wholes[key] = Whole(stage, self.mode, storage, self._hoisted, target, shapes)
-        return self._wholes[key]
 
     def _planned(self, section: Section, kind: Kind) -> Phases:
         assert kind.placement
@@ -127,7 +120,7 @@ class Pipeline:
         key = stage, kind.storage, kind.target
         if key not in self._bodies:
             self._bodies[key] = self._shared.lower(
-                self.title, stage, self.mode, kind.storage, self._hoisted, kind.target
+                self.title, stage, self.mode, kind.storage, self.hoisted, kind.target
             )
         return self._bodies[key]
 

@@ -1,15 +1,20 @@
 """Lowers a stage for evaluation with whole arrays: only formats, rounding and noise become primitives.
 
-Beside the ops of a body, its graph has `math`, whose `attr` is the node of the trace that it stands for.
+Beside the ops of a body, its graph has the language's element-wise ops, and these:
+
+    math        `attr` is the node of the trace that it stands for, which depends on shapes
+    blocks      values of the slot `attr`, with one row for each block. Block-wise buffers are read and written so too.
+    unblocked   the inverse
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from ..language.evaluator import last_uses
-from ..language.extents import ELEMENT, MODEL, Shape, varies
+from ..formats import Format, Narrow
+from ..language.extents import ELEMENT, MODEL, STEP, TENSOR, Shape, varies
 from ..language.graph import Node, live
-from ..language.shapes import VIEWS
+from ..language.ops import OPS
 from ..language.values import Value, leaf, select
 from .body import Operand
 from .hoist import Hoisted
@@ -25,73 +30,106 @@ Order = dict[Node, list[Node]]  # the nodes to compute, each with those to free 
 class Whole(Lowering):
     """The graph of one stage. All that the stage does not get from a total of the model, it computes itself."""
 
-    def __init__(
-        self,
-        stage: Stage,
-        mode: str,
-        storage: Storage,
-        hoisted: Hoisted | None,
-        target: Target,
-        shapes: dict[str, Shape | None],
-    ) -> None:
-        """`shapes` has each slot's own shape, if it has one."""
-        own = Section(ELEMENT, 0, [*filter(is_total, stage.reductions)], [], stage.stores, stage.result)
-        own.columns = stage.columns
+    def __init__(self, stage: Stage, mode: str, storage: Storage, hoisted: Hoisted | None, wide: str, follows: bool):
+        """If autograd `follows` the step, a 16-bit result is first written as a number, and then as its bits."""
+        totals = [*filter(is_total, stage.reductions)]
+        own = Section(ELEMENT, 0, totals, [], stage.stores, stage.result, columns=stage.columns)
         if storage.sparse and storage.grad != "float64":  # its repeats have been summed
             storage = storage._replace(grad="float32")
-        super().__init__("", own, storage, hoisted, target)
-        self._body.sparse = False
-        self._shapes, self._noises = shapes, dict[Shape | None, Noise]()
+        super().__init__("", own, storage, hoisted, Target(0, wide=wide))
+        self._body.sparse, self._follows = False, follows
+        self._noises: dict[Shape | None, Noise] = {}
         self._shape: Shape | None = None  # of the value that is being lowered, if it has its own
-        self.slot_of: dict[Node, str] = {}  # whose blocks each `block_max` runs over
+        self.compiled: dict[object, Any] = {}  # what `torch.compile` has been given for it
         self.inputs: dict[Operand, Node] = {}
-        body = self.run(mode)
-        self.writes, self.sums = body.writes, body.sums
-        self.views = {operand for operand, node in body.writes.items() if _is_view(node)}  # of what may be written too
-        # The keys of the noise are 64-bit hashes of a few numbers, which the host computes.
-        narrowed = [node for node in body.nodes if node.op == "convert" and node.args[0].dtype == "uint64"]
-        self.keys = [node for node in narrowed if all(n.args or n.op in ("field", "const") for n in live([node]))]
-        kept = {*body.writes.values(), *(node for _, node in body.sums.values())}
-        self.nodes = live(kept, self.keys.__contains__)
-        self.freed = _order(kept, {*self.keys})
-        self.rounds = _rounds(self.nodes, kept, {*self.keys})
-        self.operands = list(dict.fromkeys(node.attr[0] for node in self.nodes if node.op == "read"))
-        self.reductions = [node.attr for node in self.nodes if node.op == "math" and node.attr.op == "reduce"]
+        self.parts: list[Node] = []  # of the totals of the model
+        self.keys: list[Node] = []  # of the noise: 64-bit hashes of a few numbers, which the host computes
+        self.writes = self.run(mode).writes
+        for node in self._graph.nodes.values():
+            self._simplify(node)
+        self.fixed: Order = {}  # what does not depend on which elements are taken
+        for node in (nodes := live([*self.writes.values(), *self.parts])):
+            is_array = node.op == "read" and not STEP <= node.attr[0].extent <= TENSOR
+            if not (is_array or node.op in ("math", "blocks", "position")) and self.fixed.keys() >= {*node.args}:
+                self.fixed[node] = []
+        self.order = _order([*self.writes.values(), *self.parts], self.fixed)
+        self.read = [array_of(node.attr[0]) for node in nodes if node.op == "read"]
+        self.arrays = dict.fromkeys(self.read, False) | dict.fromkeys(map(array_of, self.writes), True)  # if written
+        self.reductions = [n for n in nodes if n.op == "math" and n.attr.op == "reduce" and n not in self.parts]
+
+    @functools.cached_property
+    def rounds(self) -> list[tuple[list[Node], Order]]:
+        """For a tensor that is cut along its first axis: each round's reductions down that axis, and their order."""
+        pending = [n for n in self.reductions if varies(n.attr.args[0].extent, 0) and not varies(n.attr.extent, 0)]
+        rounds, known = [], [*self.fixed]
+        while ready := [node for node in pending if set(pending).isdisjoint(live(node.args))]:
+            rounds.append((ready, _order(ready, known)))
+            known, pending = known + ready, [node for node in pending if node not in ready]
+        return [*rounds, (self.parts, _order([*self.writes.values(), *self.parts], known))]
+
+    def _simplify(self, node: Node) -> None:
+        if node.op == "convert" and node.args[0].dtype == "uint64":
+            self.keys += node.args
+            node.op, node.args, node.attr = "read", (), (Operand("keys", None, "uint32", STEP, ""), len(self.keys) - 1)
+        if (node.op, node.dtype) == ("select", "uint32"):  # torch compares and selects slowly on a CPU
+            condition, choices = node.args[0], node.args[1:]
+            if condition.op == "lt" and condition.args in (choices, choices[::-1]):
+                node.op, node.args = "minimum" if condition.args == choices else "maximum", choices
 
     def _lower(self, node: Node) -> Value:
         self._shape, dtype = node.shape, self._compute if node.extent == ELEMENT else self._wide
-        is_product = node.op == "pow" and node.args[1].op == "const" and node.args[1].attr in POWERS
+        result = "bool" if node.dtype == "bool" else dtype
         if node.op == "input":
-            operand = Operand("input", node.attr, "bool" if node.dtype == "bool" else dtype, node.extent, repr(node))
-            self.inputs[operand] = node
+            self.inputs[array_of(operand := Operand("input", node.attr, result, node.extent, repr(node)))] = node
             return self._body.read(operand)
+        is_product = node.op == "pow" and node.args[1].op == "const" and node.args[1].attr in POWERS
         if not (node.args or node.op == "arange") or is_total(node) or is_product or node.op in (EXPONENT, SCALE):
             return super()._lower(node)
-        operands = tuple(self._get(arg, dtype).node for arg in node.args)
-        return Value(self._graph, self._graph.add("math", operands, "bool" if node.dtype == "bool" else dtype, node))
+        op, attr = (node.op, None) if node.op in OPS and node.shape is None else ("math", node)
+        return Value(self._graph, self._graph.add(op, tuple(self._get(x, dtype).node for x in node.args), result, attr))
+
+    def _reduce(self, node: Node) -> None:
+        terms = self._get(node.args[0], self._wide)
+        self.parts.append(terms.apply("math", terms * 0.0 if node.attr[0] == "nonfinite" else terms, attr=node).node)
+
+    def _decoded(self, format: Format, *operands: Operand) -> Value:
+        if isinstance(format, Narrow):  # a library converts these more quickly, and autograd can follow it
+            return self._body.read(operands[0]._replace(dtype=format.name)).to("float32")
+        if not format.blockwise:
+            return super()._decoded(format, *operands)
+        read, slot = self._body.read, operands[0].name
+        value = format.decode(*(read(own) if own.blockwise else _blocks(read(own), slot) for own in operands))
+        return value.apply("unblocked", value, attr=slot)
+
+    def _encoded(self, slot: str, value: Value, floors: bool, columns: list[Value]) -> Sequence[Value]:
+        format = self._slots[slot]
+        own = functools.partial(_blocks, slot=slot) if format.blockwise else lambda value: value
+        return format.encode(own(value), lambda: own(self._noise.dither()), floors, *map(own, columns))
 
     def _store(self, slot: str, node: Node) -> None:
-        format, before = self._slots[slot], len(self._graph.nodes)
+        format, self._shape = self._slots[slot], node.shape
         operands = self._buffers("next" if node.extent == MODEL else "state", slot, node.extent)
         if format.name in ("float32", "float64"):  # subnormals stay: it would take four operations to flush them
-            return self._write(
-                operands, [self._get(node, self._compute if node.extent == ELEMENT else self._wide).to(format.name)]
-            )
-        self._shape = self._shapes[slot]
+            return self._write(operands, [self._get(node, format.name)])
+        self._follow(operands[0], node)
         super()._store(slot, node)
-        self.slot_of |= dict.fromkeys(list(self._graph.nodes.values())[before:], slot)
         if slot in self._stage.columns:
             self._write(operands[-1:], [self._values[self._stage.columns[slot]]])
+
+    def _write_result(self, result: Node, mode: str) -> None:
         self._shape = None
+        self._follow(self._param, result)
+        super()._write_result(result, mode)
+
+    def _follow(self, operand: Operand, node: Node) -> None:
+        if self._follows and operand.dtype == "uint16":
+            self._write([operand._replace(dtype="float32")], [self._get(node, "float32")])
 
     def _write(self, operands: Sequence[Operand], values: Sequence[Value], conditions: Sequence[Node] = ()) -> None:
-        for condition in (self._get(node, self._compute) for node in conditions):
-            values = [select(condition, new, self._body.read(own)) for own, new in zip(operands, values, strict=True)]
-        super()._write(operands, values)
-
-    def _write_result(self, result: Any, mode: str) -> None:
-        self._shape = None
-        super()._write_result(result, mode)
+        for operand, value in zip(operands, values, strict=True):
+            for on in (self._get(node, self._compute) for node in conditions):
+                value = select(_blocks(on, operand.name) if operand.blockwise else on, value, self._body.read(operand))
+            self._body.writes[operand] = value.node
 
     @property
     def _noise(self) -> Noise:
@@ -103,22 +141,17 @@ class Whole(Lowering):
         return self._noises[shape]
 
 
-def _order(roots: set[Node], known: set[Node]) -> Order:
-    return last_uses([node for node in live(roots, known.__contains__) if node not in known], roots)
+def array_of(operand: Operand) -> Operand:
+    """What stands for its array, which may be read both as numbers and as bits."""
+    return operand._replace(dtype="")
 
 
-def _rounds(nodes: list[Node], roots: set[Node], known: set[Node]) -> list[tuple[set[Node], Order]]:
-    """For a tensor that is cut along its first axis: each round's reductions down that axis, and last the `roots`."""
-    reductions = [node for node in nodes if node.op == "math" and node.attr.op == "reduce"]
-    pending = {n for n in reductions if varies(n.attr.args[0].extent, 0) and not varies(n.attr.extent, 0)}
-    rounds = []
-    while ready := {node for node in pending if pending.isdisjoint(live(node.args))}:
-        rounds.append((ready, _order(ready, known)))
-        known, pending = known | ready, pending - ready
-    return [*rounds, (roots, _order(roots, known))]
+def _blocks(value: Value, slot: Any) -> Value:
+    return value.apply("blocks", value, attr=slot)
 
 
-def _is_view(node: Node) -> bool:
-    while node.op == "math" and node.attr.op in (*VIEWS, "spread", "reduce"):
-        node = node.args[0]
-    return node.op == "read"
+def _order(roots: list[Node], known: Collection[Node]) -> Order:
+    order: Order = {node: [] for node in live(roots, known.__contains__) if node not in known}
+    for arg, reader in {arg: node for node in order for arg in node.args}.items():
+        order[reader] += [arg] * (arg not in roots)
+    return order

@@ -1,7 +1,7 @@
 """Evaluates a graph with whole arrays, in any library: NumPy for the float64 reference, torch for its back end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .extents import Shape, domain, varies
@@ -39,14 +39,6 @@ class Namespace(ABC):
         if node.op in VIEWS:
             return self.views[node.op](operands[0], node.attr)
         return self.routine(node, *operands) if node.op in ROUTINES else self.xp.concatenate(operands, node.attr)
-
-
-def last_uses(nodes: Sequence[Node], kept: Container[Node] = ()) -> dict[Node, list[Node]]:
-    """For each node, the operands that no later node reads, and that may be freed after it."""
-    freed: dict[Node, list[Node]] = {node: [] for node in nodes}
-    for arg, reader in {arg: node for node in nodes for arg in node.args}.items():
-        freed[reader] += [arg] * (arg not in kept)
-    return freed
 
 
 def axes_in(node: Node, parameter: Shape) -> Shape:

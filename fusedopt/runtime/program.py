@@ -146,8 +146,11 @@ class Program:
         for entry, own in by_entry.items():
             backend, plan = entry.backend, entry.plan
             if not (table := self._tables.get(backend)):
-                make: Any = functools.partial(Table, backend) if backend.has_kernels else backend.table  # type: ignore[attr-defined]
-                table = self._tables[backend] = make(self.entries)
+                table = self._tables[backend] = (
+                    Table(backend, self.entries)
+                    if backend.has_kernels
+                    else backend.table(self.entries, self._tensors, self._links)  # type: ignore[attr-defined]
+                )
             table.tensors += own
             self._members.setdefault(entry.pipeline, {})[entry] = own
             if plan.phases:
@@ -202,7 +205,7 @@ class Program:
         calls, totals, actions = _Calls(), list[Total](), list[Evaluate]()
         for stage, entry, table, own in jobs:
             if isinstance(table, Evaluation):
-                actions.append(table.stage(stage, entry, own))
+                actions += table.stage(stage, entry, own)
                 for node in filter(is_total, stage.reductions):
                     each = Sum("max" if node.attr[0] == "max" else "add", node, 1)
                     parts.setdefault(model_key(node), []).extend((stage, table, i, each) for i in own)
@@ -216,6 +219,7 @@ class Program:
                     tensor, place = self._tensors[i], (table, table.own[i] + each.offset)
                     across = tensor.shard.across(stage.extent, each.node.extent)
                     totals.append(Total(each.kind, each.size, [place], tensor, [across]))
+        actions.sort(key=lambda action: action.shared)  # all processes take them in one order
         totals.sort(key=lambda total: total.tensor.index if total.tensor else 0)
         totals += [self._total(calls, actions, key, parts[key]) for key in finished if not isinstance(key, PerTensor)]
         self.instructions += [*(calls[key] for key in sorted(calls, key=lambda key: key[0])), *actions]

@@ -192,15 +192,17 @@ class Evaluate:
 
     title: str
     run: Action
+    shared: tuple[int, ...] = ()  # the index and the shape of a sharded tensor, if its processes work on it together
 
 
 class Evaluation(Table, ABC):
     """In place of a table, on a back end that has no kernels. It makes its own instructions."""
 
     unstepped: set[int]  # the tensors that the running step has yet to write
+    running: Evaluate | None  # the latest of its stages to have begun
 
     @abstractmethod
-    def stage(self, stage: Stage, entry: Entry, own: list[int]) -> Evaluate:
+    def stage(self, stage: Stage, entry: Entry, own: list[int]) -> list[Evaluate]:
         """What runs a stage for some tensors."""
 
     @abstractmethod

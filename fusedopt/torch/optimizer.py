@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -25,7 +24,7 @@ from .distributed.zero import enclosing_zero
 from .evaluation import Evaluating
 from .group_rules import is_taken, params_and_rule
 from .params import params_in
-from .portable.compiling import compiling, set_compiler
+from .portable.compiling import with_compiler
 from .profiler import FLAG, STATUS, toggle
 from .runtime import Groups, Setup, TorchRuntime
 from .scaling import unscale_gradients
@@ -177,7 +176,7 @@ class Optimizer(Checkpointing, Evaluating):
         `hyper` holds for this step only. A value for each element is a dict from parameter, or from name, to tensor.
         """
         if self._is_portable and torch.compiler.is_compiling():
-            return _take_compiled(self, closure, hyper)
+            return with_compiler(self._take, closure, hyper)
         return self._take(closure, hyper)
 
     @torch.compiler.disable  # not on `step`: torch 2.6 would compile that without its `self`
@@ -283,13 +282,3 @@ class Optimizer(Checkpointing, Evaluating):
         title = "Parameters that have no gradient, as when they are unused or are detached views:"
         block = section(title, some(lost, 4 * MOST_ITEMS))
         return Findings(paragraphs([] if found.ok else [found], block), ok=False) if lost else found
-
-
-@functools.partial(torch.compiler.disable, recursive=False)  # which leaves the compiler in place, to be found
-def _take_compiled(optimizer: Optimizer, closure: Callable[[], Any] | None, hyper: Mapping[str, Any]) -> Any:
-    compiler = set_compiler(None)
-    try:
-        with compiling(optimizer._runtime.devices.portable.values(), compiler):  # type: ignore[union-attr]
-            return optimizer._take(closure, hyper)
-    finally:
-        set_compiler(compiler)

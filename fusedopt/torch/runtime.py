@@ -145,8 +145,8 @@ class TorchRuntime(Runtime):
         if self.peers:
             choose_homes(tensors, params, [group.title for group in self.groups], earlier)
         is_spread = self.peers or len({tensor.backend for tensor in tensors}) > 1
-        if is_spread and self.setup.differentiable:
-            raise ValueError("differentiable=True needs all parameters on one device of one process.")
+        if self.peers and self.setup.differentiable:
+            raise ValueError("differentiable=True needs all parameters whole and in one process.")
         self.links = Links(hub, self.peers) if is_spread else None
         self.asks_others = bool(self.peers)
         self.flattening.check(self, params[: len(self.tensors) - len(self.stand_ins)], {})

@@ -691,9 +691,6 @@ def shards_on_the_torch_back_end():
     train_my_part(model, ft.Optimizer(model.named_parameters(), noisy, backend="torch", **options), 3)
     train(alone, ft.Optimizer(alone.named_parameters(), noisy, **options), 3)
     assert_alike(model.parameters(), alone.parameters())
-    with pytest.raises(ValueError, match="needs all of a sharded tensor at once"):
-        ft.Optimizer(model.parameters(), fo.rules.lamb, backend="torch").step()
-    assert_alike(model.parameters(), alone.parameters())
 
     ours, theirs = (make_params([(4, 3), (3, 5)]) for _ in range(2))  # one rank has no part
     options = {"rule": fo.rules.monitor(fo.rules.muon(precision=None, eps=1.0)), "max_grad_norm": 0.1}

@@ -208,6 +208,7 @@ def posing():
         patch.setattr(cuda, "current_stream", lambda ordinal: machine.current_stream(ordinal).ptr)
         patch.setattr(cuda, "stream_of", lambda tensor: machine.current_stream(ordinal_of(tensor)))
         patch.setattr(cuda, "wait_for_stream", lambda: machine.current_stream(machine.current.ordinal).synchronize())
+        patch.setattr(cuda, "is_capturing", lambda: machine.current_stream(machine.current.ordinal).graph is not None)
         patch.setattr(cuda, "is_available", lambda: True)
         patch.setattr(cuda, "using", lambda stream: stream)
         patch.setattr(cuda, "record_stream", _record_stream)

@@ -5,11 +5,12 @@ import pickle
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from pytorch.distributed_checks import assert_alike, mesh
-from pytorch.matrix_checks import step, twins
+from pytorch.distributed_checks import assert_alike, every_reduction, mesh
+from pytorch.matrix_checks import own_rule, step, twins
 from torch.distributed.tensor import Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -127,6 +128,35 @@ def verdicts():
         RULES[name] = rule_of(math)
         moved += [name] * bool(bytes_sent(name, [(2, 4, 4)], steps=1))
     return moved
+
+
+def on_the_torch_back_end():
+    """Shards are uneven or empty, and are cut into pieces. The run in one process has neither shards nor pieces."""
+    matrices = [(5, 3), (1, 3), (5, 3), (40, 16)]
+    for rule, shapes, axis, options in [
+        (fo.rules.monitor(fo.rules.lamb()), matrices, 0, {}),
+        (fo.rules.adafactor(), matrices, 1, {}),
+        (every_reduction(), matrices, 0, {}),
+        (fo.rules.adamw(lr=0.1), [(67, 80)], 0, {"state_dtype": "int4"}),
+        (own_rule(), matrices[:3], 0, {}),
+        (RULES["whitened"], [(3, 4, 6)], 0, {}),
+        (RULES["rates"], [(4, 4, 6)], 0, {}),
+    ]:
+        pair, reports = twins(shapes, mesh(), [Shard(axis)], torch.float32 if options else torch.float64), []
+        for params, piece in zip(pair, (256, 2**18), strict=True):
+            optimizer = ft.Optimizer(params, rule, backend="torch", max_grad_norm=9.0, **options)
+            with mock.patch("fusedopt.torch.portable.evaluation.PIECE", piece):
+                step(optimizer, 0)
+                step(optimizer, 1)
+            reports.append(dict(optimizer.report))
+        assert_alike(*pair, 1e-6 if options else 1e-9)
+        torch.testing.assert_close(*reports)
+
+    optimizer = ft.Optimizer(params := twins(matrices[::2], mesh(), [Shard(0)])[0], fo.rules.lamb, backend="torch")
+    step(optimizer, 0)
+    params[dist.get_rank()].grad = None
+    with pytest.raises(RuntimeError, match="would not take the same reductions"):
+        optimizer.step()
 
 
 def narrow_stack():

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from pytorch.twins import lazy
 
 import fusedopt as fo
 import fusedopt.torch as ft
@@ -74,27 +75,91 @@ def test_a_root_of_zero_gives_no_nan(rule):
 
 
 @pytest.mark.parametrize(
-    ("odd", "message"),
+    ("convert", "tolerance"),
     [
-        (lambda x: x, "a leaf that requires grad"),
-        (lambda x: x.bfloat16(), "float32 or float64"),
-        (lambda x: x.cdouble(), "plain, real"),
+        (lambda x: torch.complex(x, x.flip(0)), 1e-6),
+        (lambda x: x.bfloat16(), 0.05),
+        (lambda x: x.half(), 0.01),
+        (lambda x: x.float().to(lazy()), 1e-5),
+    ],
+    ids=["complex", "bfloat16", "float16", "two devices"],
+)
+def test_gradients_match_torchs_for_other_kinds_of_tensor(convert, tolerance):
+    def gradient(make, convert):
+        params = [convert(start), start.float()]
+        optimizer = make(params, lr=0.25, betas=(0.5, 0.75), eps=0.5, differentiable=True)
+        for _ in range(2):
+            for param in params:
+                param.grad = param.clone().sin()
+            optimizer.step()
+        return torch.autograd.grad(sum(param.abs().square().sum().cpu() for param in params), start)
+
+    (start,) = leaves((3, 2))
+    exact = convert if convert(start).is_complex() else torch.clone
+    torch.testing.assert_close(
+        gradient(ft.Adam, convert), gradient(torch.optim.Adam, exact), atol=tolerance, rtol=tolerance
+    )
+
+
+def test_a_16_bit_step_gives_the_bits_that_it_does_without_autograd():
+    start = leaves((64,))[0].bfloat16()
+    params = [start.clone(), start.detach().clone()]
+    for param, options in zip(params, [{"differentiable": True}, {"backend": "torch"}], strict=True):
+        param.grad = param.clone().sin()
+        ft.Adam([param], **options).step()
+    assert torch.equal(*params)
+
+
+def test_gradients_flow_through_a_norm_of_two_devices():
+    def gradients(device):
+        params = [start.float().to(device), start.float().cos()]
+        optimizer = ft.SGD(params, lr=lr, max_grad_norm=0.5, differentiable=True)
+        for param in params:
+            param.grad = param.clone().sin()
+        optimizer.step()
+        return torch.autograd.grad(params[1].square().sum(), [start, lr])
+
+    start, lr = leaves((3, 2), 0.5)
+    torch.testing.assert_close(gradients(lazy()), gradients("cpu"), atol=1e-6, rtol=1e-5)
+
+
+def test_gradients_flow_through_sparse_rows():
+    def loss(start, values):
+        param = start.clone()
+        optimizer = ft.Adagrad([param], lr=0.5, eps=0.5, differentiable=True)
+        for _ in range(2):
+            param.grad = torch.sparse_coo_tensor(
+                [[2, 0, 2]], values * param[:3].clone(), param.shape, check_invariants=True
+            )
+            optimizer.step()
+        return param.sin().sum()
+
+    assert torch.autograd.gradcheck(loss, leaves((4, 2), (3, 2)), fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    ("odd", "options", "message"),
+    [
+        (lambda x: x, {}, "a leaf that requires grad"),
+        (lambda x: x.bfloat16(), {"rounding": "master"}, '"nearest" or "stochastic"'),
+        (lambda x: x.float().repeat(2048), {"state_dtype": "int8"}, "its state must be floats"),
+        (lambda x: x.float().to(lazy()), {"rule": fo.rules.prodigy}, "needs one device"),
     ],
 )
-def test_what_gradients_cannot_flow_through_is_refused_before_any_write(odd, message):
+def test_what_gradients_cannot_flow_through_is_refused_before_any_write(odd, options, message):
     (start,) = leaves((3,))
     params = [start.clone(), odd(start)]
-    optimizer = ft.Adam(params, differentiable=True)
+    optimizer = ft.Optimizer(params, **{"rule": fo.rules.adam} | options, differentiable=True)
     for param in params:
         param.grad = torch.ones_like(param)
     with pytest.raises(ValueError, match=message):
         optimizer.step()
-    assert torch.equal(params[0], start) and not optimizer.state
+    assert torch.equal(params[0], start) and not any(own["step"] for own in optimizer.state.values())
 
 
 def test_its_checkpoint_loads_into_an_ordinary_optimizer():
     param = leaves((3,))[0].clone()
-    param.grad = param.sin()
+    param.grad = param.clone().sin()
     ours, plain = ft.Adam([param], differentiable=True), ft.Adam([other := param.detach().clone()])
     ours.step()
     plain.load_state_dict(ours.state_dict())

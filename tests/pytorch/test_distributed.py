@@ -173,7 +173,7 @@ def test_a_sharded_checkpoint_made_after_eval_resumes(ranks, tmp_path):
     ranks.run("saved_while_evaluating", str(tmp_path), size=3)
 
 
-def test_the_torch_back_end_steps_shards_or_refuses(ranks):
+def test_the_torch_back_end_steps_shards_and_zeros_parts(ranks):
     ranks.run("shards_on_the_torch_back_end", size=3)
 
 

@@ -1,13 +1,12 @@
 """The torch back end, against the kernels, torch's optimizers and the kernels' NumPy interpreter."""
 
 import copy
-import functools
 import logging
 
 import numpy as np
 import pytest
 import torch
-import torch._lazy.ts_backend
+from pytorch.twins import lazy
 from rules.trial import bound
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -22,12 +21,6 @@ from fusedopt.torch.portable import evaluation
 RULES = [name for name in fo.rules.__all__ if isinstance(getattr(fo.rules, name), Definition)]
 SHAPES = [(6, 5), (6, 5), (7,), ()]
 aten = torch.ops.aten
-
-
-@functools.cache
-def lazy():
-    torch._lazy.ts_backend.init()
-    return "lazy"
 
 
 def drawn(shapes, seed, dtype=torch.float32):
@@ -131,7 +124,7 @@ def test_formats_and_noise_give_the_kernels_bits_in_stacks_and_in_pieces(
         s.v = 0.75 * s.v + g * g
         return p - 0.125 * s.m / (s.v + 1) + 0.01 * fo.uniform()
 
-    monkeypatch.setattr(evaluation, "CPU_PIECE", piece)
+    monkeypatch.setattr(evaluation, "PIECE", piece)
     shapes, options = [(67, 63), (67, 63), (4099,)], {"state_dtype": state_dtype, "rounding": rounding, "seed": 5}
     ours = run(ft.Optimizer(params_on("cpu", shapes, dtype), rootless, backend="torch", **options))
     assert_close(ours, interpreted(rootless, shapes, dtype, **options)[0], 0)
@@ -228,6 +221,23 @@ def test_the_option_is_checked_is_kept_by_a_copy_and_yields_to_a_rules_own():
     assert own.param_groups[0]["backend"] == "down" and "torch back end" not in own.explain()
 
 
+def test_on_a_gpu_it_does_not_wait_and_refuses_a_capture(gpu):
+    ours = run(ft.AdamW(params_on("cuda:0"), backend="torch", capturable=True, max_grad_norm=1.0), 1)
+    give_gradients(ours, 2)
+    with gpu.without_waiting():
+        ours.step()
+    with pytest.raises(RuntimeError, match="cannot be captured in a CUDA graph"):
+        gpu.captured(ours.step)
+    assert_close(run(ours, 1, 3), run(ft.AdamW(params_on("cpu"), max_grad_norm=1.0)))
+
+
+def test_offload_is_refused():
+    params = params_on(lazy())
+    with pytest.raises(ValueError, match="Leave out offload=True"):
+        run(ft.AdamW(params, offload=True))
+    torch.testing.assert_close([param.cpu() for param in params], drawn(SHAPES, 0))
+
+
 class Wrapper(torch.Tensor):
     """Its values are those of the tensor in it, times a number."""
 
@@ -307,7 +317,7 @@ def test_small_tensors_are_stepped_together_and_temporaries_do_not_grow_with_the
             optimizer.step()
         return mode
 
-    monkeypatch.setattr(evaluation, "CPU_PIECE", 4096)
+    monkeypatch.setattr(evaluation, "PIECE", 4096)
     assert measured([(8,)] * 200).count == measured([(8,)] * 2).count
     assert measured([(256, 256)] * 3 + [(1024,)] * 50).peak < 4 * 256 * 256 * 4
 
@@ -316,13 +326,13 @@ def test_running_out_of_memory_leaves_each_tensor_stepped_or_untouched(monkeypat
     def make(steps):
         return run(ft.AdamW(params_on("cpu", [(32, 16), (3,), (3,), (48, 16)]), backend="torch"), steps)
 
-    monkeypatch.setattr(evaluation, "CPU_PIECE", 256)
-    twins, outcomes = {steps: make(steps) for steps in (1, 2)}, set()
-    whole = make(1)
+    monkeypatch.setattr(evaluation, "PIECE", 256)
+    twins, outcomes = {steps: make(steps) for steps in (2, 3)}, set()
+    whole = make(2)
     with Allocations() as all_of_it:
         whole.step()
     for fails_at in range(0, all_of_it.count, 9):
-        give_gradients(ours := make(1), 2)
+        give_gradients(ours := make(2), 3)
         with (
             pytest.raises(torch.OutOfMemoryError, match=r"Nothing was updated|Untouched") as error,
             Allocations(fails_at),
@@ -332,12 +342,12 @@ def test_running_out_of_memory_leaves_each_tensor_stepped_or_untouched(monkeypat
         for i, (param, count) in enumerate(zip(params_of(ours), counts, strict=True)):
             twin = params_of(twins[count])[i]
             torch.testing.assert_close((param, ours.state[param]), (twin, twins[count].state[twin]), rtol=0, atol=0)
-            assert 2 not in counts or (f'"{i}"' in str(error.value)) == (count == 1)
-            param.grad = None if count == 2 else param.grad
+            assert 3 not in counts or (f'"{i}"' in str(error.value)) == (count == 2)
+            param.grad = None if count == 3 else param.grad
         outcomes.add(tuple(counts))
         ours.step()
-        assert_close(ours, twins[2], 0)
-    assert outcomes == {(1, 1, 1, 1), (2, 1, 1, 1), (2, 2, 2, 1)}
+        assert_close(ours, twins[3], 0)
+    assert outcomes == {(2, 2, 2, 2), (3, 2, 2, 2), (3, 3, 3, 2)}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -377,7 +387,7 @@ def test_in_backward_and_the_profile(rule):
 
 @pytest.mark.parametrize("state_dtype", [None, "int8"])
 def test_rows_that_are_off_keep_their_bits(state_dtype, monkeypatch):
-    monkeypatch.setattr(evaluation, "CPU_PIECE", 1000)
+    monkeypatch.setattr(evaluation, "PIECE", 1000)
     visible = torch.arange(130) % 3 == 0
     ours, theirs = (
         run(
@@ -406,6 +416,6 @@ def test_every_rule_gives_the_same_in_pieces(name, monkeypatch):
         return run(ft.Optimizer(params_on("cpu", [(40, 8)]), bound(name), backend="torch"), 2)
 
     whole = stepped()
-    monkeypatch.setattr(evaluation, "CPU_PIECE", 128)
+    monkeypatch.setattr(evaluation, "PIECE", 128)
     pieces = stepped()
     torch.testing.assert_close(*([params_of(own), *own.state.values(), dict(own.report)] for own in (pieces, whole)))

@@ -91,6 +91,10 @@ def test_shards_travel_just_when_the_math_mixes_a_stacks_matrices(ranks):
     assert set().union(*ranks.run("verdicts", size=2)) == mixing
 
 
+def test_the_torch_back_end_matches_one_process_for_totals_and_matrices(ranks):
+    ranks.run("on_the_torch_back_end", size=2)
+
+
 def test_the_state_of_a_stack_goes_home_when_a_branch_mixes_its_matrices(ranks):
     assert sum(ranks.run("bytes_sent", "mixing", [(4, 4, 6)], (0,), 3, size=3)) > 0
 

@@ -1,6 +1,8 @@
 """Twin sets of parameters, one for us and one for a peer, and equal gradients for both."""
 
 import copy
+import functools
+import importlib
 import io
 
 import torch
@@ -63,3 +65,10 @@ def assert_unchanged(optimizer, before):
     params, saved = snapshot(optimizer)
     torch.testing.assert_close((params, saved["state"]), (before[0], before[1]["state"]), rtol=0, atol=0)
     assert saved["param_groups"] == before[1]["param_groups"]
+
+
+@functools.cache
+def lazy():
+    """The name of a device that no kernel can reach."""
+    importlib.import_module("torch._lazy.ts_backend").init()
+    return "lazy"

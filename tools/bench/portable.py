@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from .entrants import torch_like
-from .isolation import isolated
 from .memory import MEGABYTE, peak_of
-from .models import MODELS, count
+from .models import MODELS, Shapes, count
 from .race import OURS, Figure, race
 
 FOREACH = "torch foreach"
@@ -24,17 +23,23 @@ def speed() -> Iterator[Figure]:
         yield race(f'AdamW with backend="torch", {model}', makers).figure(FOREACH, 0.8)
 
 
-def _temporaries(state_dtype: str | None) -> float:
+def _temporaries(shapes: Shapes, state_dtype: str | None) -> float:
     import fusedopt.torch
 
-    make = partial(fusedopt.torch.AdamW, backend="torch", state_dtype=state_dtype)
-    entrant = torch_like(MODELS["GPT-2 small"], make)
+    entrant = torch_like(shapes, partial(fusedopt.torch.AdamW, backend="torch", state_dtype=state_dtype))
     entrant.step()
     return peak_of(entrant.step)
 
 
 def memory() -> Iterator[Figure]:
-    largest = 4 * max(count([shape]) for shape in MODELS["GPT-2 small"]) / MEGABYTE
-    for state_dtype in (None, "int8", "int4"):
-        work = f'Temporaries of AdamW with backend="torch" and {state_dtype or "float32"} state, GPT-2 small'
-        yield Figure(work, "four times the largest tensor", isolated(_temporaries, state_dtype), 4 * largest, 1, "MB")
+    """Narrow state is slow here, so it gets a few of GPT-2's layers. Four times the model must take no more."""
+    title, layer = 'Temporaries of AdamW with backend="torch"', [(768, 3072), (3072,)]
+    yield Figure(
+        f"{title}, GPT-2 small", "32 MiB", _temporaries(MODELS["GPT-2 small"], None), 2**25 / MEGABYTE, 1, "MB"
+    )
+    limit = 4 * 4 * count(layer[:1]) / MEGABYTE
+    for state_dtype in ("int8", "int4"):
+        one, four = (_temporaries(layer * depth, state_dtype) for depth in (1, 4))
+        work = f"{title} and {state_dtype} state, four layers of 768 x 3072"
+        yield Figure(work, "four times the largest tensor", four, limit, 1, "MB")
+        yield Figure(work, "one such layer", four, one, 0.9, "MB")

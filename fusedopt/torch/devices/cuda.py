@@ -27,6 +27,11 @@ def using(stream: torch.cuda.Stream) -> Iterator[None]:
         yield
 
 
+def is_capturing() -> bool:
+    """Whether the work on the current stream goes into a graph."""
+    return torch.cuda.is_current_stream_capturing()
+
+
 def wait_for_stream() -> None:
     """Wait until the work on the current device's current stream is done."""
     torch.cuda.current_stream().synchronize()

@@ -11,6 +11,7 @@ from ...backends.protocol import Backend
 from ...runtime.batches import Part, Transfer
 from ...runtime.program import Exchange, Program, Total
 from ...runtime.step import Action
+from ...runtime.tables import Evaluate
 from ...runtime.tensors import new_arrays
 from ..devices.cpu import as_tensor
 from ..devices.gpu import copy
@@ -59,11 +60,18 @@ class Links:
     def transfer(self, parts: list[Part], wave: int) -> tuple[Action, Action]:
         return transfer(parts, self._rooms.setdefault(wave, {}))
 
+    def all_reduce(self, kind: str, route: tuple[int, ...], values: torch.Tensor) -> None:
+        """Take the "max", or else the sum, along those groups of ranks, in place."""
+        assert self._peers
+        _all_reduce(self._peers, kind, route, values)
+
     def outline(self, program: Program) -> list[object]:
         """What all ranks must agree on."""
         assert self._peers
         exchanges = [each.totals for each in program.instructions if isinstance(each, Exchange)]
         transfers = [each.outline for each in program.instructions if isinstance(each, Transfer)]
+        evaluated = [each for each in program.instructions if isinstance(each, Evaluate) and each.shared]
+        transfers += [repr((each.title, each.shared)) for each in evaluated]
         return [*([self._hub.name, *map(self._peers.outline, totals)] for totals in exchanges), *transfers]
 
 

@@ -4,23 +4,24 @@ from typing import Any
 
 import torch
 
+from ...formats import FLOATS
+from ...language.extents import MODEL
 from ...language.graph import Node, live
-from ...language.ops import OPS
-from ...runtime.entries import Entry
 from ...runtime.hyper import Values
 from ...runtime.paths import Path
 from ...runtime.step import Step
-from .operations import TORCH, number
+from .operations import TORCH
 
 
-def check(tensor: Any, param: torch.Tensor, entry: Entry, state: list[torch.Tensor]) -> None:
+def check(selection: Any, i: int, written: list[torch.Tensor]) -> None:
     """Raise if gradients would not flow through this tensor's step."""
-    storage, written = entry.plan.kind.storage, [param, *state]
-    formats = {storage.param, storage.grad or storage.param, *(format.name for _, format in storage.slots)}
+    tensor, entry, devices = selection.tensors[i], selection.program.entries[i], len(selection.program.evaluations)
+    storage, slots = entry.plan.kind.storage, [store.slot for store in entry.state.stores.values()]
     for is_wrong, fault in (
-        (not formats <= {"float32", "float64"}, "it, its gradient and its state must be float32 or float64"),
-        (type(param) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_complex, "it must be a plain, real tensor"),
-        (storage.sparse, "its gradient must be dense"),
+        (any(format.name not in FLOATS for _, format in storage.slots), "its state must be floats"),
+        (storage.rounding not in ("nearest", "stochastic"), 'its rounding must be "nearest" or "stochastic"'),
+        (tensor.mesh, "it must not be a DTensor"),
+        (devices > 1 and any(slot.extent == MODEL for slot in slots), "state of the whole model needs one device"),
         (
             any(own.is_leaf and own.requires_grad for own in written),
             "it or its state is a leaf that requires grad, which autograd lets nothing write. Step its .clone()",
@@ -30,32 +31,23 @@ def check(tensor: Any, param: torch.Tensor, entry: Entry, state: list[torch.Tens
             raise ValueError(f'differentiable=True cannot step "{tensor.name}": {fault}. Nothing was updated.')
 
 
-def follow_hyperparameters(scalars: list[torch.Tensor], path: Path, tensor: Any, step: Step) -> None:
-    """Compute again, through autograd, those step-wide values that depend on a tensor which requires grad."""
-    given: dict[int, Any] = {}
-    floats = step.values_for(tensor).floats
+def followed(scalars: torch.Tensor, path: Path, tensor: Any, step: Step) -> torch.Tensor:
+    """The step-wide values, with those that depend on a tensor which requires grad computed again through autograd."""
+    floats: list[Any] = [*step.values_for(tensor).floats]
 
-    def note(_: str, value: Any, place: int) -> float:
-        given[place] = value
-        return floats[place] if not callable(value) else step.varying.scheduled[id(value)]  # type: ignore[union-attr]
+    def note(_: str, value: Any, place: int) -> Any:
+        if isinstance(value, torch.Tensor) and value.requires_grad:
+            floats[place] = value.cpu().reshape(())
+        return step.varying.scheduled[id(value)] if callable(value) else value.item()  # type: ignore[union-attr]
 
     Values(step.settings.values[step.settings.which[tensor.index]].named, note)
-    numbers: dict[Node, Any] = {}
-    tensors: dict[Node, torch.Tensor] = {}
+    leaves = {"hyper": floats, "count": step.counts.by_tensor[tensor.index], "grad_scale": {None: step.grad_scale}}
+    values: dict[Node, torch.Tensor] = {}
     for node in live(path.hoisted.scalars):
         if node.args:
-            numbers[node] = OPS[node.op].on_host(*map(numbers.__getitem__, node.args))
-        elif node.op in ("hyper", "count"):
-            numbers[node] = (
-                floats[node.attr] if node.op == "hyper" else float(step.counts.by_tensor[tensor.index, node.attr])
-            )
+            values[node] = TORCH.elementwise[node.op](*map(values.__getitem__, node.args))
         else:
-            numbers[node] = step.grad_scale if node.op == "grad_scale" else node.attr
-        if node.op == "hyper" and getattr(given.get(node.attr), "requires_grad", False):
-            tensors[node] = given[node.attr].reshape(()).to(scalars[0], copy=True)
-        elif node.dtype == "float" and not tensors.keys().isdisjoint(node.args):
-            wide, place = str(scalars[0].dtype).removeprefix("torch."), scalars[0].device
-            known = [number(numbers[arg], "bool" if arg.dtype == "bool" else wide, place) for arg in node.args]
-            tensors[node] = TORCH.elementwise[node.op](*map(tensors.get, node.args, known))
-    for node, i in path.hoisted.scalars.items():
-        scalars[i] = tensors.get(node, scalars[i])
+            value = leaves[node.op][node.attr] if node.op in leaves else node.attr
+            values[node] = torch.as_tensor(value, dtype=torch.bool if node.dtype == "bool" else torch.float64).clone()
+    pairs = zip(map(values.__getitem__, path.hoisted.scalars), scalars, strict=True)
+    return torch.stack([new.to(old) if new.requires_grad else old for new, old in pairs])

@@ -10,27 +10,23 @@ import torch
 from ...backends.protocol import ITEMSIZE, Backend, Mailbox, Unusable, View
 from ...compiler.kernel import Target
 from ...language.extents import Shape
-from ..devices.cpu import as_array, as_tensor, dense_zeros, is_wrapper, view_of
+from ..devices.cpu import as_array, as_tensor, dense_zeros, view_of
 from ..devices.routines import TorchRoutines
+from .arrays import plain
 from .evaluation import TorchEvaluation
 
 
 class PortableBackend(Backend):
     name, has_kernels, offloads = "torch", False, False
-    compiler: Any = None  # while a step runs under `torch.compile`
 
     def __init__(self, place: torch.device, differentiable: bool) -> None:
         self.place, self.differentiable = place, differentiable
         self.routines = TorchRoutines(self.array, False)
-        self.graphs: dict[Any, Any] = {}  # that `torch.compile` has been given
         self.device = "the CPU" if place.type == "cpu" else str(place)
         self.target = Target(0, wide="float64" if place.type in ("cpu", "cuda") else "float32")
 
-    def wide_for(self, dtype: str) -> str:
-        return "float64" if dtype == "float64" else self.target.wide
-
-    def table(self, entries: Sequence[Any]) -> Any:
-        return TorchEvaluation(self, entries)
+    def table(self, *program: Any) -> TorchEvaluation:
+        return TorchEvaluation(self, *program)
 
     def view(self, array: object) -> View:
         if not isinstance(array, torch.Tensor):
@@ -64,9 +60,7 @@ class PortableBackend(Backend):
         return view.base
 
     def fetch(self, array: Any) -> np.ndarray:
-        if is_wrapper(array):
-            array = torch.empty(array.shape, dtype=array.dtype, device=self.place).copy_(array.detach())
-        return as_array(array.detach().cpu())
+        return as_array(plain(array.detach(), []).cpu())
 
     def write(self, view: View, values: np.ndarray) -> None:
         with torch.no_grad():

@@ -13,7 +13,8 @@ def count_stepped(runtime: Runtime, step: Step, selection: Selection, error: Exc
     """Count the step for the tensors that have been written, and raise an error that says which have not."""
     program, counts = selection.program, runtime.counts
     left = set().union(*(own.unstepped for own in program.evaluations))
-    ran = program.instructions[: max(own.reached(program.instructions) for own in program.evaluations)]  # type: ignore[attr-defined]
+    begun = [program.instructions.index(own.running) for own in program.evaluations if own.running]
+    ran = program.instructions[: max(begun, default=0)]
     waiting = [call for call in program.calls if call not in ran]
     left.update(i for call in waiting for job, own in call.work if job.stage and job.stage.writes for i in own)
     untouched = [selection.tensors[i] for i in sorted(left)]

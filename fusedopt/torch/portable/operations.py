@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...language.evaluator import Namespace
@@ -14,10 +15,9 @@ from ...language.shapes import DECOMPOSITIONS, VIEWS
 from ..devices.float32 import full_float32
 from ..devices.routines import TorchRoutines
 
-_RENAMED = {"floordiv": "floor_divide", "mod": "remainder"} | {op: f"logical_{op}" for op in LOGICAL}
-FUNCTIONS = {
-    op: getattr(torch, _RENAMED.get(op, op)) for op in OPS if op not in ("sign", "isfinite")
-}  # they take `out`
+_RENAMED = {"floordiv": "floor_divide", "mod": "remainder", "select": "where"} | {op: f"bitwise_{op}" for op in LOGICAL}
+# Those that are one operation of torch's, which takes `out`.
+FUNCTIONS = {op: getattr(torch, _RENAMED.get(op, op)) for op in (*OPS, "select") if op not in ("sign", "isfinite")}
 
 # Where the derivative of an operation is not finite. It is taken as 0 there, so that no NaN flows back.
 _SINGULAR: dict[str, Callable[..., torch.Tensor]] = {
@@ -73,7 +73,7 @@ class Torch(Namespace):
 
     def reduce(self, kind: str, terms: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
         if not axes:  # for which torch would reduce all
-            return terms
+            return terms.clone()
         if kind == "max" and terms.numel():
             return terms.amax(axes, keepdim=True)
         return terms.sum(axes, keepdim=True) - math.inf if kind == "max" else terms.sum(axes, keepdim=True)
@@ -102,68 +102,54 @@ class Torch(Namespace):
 
 
 TORCH = Torch()
-_PRIMITIVES: dict[str, Callable[..., torch.Tensor]] = TORCH.elementwise | {
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "shl": operator.lshift,
-    "shr": lambda x, by: (x >> by) & ~((torch.full_like(by, _sign_of(by)) >> by) << 1),
-    "select": torch.where,
+_BY_SIGN = ("lt", "le", "minimum", "maximum", "block_max", "shr")  # which differ for unsigned operands
+# What comes before a conversion. None is out of range, as devices differ in what that gives.
+_CONVERSIONS: dict[tuple[str, str], Callable[[torch.Tensor], torch.Tensor]] = {
+    ("uint16", "uint32"): lambda x: x.int() & 0xFFFF,
+    ("uint32", "float64"): lambda x: x.long() & 0xFFFFFFFF,  # what becomes float32 has at most 24 bits
+    ("uint32", "uint16"): lambda x: x << 16 >> 16,
+    ("uint32", "uint8"): lambda x: x & 0xFF,
 }
+_PRIMITIVES: dict[str, Any] = TORCH.elementwise | {"shl": operator.lshift, "block_max": lambda x: x.amax(-1, True)}
 
 
 def dtype_of(name: str) -> torch.dtype:
-    return torch.int64 if name == "uint64" else torch.int32 if name.startswith("uint") else getattr(torch, name)
+    return getattr(torch, name if name == "uint8" else name.removeprefix("u"))
 
 
-def _sign_of(x: torch.Tensor) -> int:
-    return torch.iinfo(x.dtype).min
+def primitive(node: Node, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+    """An element-wise op, of the language or of the formats."""
+    op, source = node.op, node.args[0].dtype
+    if op == "bitcast":
+        return x.view(dtype_of(node.dtype))
+    if op == "convert":
+        return _CONVERSIONS.get((source, node.dtype), lambda x: x)(x).to(dtype_of(node.dtype))
+    if op == "select" and node.dtype == "uint32" and x.is_cpu:  # there `where` takes four times as long
+        return others[1] ^ (others[0] ^ others[1]) * x
+    if op not in _BY_SIGN or not source.startswith("uint"):
+        return _PRIMITIVES[op](x, *others)
+    sign = torch.iinfo(x.dtype).min
+    if op == "shr":
+        by = node.args[1].attr if node.args[1].op == "const" else others[0]
+        return (x >> by) & ~((sign if isinstance(by, int) else torch.full_like(by, sign)) >> by << 1)
+    result = _PRIMITIVES[op](x ^ sign, *(other ^ sign for other in others))
+    return result if node.dtype == "bool" else result ^ sign
 
 
 def number(value: float, dtype: str, device: torch.device) -> torch.Tensor:
     """It is made on the device, as a copy from the host would wait for it."""
-    if dtype.startswith("uint"):
-        sign = torch.iinfo(dtype_of(dtype)).min
-        value = (value - sign) % (-2 * sign) + sign
-    elif dtype == "float32" and abs(value) > torch.finfo(torch.float32).max:
-        value *= math.inf
+    value = np.array(value, dtype).view(dtype[1:]).item() if dtype in ("uint32", "uint64") else value
     return torch.full((), value, dtype=dtype_of(dtype), device=device)
 
 
-def primitive(node: Node, *operands: torch.Tensor) -> torch.Tensor:
-    x, is_unsigned = operands[0], node.args[0].dtype.startswith("uint")
-    if node.op == "bitcast":
-        return x.view(dtype_of(node.dtype))
-    if node.op == "convert" and node.dtype in ("uint8", "uint16"):
-        return x.int() & (1 << int(node.dtype[4:])) - 1
-    if node.op == "convert":  # what becomes float32 has at most 24 bits
-        widens = node.args[0].dtype == "uint32" and node.dtype.endswith("64")
-        return (x.long() & 0xFFFFFFFF if widens else x).to(dtype_of(node.dtype))
-    if node.op == "block_max":
-        return (x ^ _sign_of(x)).amax(-1, keepdim=True) ^ _sign_of(x)
-    if is_unsigned and node.op in ("lt", "le"):
-        operands = tuple(own ^ _sign_of(x) for own in operands)
-    if node.op == "shr" and node.args[1].op == "const":  # MPS would compute the mask of a number on the host
-        return (x >> node.args[1].attr) & ~(_sign_of(x) >> node.args[1].attr << 1)
-    return _PRIMITIVES[node.op](*operands)
+def uploaded(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A few numbers from the CPU, without a wait. To most devices, a copy that does not wait is not safe."""
+    if device.type in ("cpu", "cuda") or values.requires_grad:
+        return values.to(device, non_blocking=device.type == "cuda")
+    each = [torch.full((), own, dtype=values.dtype, device=device) for own in values.flatten().tolist()]
+    return torch.stack(each).reshape(values.shape)
 
 
 def rows_of(x: torch.Tensor) -> list[torch.Tensor]:
     """As `unbind`, whose results the lazy device puts on the CPU."""
     return [*x.unbind()] if x.is_cpu or x.is_cuda else [x[i] for i in range(len(x))]
-
-
-def loaded(array: torch.Tensor, dtype: str) -> torch.Tensor:
-    """An array's elements as a graph takes them: narrow floats travel as their bits."""
-    if dtype == "uint16":
-        return array.view(torch.int16).int() & 0xFFFF
-    return array.int() & 0xFF if dtype == "uint8" else array.to(dtype_of(dtype))
-
-
-def stored(value: torch.Tensor, like: torch.dtype) -> torch.Tensor:
-    """The inverse of `loaded`. No conversion is out of range, as devices differ in what that gives."""
-    if value.dtype != torch.int32 or like == torch.uint8:
-        return value.to(like)
-    sign = 1 << 8 * like.itemsize - 1
-    signed = (value ^ sign) - sign
-    return signed.to(like) if like == torch.int8 else signed.short().view(like)

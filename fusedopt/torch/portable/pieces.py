@@ -1,185 +1,173 @@
-"""Evaluates one stage for a stack of small tensors, or for one tensor, a piece at a time."""
+"""Evaluates one stage on plain tensors: a stack of small ones at once, or a large one a few rows at a time."""
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch.nn.functional import pad
 
 from ...compiler.body import Operand
 from ...compiler.layout import dense_strides
-from ...compiler.whole import Order, Whole
-from ...formats import BLOCK, padded
-from ...language.evaluator import axes_in
-from ...language.extents import Shape, domain, varies
+from ...compiler.shard import Shard
+from ...compiler.whole import Order, Whole, array_of
+from ...formats import BLOCK
+from ...language.extents import ELEMENT, Shape, along, domain, varies
 from ...language.graph import Node
-from ...runtime.entries import Entry
-from .operations import TORCH, dtype_of, loaded, number, primitive, rows_of, stored
+from ...runtime.step import Action
+from ...runtime.tensors import Store, whole
+from .operations import FUNCTIONS, TORCH, dtype_of, number, primitive
 
-Key = tuple[str, Hashable, int]  # of an array: its operand's role, name and buffer
-
-
-def key_of(operand: Operand) -> Key:
-    return operand.role, operand.name, operand.buffer
+Values = dict[Node, torch.Tensor]
 
 
-class Given(NamedTuple):
-    """All that changes from one evaluation to the next."""
-
-    arrays: Mapping[Key, torch.Tensor]
-    scalars: Sequence[torch.Tensor]
-
-
+@dataclass
 class Piece:
-    """Some rows of a tensor's first axis, or all of it. With a `batch`, the arrays are stacks of that many tensors."""
+    """Some rows of a tensor, or all of it. With a `batch`, the arrays are stacks of that many tensors."""
 
-    def __init__(self, whole: Whole, entry: Entry, batch: Shape, rows: range | torch.Tensor | None = None) -> None:
-        self._whole, self._stores, self._batch, self.rows = whole, entry.state.stores, batch, rows
-        kind, self.device = entry.plan.kind, entry.backend.place  # type: ignore[attr-defined]
-        self._shard, self.local = kind.shard, kind.shard.shape if kind.storage.sparse else kind.shape
-        self.shape = self.local if rows is None else (len(rows), *self.local[1:])
-        self.is_first = not (isinstance(rows, range) and rows.start)
+    stage: Whole
+    stores: Mapping[str, Store]
+    device: torch.device
+    shard: Shard  # where it lies in the whole tensor
+    shape: Shape
+    batch: Shape
+    all_reduce: Any  # of the links, if other ranks work on the tensor too
+    rows: torch.Tensor | None = None  # the indices along the first axis, of a sparse gradient
+    arrays: dict[Operand, torch.Tensor] = field(default_factory=dict)
 
-    def compute(self, order: Order, known: Mapping[Node, torch.Tensor], given: Given) -> dict[Node, torch.Tensor]:
+    def run(self, limit: float) -> list[torch.Tensor]:
+        """Write the results, and return the parts of the model's totals. All memory is taken before the first write."""
+        stage, pieces, waiting = self.stage, self._cut(limit), list[Action]()
+        known = self._compute(stage.fixed, {}, {})
+        rooms = pieces[0]._rooms() if len(pieces) > 1 and self.device.type in ("cpu", "cuda") else {}
+        for reductions, order in stage.rounds if len(pieces) > 1 or self.all_reduce else [(stage.parts, stage.order)]:
+            totals: Values = {}
+            for piece in pieces:  # what all of them hold alike is left to the first
+                values, is_first = piece._compute(order, known, rooms), piece is pieces[0]
+                for node in (node for node in reductions if is_first or varies(node.attr.args[0].extent, 0)):
+                    combine = torch.maximum if node.attr.attr[0] == "max" else torch.add
+                    totals[node] = values[node] if is_first else combine(totals[node], values[node])
+                for operand, node in stage.writes.items() if reductions is stage.parts else ():
+                    if rooms:
+                        piece.arrays[array_of(operand)].copy_(values[node])
+                    elif is_first or varies(operand.extent, 0):
+                        waiting.append(piece._writing(operand, node, values[node]))
+            known |= {node: self._across(node, total, along(0)) for node, total in totals.items()}
+        for write in waiting:
+            write()
+        return [known[node] for node in stage.parts]
+
+    def _cut(self, limit: float) -> list["Piece"]:
+        """Pieces with about `limit` values each. Ranks that share these rows cut them alike."""
+        row = math.prod(self.shard.shape[1:])
+        if not self.shape or self.shape[0] * row <= limit:
+            return [self]
+        unit = BLOCK // math.gcd(row, BLOCK)  # rows that make whole blocks
+        height = max(int(limit) // row // unit, 1) * unit
+        return [self._part(top, min(top + height, self.shape[0]), row) for top in range(0, self.shape[0], height)]
+
+    def _part(self, top: int, end: int, row: int) -> "Piece":
+        arrays = dict(self.arrays)
+        for operand, array in self.arrays.items():
+            if operand.per > 1 and array.ndim == 1:  # it has none of the tensor's axes
+                arrays[operand] = array[top * row // operand.per : -(-end * row // operand.per)]
+            elif varies(operand.extent, 0):
+                arrays[operand] = array[top:end]
+        shard = self.shard._replace(offset=(self.shard.offset[0] + top, *self.shard.offset[1:]))
+        return replace(self, shard=shard, shape=(end - top, *self.shape[1:]), arrays=arrays)
+
+    def _rooms(self) -> Values:
+        """For a stage that is only element-wise math on floats, a buffer for each value, which all pieces reuse.
+
+        Such a stage takes no other memory, so each piece can be written at once, which is several times as fast.
+        """
+        steps = [node for node in self.stage.order if node.op != "read"]
+        operands = [node.attr[0] for node in self.stage.order if node.op == "read"] + [*self.stage.writes]
+        is_plain = all(o.extent == ELEMENT and o.dtype.startswith("float") and o.role != "input" for o in operands)
+        if not (is_plain and all(node.op in FUNCTIONS for node in steps) and {*self.stage.writes.values()} <= {*steps}):
+            return {}
+        like = self.arrays[array_of(operands[0])]
+        fits = len(steps) * like.nbytes <= 2**25
+        return {node: torch.empty_like(like, dtype=dtype_of(node.dtype)) for node in steps if fits}
+
+    def _compute(self, order: Order, known: Values, rooms: Values) -> Values:
         values = dict(known)
         for node, freed in order.items():
-            values[node] = self.value(node, [values[arg] for arg in node.args], given)
+            operands = [values[arg] for arg in node.args]
+            if node in rooms:
+                values[node] = FUNCTIONS[node.op](*operands, out=rooms[node][: self.shape[0]])
+            else:
+                values[node] = self._value(node, *operands) if operands else self._leaf(node)
             for arg in freed:
                 del values[arg]
         return values
 
-    def sums(self, values: Mapping[Node, torch.Tensor]) -> dict[Operand, torch.Tensor]:
-        """Each tensor's part of the totals of the model. What all pieces hold alike is left to the first."""
-        sums = {}
-        for operand, (kind, node) in self._whole.sums.items():
-            term: Node = operand.name.args[0]  # type: ignore[attr-defined]
-            if self.is_first or varies(term.extent, 0):
-                terms = values[node].expand(self._batch + axes_in(term, self.shape))
-                sums[operand] = TORCH.reduce(kind, terms, tuple(range(len(self._batch), terms.ndim))).reshape(-1)
-        return sums
+    def _value(self, node: Node, *operands: torch.Tensor) -> torch.Tensor:
+        if node.op == "math":
+            return self._across(node, TORCH.apply(node.attr, operands, self.shape, self.batch), ~along(0))
+        if node.op == "blocks":
+            return self._in_blocks(operands[0].expand(self._shape_of(node.attr)), node.attr, 1)
+        if node.op == "unblocked":
+            return self._from_blocks(operands[0], node.attr, self._shape_of(node.attr))
+        return primitive(node, *operands)
 
-    def value(self, node: Node, operands: list[torch.Tensor], given: Given) -> torch.Tensor:
-        if node.op == "math" and operands:
-            return TORCH.apply(node.attr, operands, self.shape, self._batch)
-        if node.op == "block_max":
-            blocks = self._in_blocks(operands[0], slot := self._whole.slot_of[node])
-            return self._from_blocks(primitive(node, blocks).expand(blocks.shape), slot)
-        if operands:
-            return primitive(node, *operands)
-        if node.op == "read":
-            operand, place = node.attr
-            if operand.role == "row_count":
-                return number(self.shape[0], "int64", self.device)
-            if operand.role == "scalars":
-                return given.scalars[place]
-            return self._read(operand, given.arrays[key_of(operand)])
+    def _across(self, node: Node, value: torch.Tensor, axes: int) -> torch.Tensor:
+        """Complete a reduction over the ranks that those axes are cut between."""
+        is_shared = self.all_reduce and node in self.stage.reductions
+        if is_shared and (route := self.shard.across(node.attr.args[0].extent & axes, node.attr.extent)):
+            self.all_reduce(node.attr.attr[0], route, value := value.contiguous())
+        return value
+
+    def _leaf(self, node: Node) -> torch.Tensor:
         if node.op == "position":
             return self._position(*node.attr)
         if node.op == "math":
             return torch.arange(node.attr.attr, dtype=dtype_of(node.dtype), device=self.device)
-        value = math.prod(domain(node.attr[1], self._shard.shape)) if node.op == "field" else node.attr
-        return number(node.op == "active" or value, node.dtype, self.device)
+        if node.op != "read":
+            value = math.prod(domain(node.attr[1], self.shard.shape)) if node.op == "field" else node.attr
+            return number(value, node.dtype, self.device)
+        (operand, place), dtype = node.attr, dtype_of(node.dtype)
+        array = self.arrays[array_of(operand)]
+        array = array[place] if operand.role in ("scalars", "keys") else array
+        array = array.view(dtype) if node.dtype.startswith("uint") and array.dtype != dtype else array.to(dtype)
+        if not operand.blockwise:  # autograd gets a copy, as it may save what the step will write over
+            return array.clone() if torch.is_grad_enabled() else array
+        array = self._in_blocks(array, operand.name, operand.per)
+        return torch.stack([array & 15, array >> 4], -1).flatten(1) if operand.per == 2 else array
 
-    def _read(self, operand: Operand, array: torch.Tensor) -> torch.Tensor:
-        is_listed = operand.role == "grad" and isinstance(self.rows, torch.Tensor)  # it has only those rows
-        if is_listed or operand.role == "total":
-            return loaded(array, operand.dtype)
-        if node := self._whole.inputs.get(operand):
-            array = self._own_part(array, node)
-        value = loaded(self.part(operand, array), operand.dtype)
-        if not self._is_in_blocks(operand):
-            shape = self._batch + (axes_in(node, self.shape) if node else self._shape_of(operand))
-            return value if value.shape == shape else value.reshape(shape)
-        if operand.per == 2:
-            return self._from_blocks(torch.stack([value & 15, value >> 4], -1), operand.name)
-        return self._from_blocks(value[..., None].expand(*value.shape, operand.per), operand.name)
+    def _writing(self, operand: Operand, node: Node, value: torch.Tensor) -> Action:
+        """What writes a result to its array. That takes no more memory."""
+        target = self.arrays[array_of(operand)]
+        if operand.blockwise:
+            value = value[:, ::2] | value[:, 1::2] << 4 if operand.per == 2 else value[:, :: operand.per]
+            value = self._from_blocks(value, operand.name, target.shape)
+        if operand.dtype.startswith("uint") and value.dtype != target.dtype:
+            target, value = target.detach() if target.requires_grad else target, value.view(target.dtype)
+        value = value.clone() if node.op in ("read", "math") else value  # it may be a view of what is written too
+        return functools.partial(target.copy_, value.expand(target.shape) if target.ndim else value.reshape(()))
 
-    def _own_part(self, array: torch.Tensor, node: Node) -> torch.Tensor:
-        """An input may have the values of all ranks, and lack axes of length 1."""
-        local = axes_in(node, self.local)
-        if array.numel() == math.prod(self._batch + local):
-            return array.reshape(self._batch + local)
-        array = array.reshape(self._batch + axes_in(node, self._shard.shape))
-        for axis in (axis for axis in self._shard.axes if varies(node.extent, axis)):
-            array = array.narrow(len(self._batch) + axis, self._shard.offset[axis], local[axis])
-        return array
+    def _shape_of(self, slot: Any) -> Shape:
+        return self.batch + self.stores[slot].slot.shape_for(self.shape)
 
-    def part(self, operand: Operand, array: torch.Tensor) -> torch.Tensor:
-        """This piece of an array. It is a view, unless the rows are listed."""
-        rows = self.rows
-        if rows is None or not varies(operand.extent, 0):
-            return array
-        if isinstance(rows, torch.Tensor):
-            return self._by_rows(array).index_select(0, rows)
-        if operand.per > 1 and not self._stores[operand.name].format.split:  # type: ignore[index]
-            row = math.prod(self.local[1:])
-            return array[rows.start * row // operand.per : -(-rows.stop * row // operand.per)]
-        return array[rows.start : rows.stop]
+    def _runs(self, slot: Any) -> int:
+        """How many runs of values a slot has, each of which is padded to whole blocks."""
+        return math.prod(self._shape_of(slot)[: len(self.batch) + self.stores[slot].format.split]) or 1
 
-    def writing(self, operand: Operand, value: torch.Tensor, targets: list[torch.Tensor]) -> Callable[[], object]:
-        """What writes a result to each tensor's array. That takes no more memory."""
-        like = self.part(operand, target := targets[0])
-        if self._is_in_blocks(operand):
-            value = self._in_blocks(value, operand.name)
-            value = value[..., ::2] | value[..., 1::2] << 4 if operand.per == 2 else value[..., :: operand.per]
-            value = value.reshape(*self._batch, -1)[..., : like.numel()]
-        elif value.numel() != math.prod(self._batch) * like.numel():
-            value = value.expand(self._batch + self._shape_of(operand))
-        value = stored(value, like.dtype)
-        value = value if value.shape == self._batch + like.shape else value.reshape(self._batch + like.shape)
-        if self._batch:
-            return functools.partial(torch._foreach_copy_, targets, rows_of(value))
-        if isinstance(self.rows, torch.Tensor) and like is not target:
-            return functools.partial(self._by_rows(target).index_copy_, 0, self.rows, value)
-        return functools.partial(like.copy_, value)
+    def _in_blocks(self, x: torch.Tensor, slot: Any, per: int) -> torch.Tensor:
+        x = x.reshape(self._runs(slot), -1)
+        return (pad(x, (0, lack)) if (lack := -x.shape[1] % (BLOCK // per)) else x).reshape(-1, BLOCK // per)
 
-    def _by_rows(self, array: torch.Tensor) -> torch.Tensor:
-        return array if len(array) == self.local[0] else array.view(self.local[0], -1)
-
-    def _is_in_blocks(self, operand: Operand) -> bool:
-        """Whether its array lacks the shape of its values."""
-        return operand.per > 1 or (operand.blockwise and bool(self._stores[operand.name].format.split))  # type: ignore[index]
-
-    def _shape_of(self, operand: Operand) -> Shape:
-        own = self._stores[operand.name].slot.shape if operand.role in ("state", "next") else None  # type: ignore[index]
-        return domain(operand.extent, self.shape) if own is None else own
-
-    def _blocks(self, slot: Any) -> tuple[Shape, Shape, int]:
-        """A slot's shape, the shape of its rows of whole blocks, and how many of a row's values are in use."""
-        store = self._stores[slot]
-        shape, split = store.slot.shape_for(self.shape), store.format.split
-        return self._batch + shape, self._batch + padded(shape, split), math.prod(shape[split:])
-
-    def _in_blocks(self, value: torch.Tensor, slot: Any) -> torch.Tensor:
-        shape, (*outer, row), used = self._blocks(slot)
-        value = value.expand(shape).reshape(*outer, used)
-        return (pad(value, (0, row - used)) if row > used else value).reshape(*outer, row // BLOCK, BLOCK)
-
-    def _from_blocks(self, value: torch.Tensor, slot: Any) -> torch.Tensor:
-        shape, (*outer, _), used = self._blocks(slot)
-        return value.reshape(*outer, value.numel() // (math.prod(outer) or 1))[..., :used].reshape(shape)
+    def _from_blocks(self, x: torch.Tensor, slot: Any, shape: Shape) -> torch.Tensor:
+        return x.reshape(runs := self._runs(slot), -1)[:, : math.prod(shape) // runs].reshape(shape)
 
     def _position(self, half: int, own: Shape | None) -> torch.Tensor:
         """One half of each element's index in the whole tensor, or in a value with a shape of its own."""
-        shape, whole = (self.shape, self._shard.shape) if own is None else (own, own)
-        offsets = self._shard.offset if own is None else (0,) * len(own)
-        dtype = torch.int64 if math.prod(whole) >= 2**31 else torch.int32
+        shape, shard = (self.shape, self.shard) if own is None else (own, whole(own))
+        dtype = torch.int64 if math.prod(shard.shape) >= 2**31 else torch.int32
         index = torch.zeros((), dtype=dtype, device=self.device)
-        for axis, (length, offset, stride) in enumerate(zip(shape, offsets, dense_strides(whole), strict=True)):
-            first = offset + (self.rows.start if isinstance(self.rows, range) and not axis else 0)
-            at = torch.arange(first, first + length, dtype=dtype, device=self.device)
-            at = self.rows.to(dtype) if isinstance(self.rows, torch.Tensor) and not axis else at
-            index = index[..., None] + at * stride
-        return index if dtype == torch.int32 else (((index >> 32 * half) << 32) >> 32).int()
-
-
-def pieces_of(whole: Whole, entry: Entry, limit: int) -> list[Piece]:
-    """Pieces of one tensor with about `limit` values each, unless its rule works on whole matrices."""
-    shape, row = entry.plan.kind.shape, math.prod(entry.plan.kind.shape[1:])
-    if math.prod(shape) <= limit or entry.plan.kind.placement:
-        return [Piece(whole, entry, ())]
-    unit = BLOCK // math.gcd(row, BLOCK)  # rows that make whole blocks
-    height = max(limit // row // unit, 1) * unit
-    return [Piece(whole, entry, (), range(top, min(top + height, shape[0]))) for top in range(0, shape[0], height)]
+        for axis, stride in enumerate(dense_strides(shard.shape)):
+            at = torch.arange(shape[axis], dtype=dtype, device=self.device) if axis or self.rows is None else self.rows
+            index = index[..., None] + (at.to(dtype) + shard.offset[axis]) * stride
+        return index if dtype == torch.int32 else (index >> 32 * half << 32 >> 32).int()

@@ -1,0 +1,83 @@
+"""Makes one plain tensor of each array that a stage needs, and copies the results back to where they belong."""
+
+import math
+from typing import Any
+
+import torch
+
+from ...compiler.body import Operand
+from ...language.evaluator import axes_in
+from ...language.extents import TENSOR
+from ...language.graph import Node
+from ...runtime.step import Action
+from ..distributed.meshes import local_of
+from .operations import rows_of
+from .pieces import Piece
+
+Arrays = dict[Operand, list[torch.Tensor]]  # each tensor's, or one for all
+
+
+def real_view(array: torch.Tensor, tensor: Any) -> torch.Tensor:
+    """A user's tensor as the runtime sees it: local and real, with its sparse axes as one."""
+    array = local_of(array)
+    array = array.flatten(0, tensor.merged - 1) if tensor.merged > 1 and array.shape == tensor.outer_shape else array
+    return torch.view_as_real(array) if array.is_complex() else array
+
+
+def input_part(array: torch.Tensor, node: Node, tensor: Any) -> torch.Tensor:
+    """This rank's part of an input, which may have the values of all ranks, and lack axes of length 1."""
+    if array.numel() == math.prod(local := axes_in(node, tensor.shape)):
+        return array.reshape(local)
+    return _window(array.reshape(axes_in(node, tensor.shard.shape)), node.extent, tensor)
+
+
+def _window(array: torch.Tensor, extent: int, tensor: Any) -> torch.Tensor:
+    for axis in tensor.shard.reduced(extent):
+        array = array.narrow(axis, tensor.shard.offset[axis], tensor.shape[axis])
+    return array
+
+
+def plain(array: torch.Tensor, back: list[Action]) -> torch.Tensor:
+    """The values of a subclass. Like the next two, it adds to `back` what writes them to the array again."""
+    if type(array) in (torch.Tensor, torch.nn.Parameter):
+        return array
+    copy = torch.empty(array.shape, dtype=array.dtype, device=array.device).copy_(array)
+    back.append(lambda: array.copy_(copy))
+    return copy
+
+
+def listed(array: torch.Tensor, rows: torch.Tensor, count: int, back: list[Action]) -> torch.Tensor:
+    """Those of its `count` rows that a sparse gradient has."""
+    table = array if len(array) == count else array.view(count, -1)
+    part = table[rows]
+    back.append(lambda: table.index_put_((rows,), part))
+    return part
+
+
+def gathered(array: torch.Tensor, operand: Operand, piece: Piece, tensor: Any, back: list[Action]) -> torch.Tensor:
+    """All of a sharded array, on every rank. State with a shape of its own may be at the tensor's home alone."""
+    shard, store = tensor.shard, piece.stores[operand.name] if operand.role == "state" else None  # type: ignore[index]
+    if store and store.slot.shape is not None and not store.slot.is_cut:
+        whole = array.new_zeros(store.format.buffers[operand.buffer].shape(store.slot.shape))
+        own = whole if shard.is_home else array
+    else:
+        axes = shard.reduced(operand.extent)
+        whole = array.new_zeros([shard.shape[axis] if axis in axes else n for axis, n in enumerate(array.shape)])
+        own = _window(whole, operand.extent, tensor)
+    if operand in piece.stage.read:  # only one rank's bytes are not zero
+        own.copy_(array)
+        piece.all_reduce("add", shard.across(operand.extent), whole.view(-1).view(torch.uint8))
+    back.append(lambda: array.copy_(own))
+    return whole
+
+
+def run_stacked(piece: Piece, limit: float, arrays: Arrays) -> list[torch.Tensor]:
+    """Run a stage for tensors of one shape, as one."""
+    stacks = {operand: torch.stack(own) if len(own) > 1 else own[0] for operand, own in arrays.items()}
+    ones = piece.batch + (1,) * len(piece.shape)
+    piece.arrays = {operand: x.view(ones) if operand.extent == TENSOR else x for operand, x in stacks.items()}
+    parts = piece.run(limit)
+    for operand, own in arrays.items():
+        if len(own) > 1 and piece.stage.arrays[operand]:
+            torch._foreach_copy_(own, rows_of(stacks[operand]))
+    return parts
