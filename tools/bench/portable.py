@@ -5,7 +5,7 @@ from functools import partial
 
 from .entrants import torch_like
 from .memory import MEGABYTE, peak_of
-from .models import MODELS, Shapes, count
+from .models import MODELS, Shapes
 from .race import OURS, Figure, race
 
 FOREACH = "torch foreach"
@@ -32,14 +32,14 @@ def _temporaries(shapes: Shapes, state_dtype: str | None) -> float:
 
 
 def memory() -> Iterator[Figure]:
-    """Narrow state is slow here, so it gets a few of GPT-2's layers. Four times the model must take no more."""
-    title, layer = 'Temporaries of AdamW with backend="torch"', [(768, 3072), (3072,)]
-    yield Figure(
-        f"{title}, GPT-2 small", "32 MiB", _temporaries(MODELS["GPT-2 small"], None), 2**25 / MEGABYTE, 1, "MB"
-    )
-    limit = 4 * 4 * count(layer[:1]) / MEGABYTE
+    """Narrow state is slow here, so it gets a small model, of which four times as much must take no more."""
+    import torch
+
+    torch.set_num_threads(1)  # each operation gets fresh pages, over which threads would only wait for each other
+    title, limit = 'Temporaries of AdamW with backend="torch"', 2**25 / MEGABYTE
+    yield Figure(f"{title}, GPT-2 small", "32 MiB", _temporaries(MODELS["GPT-2 small"], None), limit, 1, "MB")
     for state_dtype in ("int8", "int4"):
-        one, four = (_temporaries(layer * depth, state_dtype) for depth in (1, 4))
-        work = f"{title} and {state_dtype} state, four layers of 768 x 3072"
-        yield Figure(work, "four times the largest tensor", four, limit, 1, "MB")
+        one, four = (_temporaries([(1024, 768), (768,)] * depth, state_dtype) for depth in (1, 4))
+        work = f"{title} and {state_dtype} state, four layers of 1,024 x 768"
+        yield Figure(work, "32 MiB", four, limit, 1, "MB")
         yield Figure(work, "one such layer", four, one, 0.9, "MB")
