@@ -186,7 +186,7 @@ class _Writer(Writer):
         return super()._instructions(node)
 
     def _moved_bytes(self, node: Node) -> Iterator[str] | None:
-        """Byte permutations, if all that the node does is to move whole bytes to or from 32-bit lanes."""
+        """A shorter form, if all that the node does is to move whole bytes to or from 32-bit lanes."""
         lanes = self.kernel.lanes
         if node.op == "convert" and node.dtype in _NARROW and node.args[0].dtype == "uint32":
             (source, place), size = _unshifted(node.args[0], "shr"), _NARROW[node.dtype]
@@ -197,13 +197,10 @@ class _Writer(Writer):
         wide, place = _unshifted(node, "shl")
         if wide.op == "convert" and (source := wide.args[0]).dtype in _NARROW:
             return widen(self._name(node, "widened"), self.operands[source], lanes, _NARROW[source.dtype], place)
-        if not (place and self._shares_blocks):
-            return None
-        # LLVM would derive this from an earlier value, and so keep both that and `wide` in registers.
-        name, (source, down) = self._name(node, "shl"), _unshifted(wide, "shr")
-        if down == place:
-            return iter([f"{name} = and {self._typed(source)}, splat (i32 {-1 << 8 * place})"])
-        return widen(name, self.operands[wide], lanes, 4, place)
+        source, down = _unshifted(wide, "shr")
+        if place and down == place:  # LLVM keeps the two shifts if the first has another use
+            return iter([f"{self._name(node, 'upper')} = and {self._typed(source)}, splat (i32 {-1 << 8 * place})"])
+        return None
 
     def _in_codec(self, node: Node) -> Iterator[str] | None:
         """A shorter form, if the node is one of two that block-wise formats spend much on."""

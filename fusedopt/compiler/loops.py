@@ -248,7 +248,7 @@ class _Loops:
         return Value(self._graph, self._graph.parts([(index + step if step else index).node for step in steps]))
 
     def _bits_of_index(self, node: Node) -> Value | None:
-        """A mask or a shift of the index, if it is the same in every vector, or in all lanes of each aligned part."""
+        """A mask or a shift of the index, if it can be made of a constant vector and a scalar for each aligned part."""
         (index, by), aligned = node.args, self._pattern.aligned
         if (index.op, index.attr, by.op) != ("position", 0, "const") or aligned == 1:
             return None
@@ -260,6 +260,8 @@ class _Loops:
             return starts >> by.attr if 1 << by.attr >= aligned else None
         if by.attr < aligned:
             return self._iota("uint32") & by.attr
+        if by.attr % aligned == aligned - 1:  # a product with this sum is then a scalar's, plus a constant
+            return (starts & by.attr) + (self._iota("uint32") & aligned - 1)
         return None if by.attr % aligned else starts & by.attr
 
     def _read(self, operand: Operand, past: int = 0) -> Node:

@@ -28,6 +28,7 @@ CASES = [
 
 
 def instructions() -> Iterator[Figure]:
+    counts = []
     for dtype, state_dtype, goal in CASES:
         work = f"AdamW on sm_{ARCHITECTURE}, {dtype} weights, {state_dtype} state"
         try:
@@ -35,8 +36,9 @@ def instructions() -> Iterator[Figure]:
         except importlib.metadata.PackageNotFoundError as error:
             yield Figure(work, "the limit", None, None, note=str(error))
             continue
-        count = per_element(code)
-        yield Figure(work, "the limit", count, goal or count, goal and 1, "instructions", f"({registers} registers)")
+        counts.append(per_element(code))
+        against, theirs = ("the limit", goal) if goal else ("all in float32", counts[0])
+        yield Figure(work, against, counts[-1], theirs, goal and 1, "instructions", f"({registers} registers)")
 
 
 def adamw(dtype: str, state_dtype: str) -> str:
