@@ -17,7 +17,7 @@ class Parts:
     def place_of(self, part: object) -> int:
         return self._places.setdefault(id(part), len(self._places))
 
-    def continues(self, place: int, is_group: bool, is_one_behind: bool) -> bool:
+    def continues(self, place: float, is_group: bool, is_one_behind: bool) -> bool:
         """Whether the part at that place belongs to the last call's step. Its count may be one behind that step's.
 
         Once a trainer is seen to go round the groups, one that joins late belongs to the step whatever its count.

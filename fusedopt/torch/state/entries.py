@@ -210,7 +210,7 @@ class Entries(State):
         shown = zip(suffixes_of(format), value.coding.buffers, strict=True) if format.blockwise else [("", value)]
         lookups = []
         for (suffix, own), array, view in zip(shown, arrays, views, strict=True):
-            attributes = tuple(filter(None, [suffix, is_dtensor(own) and local_attribute()]))
+            attributes = tuple(filter(None, [suffix, local_attribute() if is_dtensor(own) else None]))
             lookups.append(Lookup(name, attributes, self.matcher.record(array, view) if is_matched else None))
         return Store(slot, format, tuple(views), None, value, tuple(lookups))
 
