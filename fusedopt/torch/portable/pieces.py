@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -88,9 +89,13 @@ class Piece:
         is_plain = all(o.extent == ELEMENT and o.dtype.startswith("float") and o.role != "input" for o in operands)
         if not (is_plain and all(node.op in FUNCTIONS for node in steps) and {*self.stage.writes.values()} <= {*steps}):
             return {}
-        like = self.arrays[array_of(operands[0])]
-        fits = len(steps) * like.nbytes <= 2**25
-        return {node: torch.empty_like(like, dtype=dtype_of(node.dtype)) for node in steps if fits}
+        like, rooms, free = self.arrays[array_of(operands[0])], Values(), defaultdict[str, list[torch.Tensor]](list)
+        for node in steps:
+            for arg in rooms.keys() & self.stage.order[node]:
+                free[arg.dtype].append(rooms[arg])
+            spare = free[node.dtype]
+            rooms[node] = spare.pop() if spare else torch.empty_like(like, dtype=dtype_of(node.dtype))
+        return rooms
 
     def _compute(self, order: Order, known: Values, rooms: Values) -> Values:
         values = dict(known)
