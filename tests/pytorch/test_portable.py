@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 
 import numpy as np
 import pytest
@@ -80,6 +81,8 @@ class LikeMps(TorchFunctionMode):
         there = [own for own in tensors if own.device.type == "lazy"]
         assert torch.float64 not in {own.dtype for own in there}, function
         assert self.may_read or not (there and (function.__name__ in self.READS or len(there) < len(tensors))), function
+        is_bitwise = re.search("shift|^_*(bitwise_)?[ri]?(and|or|xor)_*$", function.__name__)
+        assert not (is_bitwise and any(own.ndim == 0 for own in there)), function  # MPS reads it, or swaps a shift
         return result
 
 
@@ -135,6 +138,7 @@ def test_formats_and_noise_give_the_kernels_bits_in_stacks_and_in_pieces(
     [
         (fo.rules.adamw, torch.float32, {"max_grad_norm": 0.5}),
         (fo.rules.adamw, torch.bfloat16, {"state_dtype": "int4"}),
+        (fo.rules.sgd(lr=0.1, momentum=0.5), torch.float32, {"state_dtype": "int8"}),
         (fo.rules.prodigy, torch.float32, {}),
         (fo.rules.adafactor, torch.float32, {}),
         (fo.rules.muon(precision=None), torch.float32, {}),
@@ -152,7 +156,7 @@ def test_another_device_gets_it_unasked_and_needs_no_float64_and_no_reads(rule, 
 
 def test_the_mode_does_refuse():
     x = torch.ones(2, device=lazy())
-    for refused in (x.double, x.cpu, x.sum().item):
+    for refused in (x.double, x.cpu, x.sum().item, lambda: x.int().sum() << x.int()):
         with pytest.raises(AssertionError), LikeMps():
             refused()
 

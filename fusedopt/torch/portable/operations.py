@@ -15,7 +15,7 @@ from ...language.shapes import DECOMPOSITIONS, VIEWS
 from ..devices.float32 import full_float32
 from ..devices.routines import TorchRoutines
 
-_RENAMED = {"floordiv": "floor_divide", "mod": "remainder", "select": "where"} | {op: f"bitwise_{op}" for op in LOGICAL}
+_RENAMED = {"floordiv": "floor_divide", "mod": "remainder", "select": "where"} | {op: f"logical_{op}" for op in LOGICAL}
 # Those that are one operation of torch's, which takes `out`.
 FUNCTIONS = {op: getattr(torch, _RENAMED.get(op, op)) for op in (*OPS, "select") if op not in ("sign", "isfinite")}
 
@@ -23,10 +23,10 @@ FUNCTIONS = {op: getattr(torch, _RENAMED.get(op, op)) for op in (*OPS, "select")
 _SINGULAR: dict[str, Callable[..., torch.Tensor]] = {
     "sqrt": lambda x: x == 0,
     "log": lambda x: x <= 0,
-    "mul": lambda x, y: x.isinf() | y.isinf(),  # as with a limit that is turned off
-    "div": lambda x, y: x.isinf() | (y == 0),
-    "pow": lambda x, y: (x == 0) & (y < 1),
-    "atan2": lambda y, x: (x == 0) & (y == 0),
+    "mul": lambda x, y: x.isinf().logical_or(y.isinf()),  # as with a limit that is turned off
+    "div": lambda x, y: x.isinf().logical_or(y == 0),
+    "pow": lambda x, y: (x == 0).logical_and(y < 1),
+    "atan2": lambda y, x: (x == 0).logical_and(y == 0),
 }
 
 
@@ -89,8 +89,8 @@ class Torch(Namespace):
             matrices = (x if x.is_cuda else x.cpu()).reshape(-1, *x.shape[-2:])
             found = _Decompositions(torch.as_tensor, False).of(node.op, matrices, node.attr)
             return found.reshape(node.shape).to(x.device)
-        if node.op == "solve_triangular":
-            solved = torch.linalg.solve_triangular(x, others[0], upper=not node.attr)
+        if node.op == "solve_triangular":  # MPS misreads other strides
+            solved = torch.linalg.solve_triangular(x.contiguous(), others[0].contiguous(), upper=not node.attr)
             sound = [own.isfinite().flatten(-2).all(-1)[..., None, None] for own in (x, solved)]
             return torch.where(sound[0] & sound[1], solved, math.nan)
         if node.op == "argsort":
@@ -102,7 +102,6 @@ class Torch(Namespace):
 
 
 TORCH = Torch()
-_BY_SIGN = ("lt", "le", "minimum", "maximum", "block_max", "shr")  # which differ for unsigned operands
 # What comes before a conversion. None is out of range, as devices differ in what that gives.
 _CONVERSIONS: dict[tuple[str, str], Callable[[torch.Tensor], torch.Tensor]] = {
     ("uint16", "uint32"): lambda x: x.int() & 0xFFFF,
@@ -110,29 +109,36 @@ _CONVERSIONS: dict[tuple[str, str], Callable[[torch.Tensor], torch.Tensor]] = {
     ("uint32", "uint16"): lambda x: x << 16 >> 16,
     ("uint32", "uint8"): lambda x: x & 0xFF,
 }
-_PRIMITIVES: dict[str, Any] = TORCH.elementwise | {"shl": operator.lshift, "block_max": lambda x: x.amax(-1, True)}
+_ON_BITS: dict[str, Any] = FUNCTIONS | {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
+_ON_BITS |= {"shl": operator.lshift, "block_max": lambda x: x.amax(-1, keepdim=True)}
 
 
 def dtype_of(name: str) -> torch.dtype:
     return getattr(torch, name if name == "uint8" else name.removeprefix("u"))
 
 
-def primitive(node: Node, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+def primitive(node: Node, *operands: torch.Tensor) -> torch.Tensor:
     """An element-wise op, of the language or of the formats."""
-    op, source = node.op, node.args[0].dtype
+    op, source, (x, *others) = node.op, node.args[0].dtype, operands
+    if source.startswith("uint") and not (x.is_cpu or x.is_cuda or all(own.ndim for own in operands)):
+        # In torch 2.6, MPS reads such a number on the host, and swaps the operands of its shift.
+        result = primitive(node, *map(torch.atleast_1d, operands))
+        return result if any(own.ndim for own in operands) else result.reshape(())
     if op == "bitcast":
         return x.view(dtype_of(node.dtype))
     if op == "convert":
         return _CONVERSIONS.get((source, node.dtype), lambda x: x)(x).to(dtype_of(node.dtype))
     if op == "select" and node.dtype == "uint32" and x.is_cpu:  # there `where` takes four times as long
         return others[1] ^ (others[0] ^ others[1]) * x
-    if op not in _BY_SIGN or not source.startswith("uint"):
-        return _PRIMITIVES[op](x, *others)
+    if not source.startswith("uint"):
+        return TORCH.elementwise[op](*operands)
     sign = torch.iinfo(x.dtype).min
     if op == "shr":
         by = node.args[1].attr if node.args[1].op == "const" else others[0]
         return (x >> by) & ~((sign if isinstance(by, int) else torch.full_like(by, sign)) >> by << 1)
-    result = _PRIMITIVES[op](x ^ sign, *(other ^ sign for other in others))
+    if op not in ("lt", "le", "minimum", "maximum", "block_max"):
+        return _ON_BITS[op](*operands)
+    result = _ON_BITS[op](*(own ^ sign for own in operands))  # which orders them as if they had no sign
     return result if node.dtype == "bool" else result ^ sign
 
 

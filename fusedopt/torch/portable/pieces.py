@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch.nn.functional import pad
 
 from ...compiler.body import Operand
 from ...compiler.layout import dense_strides
@@ -140,7 +139,7 @@ class Piece:
         if not operand.blockwise:  # autograd gets a copy, as it may save what the step will write over
             return array.clone() if torch.is_grad_enabled() else array
         array = self._in_blocks(array, operand.name, operand.per)
-        return torch.stack([array & 15, array >> 4], -1).flatten(1) if operand.per == 2 else array
+        return torch.stack([array & 15, array >> 4 & 15], -1).flatten(1) if operand.per == 2 else array
 
     def _writing(self, operand: Operand, node: Node, value: torch.Tensor) -> Action:
         """What writes a result to its array. That takes no more memory."""
@@ -162,7 +161,9 @@ class Piece:
 
     def _in_blocks(self, x: torch.Tensor, slot: Any, per: int) -> torch.Tensor:
         x = x.reshape(self._runs(slot), -1)
-        return (pad(x, (0, lack)) if (lack := -x.shape[1] % (BLOCK // per)) else x).reshape(-1, BLOCK // per)
+        if lack := -x.shape[1] % (BLOCK // per):
+            x = torch.cat([x, x.new_zeros(len(x), lack)], 1)
+        return x.reshape(-1, BLOCK // per)
 
     def _from_blocks(self, x: torch.Tensor, slot: Any, shape: Shape) -> torch.Tensor:
         return x.reshape(runs := self._runs(slot), -1)[:, : math.prod(shape) // runs].reshape(shape)
