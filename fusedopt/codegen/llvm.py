@@ -20,7 +20,7 @@ from ..language.primitives import PRIMITIVES, spelled
 from .llvm_guards import Guard, flag_of, leave_unless
 from .llvm_lanes import Order, shuffle, vector
 from .llvm_memory import ACCESSES, MemoryWriter
-from .llvm_pipelining import Halves, halves_of
+from .llvm_schedule import Halves, halves_of, phases_of
 from .llvm_types import literal, scalar_type
 from .render import comment, template, with_source_lines
 
@@ -77,7 +77,7 @@ class Writer(MemoryWriter):
         if halves := halves_of(kernel):
             rings, column, late = self._pipelined(halves)
         else:
-            rings, column, late = {}, self.lines(kernel.within(COLUMN)), []
+            rings, column, late = {}, self._phased(), []
         reductions: dict[int, list[Reduction]] = {TILE: [], ROW: []}
         for node in kernel.nodes:
             if node.op == "reduce":
@@ -125,6 +125,15 @@ class Writer(MemoryWriter):
             lines += instructions
             if node is self.kernel.guard and loop_of(node) == COLUMN:
                 lines += self._declared(leave_unless(self.operands[node], self._width(node)))
+        return lines
+
+    def _phased(self) -> list[str | _Fold]:
+        """The phases were tuned for AVX2. An empty assembly statement ends a basic block, which LLVM then keeps."""
+        first, *rest = phases_of(self.kernel) if self.order is Order.HALVES else [self.kernel.within(COLUMN)]
+        lines = self.lines(first)
+        for number, nodes in enumerate(rest, 1):
+            lines += [f'callbr void asm sideeffect "", ""() to label %phase.{number} []', f"phase.{number}:"]
+            lines += self.lines(nodes)
         return lines
 
     def _pipelined(self, halves: Halves) -> tuple[dict[str, str], list[str | _Fold], list[str | _Fold]]:

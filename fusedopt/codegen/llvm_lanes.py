@@ -111,6 +111,23 @@ def resize_in_pairs(
         yield shuffle(name, f"{words} {name}.even", [i // 2 + i % 2 * lanes // 2 for i in sources], f"{name}.odd")
 
 
+def shifted_constant(name: str, op: str, constant: int, counts: str) -> Iterator[str]:
+    """A byte's value, shifted by each of sixteen 16-bit counts. AVX2 has no such shift, but can look bytes up."""
+    words, register = "<16 x i16>", "<32 x i8>"
+    if op == "shr":  # a place with its top bit set gives zero
+        table, factor = [constant >> count for count in range(16)], 1
+        yield f"{name}.places = or {words} {counts}, splat (i16 u0x8000)"
+    else:  # the two bytes of a power of two
+        table, factor = [(1 << count) & 255 for count in range(16)], constant
+        yield f"{name}.twice = mul {words} {counts}, splat (i16 u0x0101)"
+        yield f"{name}.places = xor {words} {name}.twice, splat (i16 u0x0800)"
+    yield f"{name}.table = bitcast {register} {vector('i8', 2 * table)} to {register}"
+    yield f"{name}.bytes = bitcast {words} {name}.places to {register}"
+    yield f"{name}.found = call {register} @llvm.x86.avx2.pshuf.b({register} {name}.table, {register} {name}.bytes)"
+    yield f"{name}.words = bitcast {register} {name}.found to {words}"
+    yield f"{name} = mul {words} {name}.words, splat (i16 {factor})"
+
+
 def unpack(name: str, packed: str, lanes: int) -> Iterator[str]:
     """Bytes of two four-bit codes, as a byte for each code."""
     words = f"<{lanes // 2} x i16>"

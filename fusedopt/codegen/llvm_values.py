@@ -10,7 +10,7 @@ from ..compiler.kernel import BLOCKS, Kernel, is_vector
 from ..formats import BLOCK
 from ..language.graph import Node
 from ..language.primitives import PRIMITIVES, spelled
-from .llvm_lanes import COPIES, Order, moves, order_for, resize, resize_in_pairs, shuffle, vector
+from .llvm_lanes import COPIES, Order, moves, order_for, resize, resize_in_pairs, shifted_constant, shuffle, vector
 from .llvm_types import bits_of, conversion, literal, scalar_type
 from .render import Names
 
@@ -43,6 +43,9 @@ class ValueWriter:
             yield from self._block_max(node)
         elif is_vector(node) and (resized := self._resized(node)):
             yield from resized
+        elif self._shifts_a_byte(node):
+            constant, counts = node.args[0].args[0].attr, self.operands[node.args[1]]
+            yield from shifted_constant(self._name(node, node.op), node.op, constant, counts)
         elif node.op != "reduce":
             yield from self._primitive(node)
 
@@ -97,6 +100,13 @@ class ValueWriter:
         if in_pairs:
             return resize_in_pairs(name, self.operands[source], self.order, lanes, *bits, upper)
         return resize(name, self._typed(source), range(lanes), *bits, upper)
+
+    def _shifts_a_byte(self, node: Node) -> bool:
+        """Whether it shifts a small constant by each block's own 16-bit count, in AVX2's registers."""
+        if not (self.order is Order.HALVES and node.op in ("shl", "shr") and node.extent & BLOCKS):
+            return False
+        source = node.args[0].args[0] if node.args[0].op == "splat" else node.args[0]
+        return node.dtype == "uint16" and source.op == "const" and source.attr < 256
 
     def _columns(self, node: Node) -> list[int]:
         """The column in each lane of a vector. A vector of blocks has the lanes of each block's first columns."""

@@ -12,7 +12,7 @@ SPLITMIX = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 # A shift and an odd multiplier for each round: MurmurHash3's two, then a prime near 2**32 over the golden ratio.
 ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (15, 0x9E3779B1))
 DITHER_GROUP = 32  # neighbours whose dithers come from one hash
-PLACES = (0x2C1B3C6E, 0x297A2D39, 0x0B5297A5)  # tests/compiler/test_noise.py checks the multipliers that these make
+PLACES = (0x2C1B3C6E, 0x297A2D39, 0x0B5297A5)  # they make an odd multiplier for each place in a group
 
 
 def _mix(x: Value) -> Value:
@@ -49,7 +49,7 @@ class Noise:
         index, number = self._index, self._dithers
         self._dithers += 1
         shared = self._round(index >> DITHER_GROUP.bit_length() - 1, *ROUNDS[0], "dither")
-        # The two parts keep the first constant in a vector of half a group.
+        # In two parts, so that the first is still a constant in a vector of half a group.
         half = DITHER_GROUP // 2
         odd = ((index & half - 1) * PLACES[0] ^ PLACES[1]) ^ (index & half) * PLACES[2]
         return (self._round(shared, *ROUNDS[1], f"dither {number}") * odd) >> 16

@@ -18,7 +18,8 @@ def lagging(p, g, s, *, rates=1.0):
     return p - rates * fo.where(g > 0, g, last) / (fo.sqrt(s.v) + 1e-3)
 
 
-def test_the_bits_are_those_of_the_interpreter_for_any_number_of_turns():
+def test_the_bits_are_those_of_the_interpreter_for_any_number_of_turns(monkeypatch):
+    monkeypatch.setenv("FUSEDOPT_CPU_FEATURES", "avx2")
     rng, results = np.random.default_rng(0), []
     shapes = [(1,), (31,), (32,), (64,), (65,), (129,), (16384 + 64,), (3, 288)]
     grads = [[rng.normal(size=shape).astype(bfloat16) for shape in shapes] for _ in range(3)]
