@@ -106,7 +106,7 @@ class Arrays:
                 view = tensor.backend.view(arrays[place])
         except Unusable as error:
             raise error.kind(f"{_name(role, tensor)} {error} Nothing was updated.") from None
-        layout: Any = (type(index), index.capacity, view.dtype, view.shape[1:], view.strides) if index else view.layout
+        layout: Any = (index.capacity, view.dtype, view.shape[1:], view.strides) if index else view.layout
         if layout != self._each_layout[place]:
             _check(view, tensor, role, zero_grads, sparse=bool(index))
             self._forget(place)
@@ -122,6 +122,7 @@ class Arrays:
         key = tensor.index, capacity_for(indices.shape[0]), isinstance(indices, View)
         if (index := self._indexes.get(key)) is None or index.tensor is not tensor:
             index = self._indexes[key] = Index(tensor, *key[1:])
+        if index is not self.sparse.get(tensor.index):  # a selection holds the addresses of its indexes
             self.present = []
         index.fill(indices)
         return index

@@ -163,6 +163,14 @@ class TestSparse:
             pair.host.step(theirs)
         pair.assert_same()
 
+    def test_indices_may_be_on_the_host_in_one_step_and_on_the_device_in_the_next(self):
+        pair = Pair(ADAMW, self.SHAPES)
+        for step, put in enumerate([np.array, cupy.asarray] * 3):
+            ours, theirs = self.rows(indices := np.array([5, 9, 5]) + step)
+            pair.step(ours | {"a": fo.Rows(put(indices), ours["a"].values)})
+            pair.host.step(theirs)
+        pair.assert_same()
+
     @pytest.mark.parametrize("bad", [-1, 3000, 2**62, -(2**63)])
     def test_one_out_of_range_skips_the_whole_step(self, bad):
         pair = Pair(ADAMW, self.SHAPES, skip_nonfinite=True)
