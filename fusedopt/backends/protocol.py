@@ -58,6 +58,7 @@ class Lookup(NamedTuple):
     key: str
     attributes: tuple[str, ...]  # at most two
     record: Any
+    rival: str | None = None  # a key that the dict must not have, if there are attributes
 
 
 class Matcher:
@@ -90,13 +91,13 @@ class Matcher:
 
         `keys` has one period. `firsts` begins with one, and says by None which are absent.
         """
-        owns = [None if first is None else dicts.get(key, {}) for first, key in zip(firsts, keys, strict=False)]
-        return self._store(map(self._found, itertools.cycle(owns), self.records))
+        cycles = itertools.cycle(firsts[: self.period]), itertools.cycle(map(dicts.get, keys))
+        return self._store(map(self._found, *cycles, self.records))
 
-    def _found(self, own: Any, lookup: Lookup | None) -> int:
-        if own is None or lookup is None:
+    def _found(self, first: Any, own: Any, lookup: Lookup | None) -> int:
+        if first is None or lookup is None:
             return ABSENT
-        array = own.get(lookup.key) if isinstance(own, dict) else None
+        array = own.get(lookup.key) if isinstance(own, dict) and not (lookup.rival and lookup.rival in own) else None
         for name in lookup.attributes:
             array = getattr(array, name, None)
         return UNSEEN if array is None or lookup.record is None else self._position(array, lookup.record)

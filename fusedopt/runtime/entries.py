@@ -73,7 +73,7 @@ class StateArrays:
     def place(self, index: int, layout: StateLayout, stores: Mapping[str, Store]) -> None:
         """Take note of a tensor's state for one path."""
         known = list(self.entries[index].items())[-MAX_PATHS:]
-        self.entries[index] = {key: entry for key, entry in known if entry.state.agrees_with(layout)}
+        self.entries[index] = {}  # until the end, in case this is cut short
         for buffer in layout.buffers:
             self.runs.setdefault(buffer, len(self.runs))
         if more := len(self.runs) * self.count - len(self.matcher.positions):
@@ -83,6 +83,7 @@ class StateArrays:
             place, store = self.runs[name, i] * self.count + index, stores[name]
             self.matcher.positions[place] = store.views[i].position
             self.matcher.expect(place, store.lookups[i] if store.lookups else None)
+        self.entries[index] = {key: entry for key, entry in known if entry.state.agrees_with(layout)}
 
     def forget(self, index: int) -> None:
         self.entries[index] = {}

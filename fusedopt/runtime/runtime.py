@@ -137,6 +137,9 @@ class Runtime(Planner):
 
     def apply(self, step: Step, grads: list[Any], ends: bool = True, outputs: Sequence[Any] = ()) -> None:
         """Step the tensors that have gradients, all or none. With `outputs`, the changes go there."""
+        if step.varying is not None and self.state.is_watched:  # a schedule may free arrays, so it must run first
+            wanted = itertools.compress(step.settings.which, map(operator.is_not, grads, itertools.repeat(None)))
+            deque(map(step.varying.__getitem__, dict.fromkeys(wanted)), 0)
         given = [*grads, *step.params, *step.settings.arrays, *outputs]
         if self.inner:
             given = list(map(getattr, given, itertools.repeat(self.inner), given))

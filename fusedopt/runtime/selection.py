@@ -71,10 +71,10 @@ class Selection:
         """Check that nothing which is written overlaps, and send the step's addresses and numbers to the kernels."""
         state = self._held.matcher.positions
         if self._loaded != (now := (arrays.version, state.tobytes())):
-            addresses = self.program.addresses
-            if not self._loaded or self._loaded[1] != now[1]:
+            addresses, loaded, self._loaded = self.program.addresses, self._loaded, None  # in case this raises
+            if not loaded or loaded[1] != now[1]:
                 addresses.state[:] = state.take(self._state_places)
-            if not self._loaded or self.sparse:
+            if not loaded or self.sparse:
                 addresses.reaches[:, : len(self._places)] = arrays.reaches.take(self._places, 1)
             arrays.positions.take(self._places, None, addresses.arrays, "clip")  # which needs no buffer
             if addresses.may_overlap() and not self._only_inputs_meet(arrays):

@@ -86,7 +86,7 @@ class TorchRuntime(Runtime):
             earlier.devices if earlier else Devices(setup.offload, setup.backend == "torch", setup.differentiable)
         )
         self.flattening: Flattening = earlier.flattening if earlier else Flattening()
-        self._parts: Parts = earlier._parts if earlier else Parts()
+        self.parts: Parts = earlier.parts if earlier else Parts()
         self.captured: dict[tuple[int, str], Any] = {}  # the state that CUDA graphs step
         params, names = params_in(groups), names_of(zero.param_groups if zero else groups, first)
         self.peers = Peers([zero.process_group], True) if zero else Peers.sharing(params)
@@ -240,8 +240,8 @@ class TorchRuntime(Runtime):
         is_part = bool(params) and (self.hides_groups or self.hides_params or self.flattening.is_cut)
         if entries and (not self.counts.words[-1] or (is_part and settings.varies)):
             self.read_counts(params)
-        place = self._parts.place_of(self.dicts[0] if self.hides_groups else params[0]) if is_part else math.inf
-        if is_part and self._parts.continues(place, self.hides_groups, self._is_one_behind()):
+        place = self.parts.place_of(self.dicts[0] if self.hides_groups else params[0]) if is_part else math.inf
+        if is_part and self.parts.continues(place, self.hides_groups, self._is_one_behind()):
             steps = self.counts.words[-1] - 1
         if skip is not None:
             skip = bool(skip) if not self._skips_on_gpu else skip.clone() if self.peers else skip
@@ -249,7 +249,7 @@ class TorchRuntime(Runtime):
         self.apply(step, grads)
         if not step.skipped:
             torch.autograd.graph.increment_version(step.stepped)  # autograd must see that what it saved is gone
-            self._parts.last = place
+            self.parts.last = place
         if self.links or self.inner:
             self.after_others(step)
         report = self.end(step) if step.totals or step.skipped or step.verdicts else NOTHING_TO_REPORT

@@ -424,6 +424,7 @@ def step_until_ctrl_c(optimizer, place):
     return next(places) > place
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # a signal as a generator is closed
 class TestInterruptions:
     @pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1e9, "skip_nonfinite": True}], ids=["plain", "clipped"])
     @pytest.mark.parametrize(
@@ -445,6 +446,22 @@ class TestInterruptions:
             if not was_interrupted:
                 break
         assert place > 5
+
+    def test_ctrl_c_on_a_new_branch_of_the_rule_leaves_the_old_one_whole(self):
+        param = with_gradient()
+        optimizer = ft.SGD([param], momentum=0.5)
+        for place in itertools.count():
+            optimizer.state.clear()
+            optimizer.param_groups[0]["nesterov"] = False
+            optimizer.step(), optimizer.step()
+            optimizer.param_groups[0]["nesterov"] = True
+            was_interrupted = step_until_ctrl_c(optimizer, place - 1)  # the first traces the branch
+            optimizer.param_groups[0]["nesterov"] = False
+            optimizer.step()
+            assert optimizer.state[param]["momentum_buffer"][0] == 2 - 0.5 ** (optimizer.state[param]["step"] - 1)
+            if place and not was_interrupted:
+                break
+        assert place > 50
 
     @pytest.mark.parametrize("in_backward", [False, True])
     @pytest.mark.parametrize(
@@ -543,6 +560,57 @@ def test_a_schedule_goes_on_when_groups_are_trained_one_after_another():
         optimizer.step()
         optimizer.step()
     assert [param[0] for param in params] == [-(1 + 2), -(3 + 4), -(5 + 6)]
+
+
+def test_a_schedule_goes_on_after_a_load_between_steps_that_come_in_parts():
+    params = [with_gradient(), with_gradient()]
+    optimizer = with_a_schedule(*([param] for param in params))
+    for step in range(1, 7):
+        if step == 4:
+            optimizer.load_state_dict(optimizer.state_dict())
+        zero_2(optimizer, None)
+    assert [param[0] for param in params] == [-21, -21]
+
+
+def test_a_schedule_may_reset_the_state():
+    param, dropped = with_gradient(), []
+
+    def rate(count):
+        if count == 3:
+            dropped.append(optimizer.state.pop(param)["momentum_buffer"])
+        return 1.0
+
+    optimizer = ft.Optimizer([param], fo.rules.sgd, lr=rate, momentum=0.5)
+    for _ in range(4):
+        optimizer.step()
+    assert (dropped[0][0], optimizer.state[param]["momentum_buffer"][0]) == (1.75, 1)
+
+
+def test_state_that_a_step_has_refused_is_never_written():
+    param = with_gradient()
+    optimizer = ft.SGD([param], momentum=0.5)
+    for _ in range(3):
+        optimizer.step()
+    own = optimizer.state[param]
+    good, bad = own["momentum_buffer"], param.grad
+    own["momentum_buffer"] = bad
+    with pytest.raises(ValueError, match="share memory"):
+        optimizer.step()
+    own["momentum_buffer"] = good
+    optimizer.step()
+    param.grad = torch.ones(4)
+    optimizer.step()
+    assert (good[0], bad[0]) == (1.9375, 1)
+
+
+@coded_formats
+def test_saved_entries_can_be_put_back_one_by_one(format):
+    optimizer, param = adamw(format, steps=3)
+    before = copy.deepcopy(optimizer)
+    run(optimizer, 2, 3)
+    optimizer.state[param].update(copy.deepcopy(before.state_dict()["state"][0]))
+    param.data.copy_(params_of(before)[0])
+    assert_same_run(run(optimizer, 2, 3), run(before, 2, 3))
 
 
 def test_a_write_to_the_data_of_unused_state_outlives_a_new_starting_value():

@@ -75,9 +75,10 @@ class NativeMatcher(Matcher):
 
 @functools.lru_cache(1024)
 def _lookup_record(lookup: Lookup) -> Record:
-    """Its words are the addresses of the key, of two attributes' names and of the array's record, or zeros."""
+    """Its words are the addresses of the key, of two attributes' names, of the record and of the rival, or zeros."""
     first, second = [*map(id, lookup.attributes), *[0] * (2 - len(lookup.attributes))]
-    return record_of.__wrapped__((id(lookup.key), first, second, lookup.record.address if lookup.record else 0), lookup)
+    record, rival = lookup.record.address if lookup.record else 0, id(lookup.rival) if lookup.rival else 0
+    return record_of.__wrapped__((id(lookup.key), first, second, record, rival), lookup)
 
 
 class NumpyMatcher(NativeMatcher):

@@ -211,7 +211,8 @@ class Entries(State):
         lookups = []
         for (suffix, own), array, view in zip(shown, arrays, views, strict=True):
             attributes = tuple(filter(None, [suffix, local_attribute() if is_dtensor(own) else None]))
-            lookups.append(Lookup(name, attributes, self.matcher.record(array, view) if is_matched else None))
+            rival = suffix and name + suffix  # a buffer that is put back from a `state_dict` takes over
+            lookups.append(Lookup(name, attributes, self.matcher.record(array, view) if is_matched else None, rival))
         return Store(slot, format, tuple(views), None, value, tuple(lookups))
 
     def allocate(self, requests: Sequence[Request]) -> list[Store]:

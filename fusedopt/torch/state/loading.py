@@ -8,6 +8,7 @@ import torch
 
 from ...checkpoint.unsaved import likely_unsaved, not_given_again
 from ...formats import COMPANIONS, coded_format
+from ..parts import Parts
 from ..runtime import Groups, TorchRuntime
 from .counts import new_count
 from .foreign import refuse_foreign
@@ -69,7 +70,7 @@ def take_over(runtime: TorchRuntime, notes: Groups, optional: Collection[str]) -
     steps = notes[0].get(STEPS, 0) if notes else 0
     if type(steps) is not int or not 0 <= steps < 2**62:
         raise ValueError(f"its {STEPS!r} is {steps!r}, but must be a whole number from 0 up.")
-    runtime.counts.all[-1], state = steps, runtime.state
+    runtime.counts.all[-1], runtime.parts, state = steps, Parts(), runtime.state  # the groups are new objects
     runtime.read_counts(params := runtime.parameters())
     paths = runtime.paths_of(step := runtime.look_ahead())
     # A schedule, which may have run out, is asked only if its last value speaks against the checkpoint.
