@@ -447,6 +447,18 @@ class TestInterruptions:
                 break
         assert place > 5
 
+    def test_ctrl_c_loses_no_state_that_is_being_converted(self):
+        class Interrupting(dict):
+            def __delitem__(self, key):
+                super().__delitem__(key)
+                signal.raise_signal(signal.SIGINT)
+
+        optimizer, param = adamw("int8")
+        before = copy.deepcopy(optimizer)
+        optimizer.state[param] = Interrupting(optimizer.state_dict()["state"][0])
+        step_until_ctrl_c(optimizer, -1)
+        assert_same_run(optimizer, before)
+
     def test_ctrl_c_on_a_new_branch_of_the_rule_leaves_the_old_one_whole(self):
         param = with_gradient()
         optimizer = ft.SGD([param], momentum=0.5)

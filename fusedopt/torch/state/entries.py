@@ -17,6 +17,7 @@ from ...formats import COMPANIONS, ScaledInt4
 from ...language.extents import ELEMENT, MODEL
 from ...language.trace import Slot
 from ...runtime.hyper import Group, dtype_name
+from ...runtime.interrupts import uninterrupted
 from ...runtime.options import Options
 from ...runtime.paths import Path
 from ...runtime.state import State, fills_of
@@ -150,7 +151,8 @@ class Entries(State):
                 warn_of_copy(f"the state {name!r}")
         if others:
             new = stores_from(self, step, {tensor: others}, {tensor: path}, {tensor: stores})[tensor]
-            self.keep(step, tensor, new)
+            with uninterrupted():
+                self.keep(step, tensor, new)
             stores |= new
         return stores
 
