@@ -51,7 +51,7 @@ class Arrays:
         self._matcher = matcher(self.positions, period=count)
         self._each_layout: list[Hashable] = [None] * len(self.positions)
         self._described: list[Tensor | None] = [None] * count
-        self._indexes: dict[tuple[int, int, bool], Any] = {}
+        self._indexes: dict[tuple[int, int, bool], Index] = {}
         self._is_checked = False
 
     def receive(self, arrays: list[Any], owner: Owner, params: list[Any]) -> None:
@@ -118,11 +118,11 @@ class Arrays:
         self.views[place], self.positions[place], self._each_layout[place] = view, view.position, layout
         return self._matcher.record(given, view) if arrays[place] is given and not index else None
 
-    def _index_for(self, tensor: Tensor, indices: Any) -> Any:
+    def _index_for(self, tensor: Tensor, indices: Any) -> Index:
         key = tensor.index, capacity_for(indices.shape[0]), isinstance(indices, View)
         if (index := self._indexes.get(key)) is None or index.tensor is not tensor:
             index = self._indexes[key] = Index(tensor, *key[1:])
-        if index is not self.sparse.get(tensor.index):  # a selection holds the addresses of its indexes
+        if self.sparse.get(tensor.index) != index:  # a selection holds the addresses of its indexes
             self.present = []
         index.fill(indices)
         return index
