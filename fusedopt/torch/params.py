@@ -138,7 +138,7 @@ class Param(Tensor):
         if slot.shape is not None:
             if state.shape != slot.shape:
                 raise ValueError(f"{who} has shape {tuple(state.shape)}, but the rule gives it {slot.shape}.")
-            return self._part_of_stack(state) if slot.is_cut else torch.as_tensor(state)
+            return self._part_of_stack(state) if slot.is_cut else torch.as_tensor(state, device=state.device)
         extent, given = slot.extent, tuple(state.shape)
         local, expected = stored_shape(extent, self.shape), stored_shape(extent, self.whole)
         if buffer:

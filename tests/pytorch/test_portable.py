@@ -16,8 +16,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import fusedopt as fo
 import fusedopt.torch as ft
 from fusedopt.language.rule import Definition
+from fusedopt.torch.backward import hooks
 from fusedopt.torch.devices.cpu import as_array
-from fusedopt.torch.portable import evaluation
+from fusedopt.torch.portable import evaluation, operations
 
 RULES = [name for name in fo.rules.__all__ if isinstance(getattr(fo.rules, name), Definition)]
 SHAPES = [(6, 5), (6, 5), (7,), ()]
@@ -159,6 +160,90 @@ def test_the_mode_does_refuse():
     for refused in (x.double, x.cpu, x.sum().item, lambda: x.int().sum() << x.int()):
         with pytest.raises(AssertionError), LikeMps():
             refused()
+
+
+class FaultsOfMps(TorchDispatchMode):
+    """Computes on the CPU as MPS does in torch 2.6, refuses strides that it misreads, and notes each fill value."""
+
+    def __init__(self):
+        super().__init__()
+        self.filled = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.overloadpacket.__name__
+        faulty = {"maximum": torch.fmax, "minimum": torch.fmin, "expm1": lambda x: x.exp() - 1}
+        result = (faulty | {"log1p": lambda x: (1 + x).log()}).get(name, function)(*args, **kwargs or {})
+        if re.search("shift|bitwise|where|sort|stack|triangular", name):
+            assert all(own.is_contiguous() for own in tree_leaves(result if "triangular" not in name else args)), name
+        if name in ("full", "fill_"):
+            self.filled.add(args[1])
+        return result
+
+
+def test_strided_weights_and_new_numbers_avoid_the_faults_of_mps(monkeypatch):
+    def make(layout):
+        params = [
+            own.to(memory_format=layout) for own in drawn([(16, 16, 4, 4)] * 2 + [(8, 8, 2, 2)], 0, torch.bfloat16)
+        ]
+        return ft.AdamW([own.requires_grad_() for own in params], backend="torch", state_dtype="int8", seed=1)
+
+    monkeypatch.setattr(operations, "_MATURE", ())
+    ours, theirs = make(torch.channels_last), run(make(torch.contiguous_format))
+    with FaultsOfMps() as mode:
+        run(ours, 2)
+        filled = set(mode.filled)
+        run(ours, 1, 3)
+    assert mode.filled == filled
+    assert_close(ours, theirs, 0)
+
+
+@pytest.mark.parametrize("name", ["maximum", "minimum", "expm1", "log1p"])
+def test_functions_that_mps_gets_wrong_are_right(name, monkeypatch):
+    @fo.rule
+    def applied(p, g, s):
+        s.found = getattr(fo, name)(*[g, p][: 2 if name.endswith("mum") else 1])
+        return p
+
+    monkeypatch.setattr(operations, "_MATURE", ())
+    grad = torch.tensor([1e-8, -3e-5, 0, 0.3, -1, -2, 80, -200, torch.inf, -torch.inf, torch.nan])
+    param = grad.flip(0).requires_grad_()
+    param.grad, optimizer = grad, ft.Optimizer([param], applied, backend="torch")
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(*np.float64([grad.tolist(), param.tolist()])[: 2 if name.endswith("mum") else 1])
+    with FaultsOfMps():
+        optimizer.step()
+    np.testing.assert_allclose(optimizer.state[param]["found"], expected, rtol=4e-7)
+
+
+@pytest.mark.parametrize("differentiable", [False, True])
+def test_a_default_device_gets_none_of_the_hosts_numbers_or_of_the_state(differentiable):
+    def stepped():
+        optimizer = ft.Optimizer([weight.clone()], fo.rules.soap(lr=lr), differentiable=differentiable)
+        for _ in range(2):
+            params_of(optimizer)[0].grad = grad
+            optimizer.step()
+            optimizer.load_state_dict(optimizer.state_dict())
+        return optimizer
+
+    (weight, grad), lr = drawn([(3, 3)] * 2, 0), torch.tensor(0.1, requires_grad=differentiable)
+    with torch.device("meta"):
+        ours = stepped()
+    assert_close(ours, stepped(), 0)
+
+
+@pytest.mark.parametrize("which", [0, 1])
+def test_in_backward_needs_no_float64_on_another_device(which, monkeypatch):
+    monkeypatch.setattr(hooks, "BUCKET_BYTES", 1)
+    rule = fo.rules.clip_by_running_norm(fo.rules.sgd(lr=0.1), warmup_steps=1)
+    devices = [lazy() if i == which else "cpu" for i in range(2)]
+    ours, theirs = (ft.Optimizer(params_on(own, [(3,), (4,)]), rule, in_backward=True) for own in (devices, "cpu"))
+    for optimizer in (ours, theirs):
+        losses = tuple(param.sin().sum() for param in params_of(optimizer))
+        with LikeMps(may_read=True):  # which `backward()` would turn off for its hooks
+            ones = tuple(map(torch.ones_like, losses))
+            torch.autograd.graph._engine_run_backward(losses, ones, False, False, (), True, True)
+            optimizer.step()
+    assert_close(ours, theirs)
 
 
 def test_a_norm_and_a_skip_span_the_back_ends():

@@ -75,7 +75,8 @@ def _squares(params: Sequence[Any]) -> torch.Tensor:
         if is_dtensor(grad := param.grad) and grad.placements != param.placements:
             grad = grad.redistribute(param.device_mesh, param.placements)
         grads.append(grad.coalesce().values() if grad.is_sparse else local_of(grad))
-    return torch.nn.utils.get_total_norm(grads).double().square().reshape(1)
+    norm = torch.nn.utils.get_total_norm(grads)
+    return (norm.double() if norm.is_cpu or norm.is_cuda else norm.float()).square().reshape(1)  # MPS has no float64
 
 
 def _version(grad: Any) -> int:

@@ -11,7 +11,7 @@ from ...language.extents import TENSOR
 from ...language.graph import Node
 from ...runtime.step import Action
 from ..distributed.meshes import local_of
-from .operations import rows_of
+from .operations import is_mature, rows_of
 from .pieces import Piece
 
 Arrays = dict[Operand, list[torch.Tensor]]  # each tensor's, or one for all
@@ -73,7 +73,8 @@ def gathered(array: torch.Tensor, operand: Operand, piece: Piece, tensor: Any, b
 
 def run_stacked(piece: Piece, limit: float, arrays: Arrays) -> list[torch.Tensor]:
     """Run a stage for tensors of one shape, as one."""
-    stacks = {operand: torch.stack(own) if len(own) > 1 else own[0] for operand, own in arrays.items()}
+    stack = torch.stack if is_mature(piece.device) else lambda own: torch.stack([x.contiguous() for x in own])
+    stacks = {operand: stack(own) if len(own) > 1 else own[0] for operand, own in arrays.items()}
     ones = piece.batch + (1,) * len(piece.shape)
     piece.arrays = {operand: x.view(ones) if operand.extent == TENSOR else x for operand, x in stacks.items()}
     parts = piece.run(limit)

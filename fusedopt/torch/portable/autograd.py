@@ -48,6 +48,7 @@ def followed(scalars: torch.Tensor, path: Path, tensor: Any, step: Step) -> torc
             values[node] = TORCH.elementwise[node.op](*map(values.__getitem__, node.args))
         else:
             value = leaves[node.op][node.attr] if node.op in leaves else node.attr
-            values[node] = torch.as_tensor(value, dtype=torch.bool if node.dtype == "bool" else torch.float64).clone()
+            dtype = torch.bool if node.dtype == "bool" else torch.float64
+            values[node] = torch.as_tensor(value, dtype=dtype, device="cpu").clone()
     pairs = zip(map(values.__getitem__, path.hoisted.scalars), scalars, strict=True)
     return torch.stack([new.to(old) if new.requires_grad else old for new, old in pairs])

@@ -14,6 +14,7 @@ from ..devices.cpu import as_array, as_tensor, dense_zeros, view_of
 from ..devices.routines import TorchRoutines
 from .arrays import plain
 from .evaluation import TorchEvaluation
+from .operations import is_mature
 
 
 class PortableBackend(Backend):
@@ -23,7 +24,7 @@ class PortableBackend(Backend):
         self.place, self.differentiable = place, differentiable
         self.routines = TorchRoutines(self.array, False)
         self.device = "the CPU" if place.type == "cpu" else str(place)
-        self.target = Target(0, wide="float64" if place.type in ("cpu", "cuda") else "float32")
+        self.target = Target(0, wide="float64" if is_mature(place) else "float32")
 
     def table(self, *program: Any) -> TorchEvaluation:
         return TorchEvaluation(self, *program)
@@ -38,7 +39,7 @@ class PortableBackend(Backend):
     def zeros(self, dtype: str, shape: Shape, strides: Shape, is_large: bool) -> torch.Tensor:
         """A new tensor of state."""
         try:
-            if self.place.type in ("cpu", "cuda"):
+            if is_mature(self.place):
                 return dense_zeros(dtype, shape, strides, self.place)
             return torch.zeros(shape, dtype=getattr(torch, dtype), device=self.place)
         except RuntimeError as error:  # which is all that most of torch's allocators raise

@@ -188,7 +188,7 @@ class TorchEvaluation(Evaluation):
         room, key = self.view(self.totals[model_key(node)]).base, ("total", model_key(node))
         others = self._selection.program.evaluations if self._follows else ()
         totals = [other._known[key] for other in others if key in other._known]
-        totals = [(own if own.device == room.device else own.cpu()).to(room) for own in totals]
+        totals = [own if own.device == room.device else own.cpu().to(room.dtype).to(room.device) for own in totals]
         return (TORCH.reduce(node.attr[0], torch.cat(totals), (0,)) if totals else room).reshape(())
 
     def _wide_for(self, dtype: str) -> str:

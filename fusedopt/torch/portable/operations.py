@@ -19,6 +19,28 @@ _RENAMED = {"floordiv": "floor_divide", "mod": "remainder", "select": "where"} |
 # Those that are one operation of torch's, which takes `out`.
 FUNCTIONS = {op: getattr(torch, _RENAMED.get(op, op)) for op in (*OPS, "select") if op not in ("sign", "isfinite")}
 
+_MATURE = "cpu", "cuda"
+
+
+def is_mature(device: torch.device) -> bool:
+    """Whether torch's operations are sound there. Any other device is taken to have the faults of MPS in torch 2.6."""
+    return device.type in _MATURE
+
+
+def _log1p(x: torch.Tensor) -> torch.Tensor:
+    rounded = x + 1
+    lost = ((x - (rounded - 1)) / rounded).detach()
+    return rounded.log() + torch.where(lost.isfinite(), lost, 0)
+
+
+# MPS drops a NaN in the first two, and loses all digits of a small number in the others.
+_RESPELLED: dict[str, Callable[..., torch.Tensor]] = {
+    "maximum": lambda x, y: torch.where(x.isnan().logical_or(y.isnan()), math.nan, x.maximum(y)),
+    "minimum": lambda x, y: torch.where(x.isnan().logical_or(y.isnan()), math.nan, x.minimum(y)),
+    "expm1": lambda x: (x / 2).tanh() * (x.exp() + 1),
+    "log1p": _log1p,
+}
+
 # Where the derivative of an operation is not finite. It is taken as 0 there, so that no NaN flows back.
 _SINGULAR: dict[str, Callable[..., torch.Tensor]] = {
     "sqrt": lambda x: x == 0,
@@ -39,6 +61,8 @@ def _guarded(op: str) -> Callable[..., torch.Tensor]:
         singular, plain = _SINGULAR[op](*operands), function(*(x.detach() for x in operands))
         return torch.where(singular, plain, function(*(torch.where(singular, 1, x) for x in operands)))
 
+    if op in _RESPELLED:
+        return lambda *operands: (function if is_mature(operands[0].device) else _RESPELLED[op])(*operands)
     return call if op in _SINGULAR else function
 
 
@@ -89,8 +113,8 @@ class Torch(Namespace):
             matrices = (x if x.is_cuda else x.cpu()).reshape(-1, *x.shape[-2:])
             found = _Decompositions(torch.as_tensor, False).of(node.op, matrices, node.attr)
             return found.reshape(node.shape).to(x.device)
-        if node.op == "solve_triangular":  # MPS misreads other strides
-            solved = torch.linalg.solve_triangular(x.contiguous(), others[0].contiguous(), upper=not node.attr)
+        if node.op == "solve_triangular":
+            solved = torch.linalg.solve_triangular(x, others[0], upper=not node.attr)
             sound = [own.isfinite().flatten(-2).all(-1)[..., None, None] for own in (x, solved)]
             return torch.where(sound[0] & sound[1], solved, math.nan)
         if node.op == "argsort":
@@ -120,7 +144,7 @@ def dtype_of(name: str) -> torch.dtype:
 def primitive(node: Node, *operands: torch.Tensor) -> torch.Tensor:
     """An element-wise op, of the language or of the formats."""
     op, source, (x, *others) = node.op, node.args[0].dtype, operands
-    if source.startswith("uint") and not (x.is_cpu or x.is_cuda or all(own.ndim for own in operands)):
+    if source.startswith("uint") and not (is_mature(x.device) or all(own.ndim for own in operands)):
         # In torch 2.6, MPS reads such a number on the host, and swaps the operands of its shift.
         result = primitive(node, *map(torch.atleast_1d, operands))
         return result if any(own.ndim for own in operands) else result.reshape(())
@@ -150,12 +174,12 @@ def number(value: float, dtype: str, device: torch.device) -> torch.Tensor:
 
 def uploaded(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A few numbers from the CPU, without a wait. To most devices, a copy that does not wait is not safe."""
-    if device.type in ("cpu", "cuda") or values.requires_grad:
+    if is_mature(device) or values.requires_grad:
         return values.to(device, non_blocking=device.type == "cuda")
-    each = [torch.full((), own, dtype=values.dtype, device=device) for own in values.flatten().tolist()]
-    return torch.stack(each).reshape(values.shape)
+    one = torch.ones((), dtype=values.dtype, device=device)  # for `full`, MPS compiles and keeps a graph for each value
+    return torch.stack([one * own for own in values.flatten().tolist()]).reshape(values.shape)
 
 
 def rows_of(x: torch.Tensor) -> list[torch.Tensor]:
     """As `unbind`, whose results the lazy device puts on the CPU."""
-    return [*x.unbind()] if x.is_cpu or x.is_cuda else [x[i] for i in range(len(x))]
+    return [*x.unbind()] if is_mature(x.device) else [x[i] for i in range(len(x))]

@@ -18,7 +18,7 @@ from ...language.extents import ELEMENT, Shape, along, domain, varies
 from ...language.graph import Node
 from ...runtime.step import Action
 from ...runtime.tensors import Store, whole
-from .operations import FUNCTIONS, TORCH, dtype_of, number, primitive
+from .operations import FUNCTIONS, TORCH, dtype_of, is_mature, number, primitive
 
 Values = dict[Node, torch.Tensor]
 
@@ -41,13 +41,13 @@ class Piece:
         """Write the results, and return the parts of the model's totals. All memory is taken before the first write."""
         stage, pieces, waiting = self.stage, self._cut(limit), list[Action]()
         known = self._compute(stage.fixed, {}, {})
-        rooms = pieces[0]._rooms() if len(pieces) > 1 and self.device.type in ("cpu", "cuda") else {}
+        rooms = pieces[0]._rooms() if len(pieces) > 1 and is_mature(self.device) else {}
         for reductions, order in stage.rounds if len(pieces) > 1 or self.all_reduce else [(stage.parts, stage.order)]:
             totals: Values = {}
             for piece in pieces:  # what all of them hold alike is left to the first
                 values, is_first = piece._compute(order, known, rooms), piece is pieces[0]
                 for node in (node for node in reductions if is_first or varies(node.attr.args[0].extent, 0)):
-                    combine = torch.maximum if node.attr.attr[0] == "max" else torch.add
+                    combine = TORCH.elementwise["maximum" if node.attr.attr[0] == "max" else "add"]
                     totals[node] = values[node] if is_first else combine(totals[node], values[node])
                 for operand, node in stage.writes.items() if reductions is stage.parts else ():
                     if rooms:
@@ -97,13 +97,14 @@ class Piece:
         return rooms
 
     def _compute(self, order: Order, known: Values, rooms: Values) -> Values:
-        values = dict(known)
+        values, takes_strides = dict(known), is_mature(self.device)  # MPS's shifts, `where` and `sort` misread them
         for node, freed in order.items():
             operands = [values[arg] for arg in node.args]
             if node in rooms:
                 values[node] = FUNCTIONS[node.op](*operands, out=rooms[node][: self.shape[0]])
             else:
-                values[node] = self._value(node, *operands) if operands else self._leaf(node)
+                value = self._value(node, *operands) if operands else self._leaf(node)
+                values[node] = value if takes_strides else value.contiguous()
             for arg in freed:
                 del values[arg]
         return values
