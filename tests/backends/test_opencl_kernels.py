@@ -162,7 +162,7 @@ def test_names_that_opencl_reserves_can_be_used_in_a_rule():
     opt = fo.Optimizer(p, main)
     opt.step(g)
     assert np.all(p.get() == -len(names))
-    compile_for_gpus(opt.kernels()[0].source)
+    compile_for_gpus(opt.kernels()[0].source, "-emit-llvm")  # names do not reach the machine code, which is slow
 
 
 def test_the_source_has_the_rules_lines_and_names():

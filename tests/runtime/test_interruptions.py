@@ -175,13 +175,13 @@ def memory():
     return np.array([sys.getallocatedblocks(), int(Path("/proc/self/statm").read_text().split()[1])])
 
 
-def assert_flat(step, steps):
+def assert_flat(step, steps, allowed=lambda: 0):
     for t in range(min(steps, 500)):
         step(t)
-    before = memory()
+    before = memory() - [allowed(), 0]
     for t in range(steps):
         step(t)
-    objects, pages = memory() - before
+    objects, pages = memory() - [allowed(), 0] - before
     assert objects < 200
     assert pages < 500
 
@@ -200,7 +200,9 @@ def test_memory_is_flat_when_each_step_differs_from_the_last(backend):
         assert t % 3 or report["total"] == rows.values.size + t % 2 * 5
 
     run = Run(backend, PARAMS, normalized(), zero_grads=True, skip_nonfinite=True)
-    assert_flat(step, 3000 if backend.name == "llvm" else 320)
+    # OpenCL keeps two ints for each address that its driver gives a buffer. How soon one is reused depends on malloc.
+    handles = run.opt._runtime.backend._viewer.handles if backend.name == "opencl" else []
+    assert_flat(step, 3000 if backend.name == "llvm" else 320, lambda: 2 * len(handles))
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGUSR2"])
