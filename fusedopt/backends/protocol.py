@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -58,7 +59,7 @@ class Lookup(NamedTuple):
     key: str
     attributes: tuple[str, ...]  # at most two
     record: Any
-    rival: str | None = None  # a key that the dict must not have, if there are attributes
+    most_keys: int = sys.maxsize  # in the dict. Another may hold the same state in another form
 
 
 class Matcher:
@@ -97,7 +98,7 @@ class Matcher:
     def _found(self, first: Any, own: Any, lookup: Lookup | None) -> int:
         if first is None or lookup is None:
             return ABSENT
-        array = own.get(lookup.key) if isinstance(own, dict) and not (lookup.rival and lookup.rival in own) else None
+        array = own.get(lookup.key) if isinstance(own, dict) and len(own) <= lookup.most_keys else None
         for name in lookup.attributes:
             array = getattr(array, name, None)
         return UNSEEN if array is None or lookup.record is None else self._position(array, lookup.record)

@@ -121,6 +121,8 @@ class Base(torch.optim.Optimizer):
         runtime = runtime or self._new_runtime(self.param_groups, vars(self)["state"])
         runtime.counts.all[-1] = self._steps_taken()
         runtime.hides_groups = len(self.param_groups) < self._most_groups
+        if not runtime.hides_groups:
+            runtime.parts.listed = {id(group): i for i, group in enumerate(self.param_groups)}
         runtime.hides_params = len(params) == 1 < len(self._listed)
         others = [pair for pair in self._runtimes[: MAX_RUNTIMES - 1] if pair[1] is not runtime]
         self._use(runtime, [(arrangement, runtime), *others], self.param_groups, vars(self)["state"])

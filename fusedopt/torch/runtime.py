@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -240,8 +239,8 @@ class TorchRuntime(Runtime):
         is_part = bool(params) and (self.hides_groups or self.hides_params or self.flattening.is_cut)
         if entries and (not self.counts.words[-1] or (is_part and settings.varies)):
             self.read_counts(params)
-        place = self.parts.place_of(self.dicts[0] if self.hides_groups else params[0]) if is_part else math.inf
-        if is_part and self.parts.continues(place, self.hides_groups, self._is_one_behind()):
+        part = id(self.dicts[0] if self.hides_groups else params[0]) if is_part else None
+        if part and self.parts.continues(part, self.hides_groups, self._is_one_behind()):
             steps = self.counts.words[-1] - 1
         if skip is not None:
             skip = bool(skip) if not self._skips_on_gpu else skip.clone() if self.peers else skip
@@ -249,7 +248,7 @@ class TorchRuntime(Runtime):
         self.apply(step, grads)
         if not step.skipped:
             torch.autograd.graph.increment_version(step.stepped)  # autograd must see that what it saved is gone
-            self.parts.last = place
+            self.parts.last = part
         if self.links or self.inner:
             self.after_others(step)
         report = self.end(step) if step.totals or step.skipped or step.verdicts else NOTHING_TO_REPORT

@@ -625,6 +625,29 @@ def test_saved_entries_can_be_put_back_one_by_one(format):
     assert_same_run(run(optimizer, 2, 3), run(before, 2, 3))
 
 
+@pytest.mark.parametrize(("held", "pasted"), [(None, "int8"), ("int8", "int4")])
+def test_codes_that_are_put_beside_state_of_another_form_are_refused(held, pasted):
+    ours, other = (ft.AdamW([torch.nn.Parameter(torch.ones(64, 256))], state_dtype=own) for own in (held, pasted))
+    (param,), saved = params_of(run(ours, 3)), run(other, 3).state_dict()["state"][0]
+    ours.state[param]["note"] = "a key of the user's own is no fault"
+    run(ours, 2, 3).state[param].update(saved)
+    before = param.detach().clone()
+    with pytest.raises(ValueError, match="'exp_avg' in two forms"):
+        ours.step()
+    assert torch.equal(param, before)
+
+
+@pytest.mark.parametrize("late", [0, 1, 2])
+def test_a_group_that_is_first_shown_late_is_in_step_wherever_it_stands(late):
+    params = [with_gradient() for _ in range(3)]
+    optimizer = with_a_schedule(*([param] for param in params))
+    for step, (i, group) in itertools.product(range(1, 7), enumerate(optimizer.param_groups)):
+        if step >= 4 or i != late:
+            optimizer.param_groups = [group]
+            optimizer.step()
+    assert [param[0] for param in params] == [-(4 + 5 + 6) if i == late else -21 for i in range(3)]
+
+
 def test_a_write_to_the_data_of_unused_state_outlives_a_new_starting_value():
     written, untouched = with_gradient(), with_gradient()
     optimizer = ft.Adagrad([written, untouched], initial_accumulator_value=1.0)

@@ -112,7 +112,7 @@ class Box:
 def test_arrays_are_looked_up_in_dicts_and_attributes(kind):
     keys, arrays = [base(), base(), base()], [base() for _ in range(3)]
     record = kind.record(base(), cpu.view_of(base()))
-    plain, boxed = Lookup("a", (), record), Lookup("b", ("inside", "inside"), record, "c")
+    plain, boxed = Lookup("a", (), record), Lookup("b", ("inside", "inside"), record, 2)
     made = kind(np.zeros(6, np.int64), [plain, plain, plain, boxed, None, boxed], 3)
     dicts = {keys[1]: {"a": arrays[1]}, keys[0]: {"a": arrays[0], "b": Box(Box(arrays[2]))}}
     found, references = [array.data_ptr() for array in arrays], sys.getrefcount(arrays[2])
@@ -124,7 +124,7 @@ def test_arrays_are_looked_up_in_dicts_and_attributes(kind):
     dicts[keys[1]]["a"] = arrays[0]
     assert made.look_up([1, 1, None], keys, dicts) == MOVED
     others = [{"a": None, "b": Box(None)}, {"a": 1.0, "b": arrays[2]}, {"a": base().t(), "b": Box(Box(3))}]
-    for own in [{}, *others, {"b": Box(Box(arrays[2])), "c": 0}, 7, None]:
+    for own in [{}, *others, {"b": Box(Box(arrays[2])), "c": 0, "d": 0}, 7, None]:
         dicts[keys[0]] = own
         assert made.look_up([1, 1, 1], keys, dicts) == CHANGED
         assert made.positions.tolist() == [UNSEEN, found[0], UNSEEN, UNSEEN, ABSENT, UNSEEN]

@@ -19,7 +19,15 @@ _ARRAY = {"data": 0, "ndim": 8, "shape": 16, "strides": 24, "dtype": 40, "flags"
 _WRITEABLE = 0x400
 
 _Match = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, *[ctypes.py_object] * 3)  # keeps the GIL
-_PYTHON_FUNCTIONS = "PyErr_SetString", "PyErr_Clear", "PyDict_GetItem", "PyObject_GetAttr", "Py_IncRef", "Py_DecRef"
+_PYTHON_FUNCTIONS = (
+    "PyErr_SetString",
+    "PyErr_Clear",
+    "PyDict_GetItem",
+    "PyDict_Size",
+    "PyObject_GetAttr",
+    "Py_IncRef",
+    "Py_DecRef",
+)
 
 
 @dataclass(eq=False)
@@ -75,10 +83,10 @@ class NativeMatcher(Matcher):
 
 @functools.lru_cache(1024)
 def _lookup_record(lookup: Lookup) -> Record:
-    """Its words are the addresses of the key, of two attributes' names, of the record and of the rival, or zeros."""
+    """What native code reads of a lookup: addresses of the key, two attributes and the record, then `most_keys`."""
     first, second = [*map(id, lookup.attributes), *[0] * (2 - len(lookup.attributes))]
-    record, rival = lookup.record.address if lookup.record else 0, id(lookup.rival) if lookup.rival else 0
-    return record_of.__wrapped__((id(lookup.key), first, second, record, rival), lookup)
+    record = lookup.record.address if lookup.record else 0
+    return record_of.__wrapped__((id(lookup.key), first, second, record, lookup.most_keys), lookup)
 
 
 class NumpyMatcher(NativeMatcher):

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from ...runtime.hyper import Group, dtype_name
 from ...runtime.interrupts import uninterrupted
 from ...runtime.options import Options
 from ...runtime.paths import Path
-from ...runtime.state import State, fills_of
+from ...runtime.state import State, Stores, fills_of
 from ...runtime.step import Counts, Step
 from ...runtime.tensors import Request, Store
 from ..devices.cpu import view_of
@@ -126,6 +126,15 @@ class Entries(State):
         slots = super().slots_of(tensor, path)
         return placed(tensor, path, slots, {}, self.options.patterns_for(tensor)) if tensor.shard.axes else slots
 
+    def provide(self, step: Step, paths: Mapping[Any, Path], sparse: Container[int] = ()) -> Stores:
+        """Their state, with lookups that miss once a dict gains keys, as when a `state_dict`'s are put in it."""
+        found = super().provide(step, paths, sparse)
+        for tensor, stores in found.items():
+            most = len({*map(slot_of, self.of(step.params, tensor)), *stores, *self.count_names[tensor.index]})
+            for name, store in stores.items():
+                stores[name] = store._replace(lookups=tuple([own._replace(most_keys=most) for own in store.lookups]))
+        return found
+
     def find(self, step: Step, tensor: Any, path: Path) -> dict[str, Store]:
         slots = {name: slot for name, slot in self.slots_of(tensor, path).items() if slot.extent != MODEL}
         # A stand-in may be past the step on which a rule starts its state. It steps nothing, so any values will do.
@@ -213,8 +222,7 @@ class Entries(State):
         lookups = []
         for (suffix, own), array, view in zip(shown, arrays, views, strict=True):
             attributes = tuple(filter(None, [suffix, local_attribute() if is_dtensor(own) else None]))
-            rival = suffix and name + suffix  # a buffer that is put back from a `state_dict` takes over
-            lookups.append(Lookup(name, attributes, self.matcher.record(array, view) if is_matched else None, rival))
+            lookups.append(Lookup(name, attributes, self.matcher.record(array, view) if is_matched else None))
         return Store(slot, format, tuple(views), None, value, tuple(lookups))
 
     def allocate(self, requests: Sequence[Request]) -> list[Store]:

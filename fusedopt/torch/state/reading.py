@@ -22,6 +22,7 @@ from ..params import Param
 from .encoded import suffixes_of, with_plain_tensors
 
 _SUFFIXES = {suffix for format in CODED for suffix in suffixes_of(format)}
+_FORMS = {"", *(suffixes_of(format)[0] for format in CODED)}  # the suffix of the first key of each
 
 
 def slot_of(key: object) -> str:
@@ -52,6 +53,11 @@ def read_slot(param: Param, name: str, slot: Slot, entry: Mapping[str, Any]) -> 
     """This rank's part of a slot in a parameter's state, or None if that lacks the slot."""
     own = with_plain_tensors({key: value for key, value in entry.items() if value is not None and slot_of(key) == name})
     coded = _coded_format(name, own)
+    if len(forms := [key for key in own if key[len(name) :] in _FORMS]) > 1:
+        raise ValueError(
+            f'"{param.name}" has the state {name!r} in two forms, {forms[0]!r} and {forms[1]!r}. Replace its whole '
+            "dict, or use load_state_dict. Nothing was updated."
+        )
     if name not in own and not coded:
         return None
     if slot.is_cut and name in own and not is_dtensor(own[name]):
