@@ -34,8 +34,8 @@ class Hoisted:
         self._inline = exponents if trace.reads == Reads.SHAPE else set(nodes)
         wanted = [node for node in nodes if node.extent == STEP and not self.is_literal(node)]
         self.scalars = {node: i for i, node in enumerate(dict.fromkeys([*wanted, *trace.fills.values()]))}
-        self._guards, self._nodes = trace.guards, live([*trace.guards, *self.scalars])
-        self.prepare, self.evaluate = compile_on_host(self._nodes, trace.guards, list(self.scalars))
+        self._guards, self.nodes = trace.guards, live([*trace.guards, *self.scalars])
+        self.prepare, self.evaluate = compile_on_host(self.nodes, trace.guards, list(self.scalars))
 
     def is_literal(self, node: Node) -> bool:
         return node.op == "const" and node in self._inline
@@ -44,7 +44,7 @@ class Hoisted:
         """`evaluate` for many rows at once, with the same bits. What is alike in all of them stays a Python number."""
         known: dict[Node, Any] = {}
         with np.errstate(all="ignore"):
-            for node in self._nodes:
+            for node in self.nodes:
                 operands = [known[arg] for arg in node.args]
                 if node.op in ("hyper", "count"):
                     each = hyper[node.attr] if node.op == "hyper" else counts[firsts + node.attr] + 0.0

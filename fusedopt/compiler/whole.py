@@ -25,19 +25,32 @@ from .plan import Section, Stage, is_total
 from .scales import EXPONENT, SCALE
 
 Order = dict[Node, list[Node]]  # the nodes to compute, each with those to free after it
+TAKEN = Operand("taken", None, "bool", STEP, "taken")
 
 
 class Whole(Lowering):
     """The graph of one stage. All that the stage does not get from a total of the model, it computes itself."""
 
-    def __init__(self, stage: Stage, mode: str, storage: Storage, hoisted: Hoisted | None, wide: str, follows: bool):
-        """If autograd `follows` the step, a 16-bit result is first written as a number, and then as its bits."""
+    def __init__(
+        self,
+        stage: Stage,
+        mode: str,
+        storage: Storage,
+        hoisted: Hoisted | None,
+        wide: str,
+        follows: bool,
+        skips: bool,
+    ) -> None:
+        """If autograd `follows` the step, a 16-bit result is first written as a number, and then as its bits.
+
+        If the device itself `skips` steps, each array gets its old values again unless the operand `TAKEN` holds.
+        """
         totals = [*filter(is_total, stage.reductions)]
         own = Section(ELEMENT, 0, totals, [], stage.stores, stage.result, columns=stage.columns)
         if storage.sparse and storage.grad != "float64":  # its repeats have been summed
             storage = storage._replace(grad="float32")
         super().__init__("", own, storage, hoisted, Target(0, wide=wide))
-        self._body.sparse, self._follows = False, follows
+        self._body.sparse, self._follows, self._skips = False, follows, skips
         self._noises: dict[Shape | None, Noise] = {}
         self._shape: Shape | None = None  # of the value that is being lowered, if it has its own
         self.compiled: dict[object, Any] = {}  # what `torch.compile` has been given for it
@@ -60,7 +73,7 @@ class Whole(Lowering):
     @functools.cached_property
     def rounds(self) -> list[tuple[list[Node], Order]]:
         """For a tensor that is cut along its first axis: each round's reductions down that axis, and their order."""
-        pending = [n for n in self.reductions if varies(n.attr.args[0].extent, 0) and not varies(n.attr.extent, 0)]
+        pending = [node for node in self.reductions if is_down(node.attr)]
         rounds, known = [], [*self.fixed]
         while ready := [node for node in pending if set(pending).isdisjoint(live(node.args))]:
             rounds.append((ready, _order(ready, known)))
@@ -129,6 +142,7 @@ class Whole(Lowering):
         for operand, value in zip(operands, values, strict=True):
             for on in (self._get(node, self._compute) for node in conditions):
                 value = select(_blocks(on, operand.name) if operand.blockwise else on, value, self._body.read(operand))
+            value = select(self._body.read(TAKEN), value, self._body.read(operand)) if self._skips else value
             self._body.writes[operand] = value.node
 
     @property
@@ -139,6 +153,11 @@ class Whole(Lowering):
             low, high = (leaf(self._graph, "position", "uint32", (half, shape)) for half in (0, 1))
             self._noises[shape] = Noise(key, count, low, high if self._storage.huge else None)
         return self._noises[shape]
+
+
+def is_down(reduction: Node) -> bool:
+    """Whether it reduces the first axis."""
+    return varies(reduction.args[0].extent, 0) and not varies(reduction.extent, 0)
 
 
 def array_of(operand: Operand) -> Operand:

@@ -6,6 +6,7 @@ and reads it later. On any other back end the host reads it at once. compiler/co
 
 import functools
 from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..backends.protocol import Backend, Launch, View
@@ -17,6 +18,7 @@ from .paths import Path
 from .replays import Replays, refuse_changing_branches
 from .selection import Selection
 from .step import Action, Number, Step, refusal
+from .tables import Evaluation
 from .tensors import new_arrays
 
 MATH, SKIP, FAULT, COMMIT = range(4)  # when a job runs. A later verdict replaces an earlier one
@@ -91,7 +93,7 @@ class Math(NamedTuple):
 class Decision(NamedTuple):
     """All that the devices need to decide on a step, which they have been sent."""
 
-    controls: list[Control]
+    controls: Sequence[Control | Evaluation]
     before: list[Action]  # the step's instructions up to the verdict
     after: list[Action]  # those that follow its writes
     may_skip: bool
@@ -113,11 +115,21 @@ class Decider:
             return source.fault(detail)
         return f'the index at place {detail - 1} for "{source[0]}" was not from 0 to {source[1] - 1}'
 
-    def decide(self, step: Step, selection: Selection, replays: Replays | None, ends: bool) -> Decision | None:
-        """None for a step that leaves nothing to the devices."""
+    def _number(self, source: DeviceMath | tuple[str, int]) -> int:
+        return self._sources.setdefault(source, len(self._sources))
+
+    def decide(
+        self, step: Step, selection: Selection, replays: Replays | None, ends: bool, earlier: Number | None
+    ) -> Decision | None:
+        """None for a step that leaves nothing to the devices. A fault in the `earlier` verdict skips this step too."""
         program, maths = selection.program, maths_of(step, selection, bool(replays))
         unchecked = [(index.tensor, index.bad) for index in selection.sparse.values() if index.bad]
-        skips = bool(step.skip or (program.checks_gradients and program.tables))
+        skips = bool(step.skip or program.checks_gradients)
+        if program.evaluations and not program.tables:
+            if not (skips or unchecked or earlier or any(own.math.guards for own in maths)):
+                return None
+            decide = functools.partial(program.evaluations[0].decide, maths, earlier, self._number)
+            return Decision(program.evaluations[:1], [*program.reading, decide], [], True, skips)
         if not (skips or maths or unchecked or replays):
             return None
         backends = [table.backend for table in program.tables] or [(replays or step.skip).backend]  # type: ignore[union-attr]
@@ -131,7 +143,7 @@ class Decider:
 
         def fault_of(source: DeviceMath | tuple[str, int]) -> dict[str, int]:
             lasting = {"fault": replays.fault.position} if replays and step.is_captured else {}
-            return {"fault_source": self._sources.setdefault(source, len(self._sources)), **lasting}
+            return {"fault_source": self._number(source), **lasting}
 
         for control in controls:
             control.start()
@@ -159,7 +171,6 @@ class Decider:
                 control.add(MATH, math.kernel(table.backend.target), given, known=known.tobytes())
                 mailbox.forget()
         sent = [control.send() for control in controls]
-        step.verdict = Number(backends[0], controls[0].word(0)) if may_skip and not waits else None
         before = [*(own[MATH] for own in sent), *program.reading, *(own[t] for own in sent for t in (SKIP, FAULT))]
         return Decision(controls, before, [own[COMMIT] for own in sent], may_skip, waits)
 

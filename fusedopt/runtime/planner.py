@@ -85,9 +85,12 @@ class Planner(ABC):
         for tensor, own in zip(tensors, counts, strict=True):
             key = step.settings.which[tensor.index], tensor.dtype, tensor.shard.shape, *own
             if not (path := found.get(key) or self._paths[tensor.group].find(tensor, step)):
-                if step.stop_guessing():  # a range check must judge the true values
-                    return self.paths_of(step, tensors)
-                path = self._paths[tensor.group].trace(tensor, step)
+                try:
+                    path = self._paths[tensor.group].trace(tensor, step)
+                except Exception:
+                    if not step.stop_guessing():
+                        raise
+                    return self.paths_of(step, tensors)  # a range check must judge the true values
             if path.trace.shaped and self.options.hogwild:
                 raise needs_matrices(self.state.groups[tensor.group], path.trace, "hogwild")
             paths[tensor] = found[key] = path

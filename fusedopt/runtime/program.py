@@ -115,7 +115,6 @@ class Program:
         totals = {key: (table.backend, table.view(at)) for table in tables for key, at in table.totals.items()}
         self.reports: dict[Any, tuple[Backend, View]] = {key: totals[key] for key in totals if isinstance(key, str)}
         self.checks_gradients = NONFINITE in totals
-        self.nonfinite = totals.get(NONFINITE)
 
     @functools.cached_property
     def routines(self) -> list[tuple[str, str]]:

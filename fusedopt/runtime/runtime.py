@@ -27,13 +27,16 @@ from .replays import Replays, refuse_decompositions
 from .report import NOTHING_TO_REPORT, Report
 from .selection import Selection, Workspace
 from .state import State
-from .step import Action, Counts, Step, Varying, refusal
+from .step import Action, Counts, Number, Step, Varying, refusal
 from .tensors import Tensor
+
+MOST_LAG = 16  # steps, after which the host asks a back end that `lags` whether it has skipped any
 
 
 class _Open(NamedTuple):
     """A step that the host has counted, though only a device knows yet whether it was skipped."""
 
+    word: Number  # where the device keeps its verdict
     verdict: Callable[[], np.ndarray]
     moves: np.ndarray
     params: list[Any]
@@ -76,6 +79,7 @@ class Runtime(Planner):
 
     def replace(self, tensors: Iterable[Tensor]) -> None:
         """Go on with new descriptions of some tensors."""
+        self.settle()  # their new devices would not know of a fault
         for tensor in tensors:
             self.tensors[tensor.index], self.last_paths[tensor.index] = tensor, None
             self.forget([tensor.index])
@@ -94,7 +98,8 @@ class Runtime(Planner):
         self._streams = [backend for backend in backends if backend.is_async]
         self._may_replay = self.options.capturable and len(backends) == 1 and backends[0].has_kernels
         # Numbers stay on the devices only if the host need not wait for any of them anyway.
-        self._holders = backends if self._streams == backends or self._may_replay else []
+        self.lags = all(backend.lags for backend in backends)
+        self._holders = backends if self._streams == backends or self._may_replay or self.lags else []
         if self.replays and [self.replays.backend] != backends:
             self.replays.retire()
             self.replays = None
@@ -105,7 +110,7 @@ class Runtime(Planner):
         self, params: list[Any], settings: Settings, grad_scale: Any = 1.0, skip: Any = None, steps: int | None = None
     ) -> Step:
         """Start a step. Any `skip` but zero skips it. Given `steps`, it continues the step with that count."""
-        if self._open or self.replays:
+        if (self._open or self.replays) and not (self.lags and self.counts.words[-1] % MOST_LAG):
             self.settle()
         varying = None
         if settings.varies:
@@ -116,7 +121,7 @@ class Runtime(Planner):
         if varying is not None:
             varying.backends, varying.is_captured = self._holders, step.is_captured
         if skip is not None or type(grad_scale) is not float or grad_scale != 1.0:
-            step.take_from_scaler(grad_scale, skip, self._holders)
+            step.take_from_scaler(grad_scale, skip, [] if self.lags else self._holders)
         return step
 
     def look_ahead(self, asks: bool = False, settings: Settings | None = None, counts: Counts | None = None) -> Step:
@@ -127,7 +132,7 @@ class Runtime(Planner):
             counts or self.counts,
             {} if asks else self._scheduled,
         )
-        varying = Varying(settings.values, counts.words[-1], scheduled, {}) if settings.varies else None
+        varying = Varying(settings.values, counts.words[-1], scheduled, self._guesses) if settings.varies else None
         return Step(settings, counts, self.parameters(), varying)
 
     def preview(self) -> Selection:
@@ -259,10 +264,10 @@ class Runtime(Planner):
             fault, self._decider.unraised = self._decider.fault(self._decider.unraised), 0
             if self.in_parts:
                 raise ValueError(
-                    f"the device skipped a part of an earlier step, as {fault}. With in_backward, the other buckets "
-                    "of that step were applied. Nothing was updated now."
+                    f"the device skipped a part of an earlier step, as {fault}. With in_backward, other buckets "
+                    "of that step may have been applied. Nothing has been updated since."
                 )
-            raise ValueError(f"the device skipped an earlier step, as {fault}. Nothing was updated, then or now.")
+            raise ValueError(f"the device skipped an earlier step, as {fault}. Nothing was updated, then or since.")
         if self.refusal:
             raise RuntimeError(self.refusal)
         for is_wrong, reason in (
@@ -281,7 +286,8 @@ class Runtime(Planner):
             refuse_decompositions(selection.program)
         if self.replays:
             self.replays.send(self.counts.all)
-        decision = None if step.skipped else self._decider.decide(step, selection, self.replays, ends)
+        earlier = self._open[-1].word if self._open and self.lags else None
+        decision = None if step.skipped else self._decider.decide(step, selection, self.replays, ends, earlier)
         if self.options.zero_grads and (step.skipped or (decision and decision.may_skip)):
             selection.clearing = selection.clearing or self.clearing(step, arrays)
             selection.clearing.load(step, arrays)
@@ -297,20 +303,17 @@ class Runtime(Planner):
         writes: list[Action],
     ) -> None:
         """Run a step that needs Python between its instructions. It is counted, unless it is known to be skipped."""
-        program, verdict, known = selection.program, None, 0
+        program, verdict, known, step.verdict = selection.program, None, 0, None
         with running(program, given):
             if decision:
                 _each(decision.before)
-                first = decision.controls[0]
-                verdict = first.backend.fetch_later(first.word(0)) if decision.may_skip else None
+                word = Number(decision.controls[0].backend, decision.controls[0].word(0))
+                verdict = word.backend.fetch_later(word.view) if decision.may_skip else None
                 if verdict and decision.waits:
                     known, verdict = int(verdict()[0]), None
                 if known > 1:
                     raise ValueError(f"{self._decider.fault(known)}. Nothing was updated.")
-                step.skipped |= bool(known)
-            elif program.nonfinite and not step.skipped:  # and no kernel to decide by it
-                _each(program.reading)
-                step.skipped = bool(program.nonfinite[0].peek(program.nonfinite[1])[0])
+                step.skipped, step.verdict = step.skipped or bool(known), word if verdict else None
             controls = decision.controls if decision and verdict else []
             if not step.skipped:
                 _unless(controls, 0, [*writes, *(decision.after if decision else ())])
@@ -325,7 +328,7 @@ class Runtime(Planner):
         elif not step.skipped:
             _each([self._advance, *step.commit])
             added = self.keep(step, selection)
-            self._open += [_Open(verdict, self.counts.moves.copy(), step.params, added)] if verdict else []
+            self._open += [_Open(word, verdict, self.counts.moves.copy(), step.params, added)] if verdict else []
             if self.replays:
                 self.replays.seen += self.counts.moves
 

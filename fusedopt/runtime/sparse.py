@@ -52,8 +52,7 @@ class Index:
         else:
             self._mailbox, self._keys = tensor.backend.mailbox(end), np.empty(capacity, np.int64)
             view, parts = self._mailbox.view, np.split(self._mailbox.words, firsts[1:])
-            self._parts = dict(zip(sizes, parts, strict=True))
-            self._sort = tensor.backend.row_sorter(self._keys, tensor.shape[0], self._parts)
+            self._sort = tensor.backend.row_sorter(self._keys, tensor.shape[0], dict(zip(sizes, parts, strict=True)))
         self.tensor, self.capacity = tensor, capacity
         self.positions = {name: view.position + 8 * at for name, at in zip(sizes, firsts, strict=True)}
         self.bad = view.part(0, "int64", (1,), (1,)) if on_device else None
@@ -61,9 +60,10 @@ class Index:
     def fill(self, indices: np.ndarray | View) -> None:
         """Check and sort a copy of flat indices, so that a later write to them cannot get past the check."""
         backend, rows = self.tensor.backend, self.tensor.shape[0]
+        self.given: Any = None if backend.has_kernels else indices  # any other back end sorts them by itself
         if isinstance(indices, View):
-            assert isinstance(backend, StreamBackend)
-            backend.sort_rows(indices, rows, self.capacity, self.positions)
+            if isinstance(backend, StreamBackend):
+                backend.sort_rows(indices, rows, self.capacity, self.positions)
             return
         keys = self._keys[: len(indices)]
         keys[:] = indices
@@ -74,14 +74,6 @@ class Index:
             )
         self._mailbox.send()
 
-    def listing(self) -> tuple[np.ndarray, np.ndarray]:
-        """The distinct rows, and the place among them of each index that was given."""
-        rows = self._parts["rows"][: self._parts["row_count"][0]].copy()
-        starts = self._parts["starts"][: len(rows) + 1]
-        places = np.empty(starts[-1], np.int64)
-        places[self._parts["order"][: starts[-1]]] = np.repeat(np.arange(len(rows)), np.diff(starts))
-        return rows, places
-
 
 def checked_indices(given: Any, tensor: Tensor, stays: bool) -> tuple[np.ndarray | View, Shape]:
     """The indices of a `Rows` as one axis of integers, and the shape that they came in. An index checks their range.
@@ -91,6 +83,8 @@ def checked_indices(given: Any, tensor: Tensor, stays: bool) -> tuple[np.ndarray
     if not tensor.shape:
         raise ValueError(f'"{tensor.name}" is 0-d, so it has no rows. Give it a dense gradient.')
     if type(given) is not np.ndarray:
+        if stays and tensor.backend.lags and (view := tensor.backend.own(given)):
+            return view, view.shape
         if not (hasattr(given, "queue") or is_on_cuda(given)):
             given = _as_array(given, "indices", tensor)
         elif not tensor.backend.queued:

@@ -110,7 +110,8 @@ class Varying(dict[int, Values]):
         """`scheduled` has the values, by `id`, of the schedules that need not be called."""
         self._given, self._steps, self.scheduled, self._guesses = given, steps, scheduled, guesses
         self.held: dict[int, dict[Leaf, Number]] = {}  # what stands behind the guesses in each set of values
-        self._has_guessed = False
+        self.arrays: dict[int, dict[int, Any]] = {}  # all arrays of one number in each set, by place, guessed or not
+        self._may_guess, self._has_guessed = True, False
 
     def __missing__(self, i: int) -> Values:
         own = self._given[i]
@@ -119,13 +120,17 @@ class Varying(dict[int, Values]):
         return self.setdefault(i, own)
 
     def _read(self, i: int, name: str, value: Any, place: int) -> Any:
+        if not callable(value):
+            self.arrays.setdefault(i, {})[place] = value
         if number := number_on(self.backends, value):
             self.held.setdefault(i, {})["hyper", place] = number
             return self._guess((i, name, place), number)
         if self.is_captured and callable(value):
             raise refusal(f"{name} is computed on the host, which a replay skips. Hold it in a tensor on the device.")
         if not callable(value):
-            return number_in(value)
+            if type(found := number_in(value)) is float:
+                self._guesses[i, name, place] = found
+            return found
         if id(value) not in self.scheduled:
             result = value(self._steps)
             if callable(result) or is_per_tensor(result) or result is None:
@@ -134,7 +139,7 @@ class Varying(dict[int, Values]):
         return self.scheduled[id(value)]
 
     def _guess(self, key: Hashable, number: Number) -> float:
-        if math.isfinite(self._guesses.get(key, math.nan)):
+        if self._may_guess and math.isfinite(self._guesses.get(key, math.nan)):
             self._has_guessed = True
         else:
             self._guesses[key] = float(number.backend.peek(number.view)[0])
@@ -143,8 +148,7 @@ class Varying(dict[int, Values]):
     def stop_guessing(self) -> bool:
         if not self._has_guessed:
             return False
-        self._has_guessed = False
-        self._guesses.clear()
+        self._may_guess = self._has_guessed = False
         self.clear()
         return True
 

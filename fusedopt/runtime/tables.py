@@ -7,7 +7,7 @@ import contextlib
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +24,7 @@ from ..language.graph import Node
 from .arrays import Role
 from .entries import Entry
 from .scalars import Scalars
-from .step import Action, Step
+from .step import Action, Number, Step
 
 INDEX = "row_count", "rows", "starts", "order"  # the parts of a sparse gradient's index
 _SCRATCH = "temporary", "partial", "total", "source", "result"
@@ -212,6 +212,14 @@ class Evaluation(Table, ABC):
     @abstractmethod
     def copy_next(self, i: int, name: str) -> Evaluate:
         """What stores the next value of the model's state, once no tensor needs the old."""
+
+    @abstractmethod
+    def decide(self, maths: Sequence[Any], earlier: Number | None, number_of: Callable[[Any], int]) -> None:
+        """Work out the verdict, in place of the kernels of `compiler/control.py`. Writes obey the step's `verdict`."""
+
+    @abstractmethod
+    def word(self, number: int) -> View:
+        """Where the verdict is. It has only the word 0."""
 
     @abstractmethod
     def load(self, step: Step, selection: Any, arrays: Any) -> None:

@@ -82,8 +82,8 @@ class Param(Tensor):
         """The shape that kernels would see if it were not sharded. A stand-in is no shard: it is empty."""
         return self.shard.shape if self.shard.owner else self.shape
 
-    def gradient(self, grad: Any, densify: bool) -> torch.Tensor | Rows:
-        """The gradient as kernels take it, which is mostly the same object."""
+    def gradient(self, grad: Any, densify: bool, lags: bool) -> torch.Tensor | Rows:
+        """The gradient as kernels take it, which is mostly the same object. `lags` is the runtime's."""
         if type(grad) is not torch.Tensor:
             if is_dtensor(grad):
                 is_placed = grad.placements == self.placements
@@ -91,7 +91,7 @@ class Param(Tensor):
             grad = unwrapped(grad.wait() if hasattr(grad, "wait") else grad)  # the result of a collective
         grad = grad.resolve_neg() if grad.is_neg() else grad
         if grad.is_sparse and grad.sparse_dim() == self.merged and not densify:
-            indices = grad._indices() if self.backend.has_kernels else grad._indices().cpu()
+            indices = grad._indices() if self.backend.has_kernels or lags else grad._indices().cpu()
             values = _real(grad._values().resolve_conj()) if self.is_complex else grad._values()
             return Rows(_rows(indices, self.outer_shape[: self.merged]), values)
         if not (self.is_complex or self.merged > 1 or grad.is_sparse):

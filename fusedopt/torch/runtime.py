@@ -137,7 +137,7 @@ class TorchRuntime(Runtime):
         places = self._gpus or [None if tensor.device.type == "cpu" else tensor.device for tensor in tensors]
         gpu = next(filter(None, places), None)
         portable = self.devices.portable
-        if gpu in portable and gpu.type != "cuda" and not self.peers:  # it may lack the others' float64
+        if gpu in portable and gpu.type != "cuda" and None in places and not self.peers:  # it may lack float64
             gpu = None
         hub = (portable.get(gpu) or self.devices.backend_on(gpu)) if gpu else self.devices.cpu
         self._skips_on_gpu = None not in places and not (self.peers and len(set(places)) > 1) and not portable
@@ -177,7 +177,7 @@ class TorchRuntime(Runtime):
         if not isinstance(array, torch.Tensor):
             return array
         if role is GRAD:
-            return tensor.gradient(array, array.is_sparse and self._densifies(self.dicts[tensor.group]))
+            return tensor.gradient(array, array.is_sparse and self._densifies(self.dicts[tensor.group]), self.lags)
         if role is not PARAM:
             return local_of(array)
         memory = memory_of(array, tensor.merged)

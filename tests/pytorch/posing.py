@@ -143,6 +143,7 @@ class Operations(TorchDispatchMode):
         if (has_host or len(ordinals) > 1) and not (is_copy or is_autograds):
             raise RuntimeError(f"Expected all tensors to be on the same device in {operation}")
         if operation in TELL_THE_HOST or (is_copy and has_host and not (places[0] >= 0 and any(args[2:]))):
+            streams[0].enqueue(int)  # the copy is work too, so this is never a wait for earlier work alone
             streams[0].synchronize()
         is_captured = any(stream.graph is not None for stream in streams)
         if is_captured and (has_host or len(ordinals) > 1):

@@ -23,7 +23,7 @@ class StandIn(NamedTuple):
         if (grad := self.param.grad) is None:
             return False
         local = local_of(grad)
-        if local.is_cuda and grad is self.grad and _version(grad) == self.version:
+        if not local.is_cpu and grad is self.grad and _version(grad) == self.version:
             return True  # to read it would make the host wait
         return not local.numel() or bool(torch.isclose(local[(0,) * local.ndim], self.norm, 0, 0, equal_nan=True))
 

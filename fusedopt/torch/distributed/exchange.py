@@ -46,8 +46,8 @@ class Links:
         reductions: list[Action] = []
         for (kind, route), own, room in zip(keys, sizes, rooms, strict=True):
             message = as_tensor(hub.array(room))
-            for (number, part), place in zip(parts[kind, route], message.split(own), strict=True):
-                pieces.setdefault(number, []).append((place, part))
+            for (number, part), end in zip(parts[kind, route], itertools.accumulate(own), strict=True):
+                pieces.setdefault(number, []).append((message[end - len(part) : end], part))
             if peers and route:
                 reductions.append(functools.partial(_all_reduce, peers, kind, route, message))
         for number, ((whole, _), *others) in pieces.items():

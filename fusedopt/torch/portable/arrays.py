@@ -46,11 +46,23 @@ def plain(array: torch.Tensor, back: list[Action]) -> torch.Tensor:
     return copy
 
 
-def listed(array: torch.Tensor, rows: torch.Tensor, count: int, back: list[Action]) -> torch.Tensor:
+def distinct(indices: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The rows that a sparse gradient lists of `count`, whether each place has one, and each index's place.
+
+    Only a device knows how many there are. So there is a place for as many as may be, and the spare repeat the first.
+    """
+    ordered, order = indices.clamp(0, count - 1).sort()  # one that is out of range skips the step
+    ranks = torch.cat([ordered[:1] * 0, ordered[1:] != ordered[:-1]]).cumsum(0)
+    size = int(ranks[-1:].sum()) + 1 if indices.is_cpu else count
+    rows = ordered[:1].repeat(min(size, len(indices))).scatter_(0, ranks, ordered)
+    return rows, torch.arange(len(rows), device=rows.device) <= ranks[-1:], ranks.scatter(0, order, ranks)
+
+
+def listed(array: torch.Tensor, piece: Piece, count: int, back: list[Action]) -> torch.Tensor:
     """Those of its `count` rows that a sparse gradient has."""
     table = array if len(array) == count else array.view(count, -1)
-    part = table[rows]
-    back.append(lambda: table.index_put_((rows,), part))
+    part = table[piece.rows]
+    back.append(lambda: table.index_put_((piece.rows,), piece.where_listed(part, part[:1].detach())))
     return part
 
 

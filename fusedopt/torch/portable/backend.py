@@ -10,7 +10,7 @@ import torch
 from ...backends.protocol import ITEMSIZE, Backend, Mailbox, Unusable, View
 from ...compiler.kernel import Target
 from ...language.extents import Shape
-from ..devices.cpu import as_array, as_tensor, dense_zeros, view_of
+from ..devices.cpu import as_array, as_tensor, dense_zeros, is_wrapper, view_of
 from ..devices.routines import TorchRoutines
 from .arrays import plain
 from .evaluation import TorchEvaluation
@@ -21,7 +21,7 @@ class PortableBackend(Backend):
     name, has_kernels, offloads = "torch", False, False
 
     def __init__(self, place: torch.device, differentiable: bool) -> None:
-        self.place, self.differentiable = place, differentiable
+        self.place, self.differentiable, self.lags = place, differentiable, place.type != "cpu"
         self.routines = TorchRoutines(self.array, False)
         self.device = "the CPU" if place.type == "cpu" else str(place)
         self.target = Target(0, wide="float64" if is_mature(place) else "float32")
@@ -35,6 +35,10 @@ class PortableBackend(Backend):
         if array.device != self.place:
             raise Unusable(f"is on {array.device}, but the parameter is on {self.place}. Move it there.")
         return view_of(array, may_be_opaque=True)
+
+    def own(self, array: object) -> View | None:
+        is_there = isinstance(array, torch.Tensor) and array.device == self.place and not is_wrapper(array)
+        return self.view(array)._replace(base=array) if is_there else None
 
     def zeros(self, dtype: str, shape: Shape, strides: Shape, is_large: bool) -> torch.Tensor:
         """A new tensor of state."""
@@ -69,7 +73,7 @@ class PortableBackend(Backend):
             view.base.copy_(given) if given.ndim else view.base.fill_(given.item())  # which does not wait
 
     def fetch_later(self, view: View) -> Callable[[], np.ndarray]:
-        return functools.partial(as_array, view.base.clone())
+        return functools.partial(as_array, view.base.detach().reshape(-1).clone())
 
     def _has_no_kernels(self, *_: Any) -> NoReturn:
         raise TypeError("the torch back end has no kernels.")

@@ -3,29 +3,28 @@
 import contextlib
 import functools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from ...backends.protocol import ITEMSIZE, View
 from ...compiler.body import Operand
-from ...compiler.plan import Stage, model_key
+from ...compiler.plan import NONFINITE, Stage, model_key
 from ...compiler.whole import Whole
 from ...language.extents import MODEL, STEP, varies
-from ...language.graph import Node, live
-from ...language.primitives import interpret
+from ...language.graph import Node
 from ...language.trace import PerTensor
 from ...runtime.entries import Entry
-from ...runtime.step import Action, Step
+from ...runtime.step import Action, Number, Step
 from ...runtime.tables import Evaluate, Evaluation
-from ...runtime.tensors import noise_key, whole
+from ...runtime.tensors import whole
 from ..devices import cuda
 from . import autograd
-from .arrays import gathered, input_part, listed, plain, real_view, run_stacked
+from .arrays import distinct, gathered, input_part, listed, plain, real_view, run_stacked
 from .compiling import COMPILER, compiled
-from .operations import TORCH, dtype_of, number, rows_of, uploaded
+from .numbers import Numbers
+from .operations import TORCH, dtype_of, number, rows_of
 from .pieces import Piece
 
 PIECE = 2**18  # values at a time. They stay in a CPU's cache, and a stage's temporaries under 32 MiB
@@ -50,7 +49,8 @@ class TorchEvaluation(Evaluation):
     def load(self, step: Step, selection: Any, arrays: Any) -> None:
         self._step, self._selection, self._roles = step, selection, arrays.roles
         self.unstepped, self.running = set(self._writers), None
-        self._known: dict[Hashable, Any] = {}  # this step's scalars, parts of totals, totals and next values
+        self._numbers = Numbers(step, selection, self._place)
+        self._known: dict[Hashable, Any] = {}  # this step's parts of totals, totals and next values
         for i in self.tensors if self._follows else ():
             state = [self._state(i, *buffer) for buffer in self.entries[i].state.buffers]
             autograd.check(selection, i, [step.params[selection.indices[i]], *state])
@@ -72,7 +72,7 @@ class TorchEvaluation(Evaluation):
                     self._fill_again(i)
                 yield
         finally:
-            del self._given, self._step, self._selection, self._known
+            del self._given, self._step, self._selection, self._known, self._numbers
 
     def _fill_again(self, i: int) -> None:
         """New state gets its starting value through autograd too."""
@@ -84,18 +84,24 @@ class TorchEvaluation(Evaluation):
     def stage(self, stage: Stage, entry: Entry, own: list[int]) -> list[Evaluate]:
         pipeline, kind = entry.pipeline, entry.plan.kind
         key = stage, pipeline.mode, kind.storage, pipeline.hoisted, self._wide_for(kind.storage.param), self._follows
-        lowered = pipeline.wholes.get(key) or pipeline.wholes.setdefault(key, Whole(*key))
+
+        @functools.cache
+        def lowered(may_skip: bool) -> Whole:
+            own = *key, may_skip
+            return pipeline.wholes.get(own) or pipeline.wholes.setdefault(own, Whole(*own))
+
         if not (kind.shard.owner or stage.extent == MODEL):  # a stand-in has no values
             return []
         self._writers.update(own if stage.writes and stage.extent != MODEL else ())
-        crosses = any(kind.shard.reduced(node.attr.args[0].extent, node.attr.extent) for node in lowered.reductions)
+        sums = [node.attr for node in lowered(False).reductions] if kind.shard.axes else []
+        crosses = any(kind.shard.reduced(node.args[0].extent, node.extent) for node in sums)
         is_shared = kind.shard.axes and stage.extent != MODEL and (kind.placement or crosses)
 
         def instruction(members: list[int], *shared: int) -> Evaluate:
             def run() -> None:
                 self.running = made
                 for batch in self._batches(entry, members):
-                    self._run(lowered, entry, batch, bool(shared))
+                    self._run(lowered(bool(self._step.verdict)), entry, batch, bool(shared))
 
             return (made := Evaluate(pipeline.title, run, shared))
 
@@ -115,6 +121,19 @@ class TorchEvaluation(Evaluation):
     def copy_next(self, i: int, name: str) -> Evaluate:
         return Evaluate("copy", lambda: self._state(i, name, 0).copy_(self._known["next", i, name]))
 
+    def decide(self, maths: Sequence[Any], earlier: Number | None, number_of: Callable[[Any], int]) -> None:
+        verdict = number(0, "int64", self._place)
+        if NONFINITE in self.totals:
+            verdict = (self.view(self.totals[NONFINITE]).base != 0).long()
+        for fails, fault in reversed(self._numbers.faults(maths, self._wide, number_of)):
+            verdict = torch.where(fails, fault, verdict)
+        if earlier:
+            verdict = torch.where((before := earlier.view.base.to(self._place)) != 0, before, verdict)
+        self._verdict = View("int64", (1,), (1,), True, 0, 0, verdict.reshape(1))
+
+    def word(self, number: int) -> View:
+        return self._verdict
+
     def _batches(self, entry: Entry, own: list[int]) -> Iterator[list[int]]:
         """Small tensors are stepped together, if their step-wide values are equal."""
         most = 1 if _is_alone(entry) else max(1, PIECE // max(math.prod(entry.plan.kind.shape), 1))
@@ -129,7 +148,8 @@ class TorchEvaluation(Evaluation):
         shard, shape = (whole(tensor.shard.shape), tensor.shard.shape) if gathers else (tensor.shard, tensor.shape)
         piece = Piece(stage, entry.state.stores, self._place, shard, shape, batch, is_shared and self._links.all_reduce)
         if index := self._selection.sparse.get(members[0]):
-            piece.rows, places = (torch.from_numpy(own).to(self._place) for own in index.listing())
+            given = index.given.base if index.bad else torch.tensor(index.given.astype(int), device=self._place)
+            piece.rows, piece.listed, places = distinct(given, shape[0])
             piece.shape = len(piece.rows), *shape[1:]
         arrays, back = {}, list[Action]()
         for operand, is_written in stage.arrays.items():
@@ -138,9 +158,10 @@ class TorchEvaluation(Evaluation):
             own = [input_part(array, node, tensor) for array in own] if node else own
             if index and operand.role == "grad" and not self._follows:  # add up its repeats
                 values = own[0].to(dtype_of(tensor.compute)).reshape(len(places), *shape[1:])
-                own = [values.new_zeros(piece.shape).index_add_(0, places, values)]
+                sums = values.new_zeros(piece.shape).index_add_(0, places, values)
+                own = [piece.where_listed(sums, sums[:1])]
             elif piece.rows is not None and varies(operand.extent, 0):
-                own = [listed(own[0], piece.rows, shape[0], writes)]
+                own = [listed(own[0], piece, shape[0], writes)]
             elif gathers and tensor.shard.reduced(operand.extent) and not (node and node.shape is not None):
                 own = [gathered(own[0], operand, piece, tensor, writes)]
             arrays[operand] = own
@@ -169,12 +190,17 @@ class TorchEvaluation(Evaluation):
             first = self._roles.index((role, name)) * len(self._step.params)
             return [self._given[first + selection.indices[i]] for i in members]
         if role == "next":
-            return [self._known.setdefault((role, members[0], name), number(0, self._wide, self._place))]
+            return [self._known.setdefault((role, members[0], name), self._state(members[0], name, 0).clone())]
         if role == "row_count":
-            return [number(piece.shape[0], "int64", self._place)]
+            return [piece.listed.sum()]
+        if role == "taken":
+            return [self._step.verdict.view.base.to(self._place).reshape(()) == 0]  # type: ignore[union-attr]
         if role == "total":
             return [self._total(name)]
-        return [self._keys(members, piece) if role == "keys" else self._scalars(members[0])]
+        if role == "keys":
+            axes = (*piece.batch, *[1] * len(piece.shape)) if piece.batch else ()
+            return [self._numbers.keys(piece.stage.keys, members).reshape(-1, *axes)]
+        return [self._scalars(members[0])]
 
     def _state(self, i: int, name: Any, buffer: int) -> torch.Tensor:
         tensor = self._selection.tensors[i]
@@ -188,28 +214,14 @@ class TorchEvaluation(Evaluation):
         room, key = self.view(self.totals[model_key(node)]).base, ("total", model_key(node))
         others = self._selection.program.evaluations if self._follows else ()
         totals = [other._known[key] for other in others if key in other._known]
-        totals = [own if own.device == room.device else own.cpu().to(room.dtype).to(room.device) for own in totals]
-        return (TORCH.reduce(node.attr[0], torch.cat(totals), (0,)) if totals else room).reshape(())
+        totals = [number(own, self._wide, self._place) for own in totals]
+        return (TORCH.reduce(node.attr[0], torch.stack(totals), (0,)) if totals else room).reshape(())
 
     def _wide_for(self, dtype: str) -> str:
         return "float64" if dtype == "float64" else self._wide
 
     def _scalars(self, i: int) -> torch.Tensor:
-        scalars, tensor, path = self._selection.scalars, self._selection.tensors[i], self._selection.paths[i]
-        if (key := ("scalars", case := scalars.case_of[i])) not in self._known:
-            numbers = scalars.numbers[scalars.offsets[case] :][: len(path.hoisted.scalars)]
-            values = torch.tensor(numbers, dtype=dtype_of(self._wide_for(tensor.dtype)), device="cpu")
-            values = autograd.followed(values, path, tensor, self._step) if self._follows else values
-            self._known[key] = uploaded(values, self._place)
-        return self._known[key]
-
-    def _keys(self, members: list[int], piece: Piece) -> torch.Tensor:
-        tensors, seed = [self._selection.tensors[i] for i in members], self._selection.state.options.seed
-        words = {"key": [noise_key(seed, t.name) for t in tensors], "count": list(map(self._step.counts.of, tensors))}
-        values = interpret(live(piece.stage.keys), lambda node: np.array(words[node.attr], np.int64).view(np.uint64))
-        table = np.stack([values[node] for node in piece.stage.keys]).astype(np.uint32).view(np.int32)
-        axes = (*piece.batch, *[1] * len(piece.shape)) if piece.batch else ()
-        return uploaded(torch.from_numpy(table).reshape(-1, *axes), self._place)
+        return self._numbers.scalars(i, self._wide_for(self._selection.tensors[i].dtype))
 
 
 def _is_alone(entry: Entry) -> bool:

@@ -166,17 +166,23 @@ def primitive(node: Node, *operands: torch.Tensor) -> torch.Tensor:
     return result if node.dtype == "bool" else result ^ sign
 
 
-def number(value: float, dtype: str, device: torch.device) -> torch.Tensor:
-    """It is made on the device, as a copy from the host would wait for it."""
-    value = np.array(value, dtype).view(dtype[1:]).item() if dtype in ("uint32", "uint64") else value
-    return torch.full((), value, dtype=dtype_of(dtype), device=device)
+def number(value: Any, dtype: str, device: torch.device) -> torch.Tensor:
+    """A number, or a tensor of one, on that device. It is made there, as a copy from the host would wait."""
+    if torch.is_tensor(value):
+        value = value.reshape(()).to(dtype_of(dtype)) if value.is_cpu else value.reshape(()).to(device)
+        if value.device == device:
+            return value.to(dtype_of(dtype))
+    elif not dtype.startswith("float"):
+        value = np.array(value, dtype).view(dtype[1:]).item() if dtype in ("uint32", "uint64") else value
+        return torch.full((), value, dtype=dtype_of(dtype), device=device)
+    return torch.ones((), dtype=dtype_of(dtype), device=device) * value  # for `full`, MPS keeps a graph for each value
 
 
 def uploaded(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A few numbers from the CPU, without a wait. To most devices, a copy that does not wait is not safe."""
-    if is_mature(device) or values.requires_grad:
+    if is_mature(device) or not values.numel():
         return values.to(device, non_blocking=device.type == "cuda")
-    one = torch.ones((), dtype=values.dtype, device=device)  # for `full`, MPS compiles and keeps a graph for each value
+    one = torch.ones((), dtype=values.dtype, device=device)
     return torch.stack([one * own for own in values.flatten().tolist()]).reshape(values.shape)
 
 

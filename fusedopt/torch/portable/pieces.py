@@ -12,7 +12,7 @@ import torch
 from ...compiler.body import Operand
 from ...compiler.layout import dense_strides
 from ...compiler.shard import Shard
-from ...compiler.whole import Order, Whole, array_of
+from ...compiler.whole import Order, Whole, array_of, is_down
 from ...formats import BLOCK
 from ...language.extents import ELEMENT, Shape, along, domain, varies
 from ...language.graph import Node
@@ -34,7 +34,8 @@ class Piece:
     shape: Shape
     batch: Shape
     all_reduce: Any  # of the links, if other ranks work on the tensor too
-    rows: torch.Tensor | None = None  # the indices along the first axis, of a sparse gradient
+    rows: Any = None  # the indices along the first axis, of a sparse gradient
+    listed: Any = None  # for each of those, whether it is more than a spare copy of the first
     arrays: dict[Operand, torch.Tensor] = field(default_factory=dict)
 
     def run(self, limit: float) -> list[torch.Tensor]:
@@ -58,6 +59,10 @@ class Piece:
         for write in waiting:
             write()
         return [known[node] for node in stage.parts]
+
+    def where_listed(self, values: torch.Tensor, spare: Any) -> torch.Tensor:
+        """The values, with `spare` in the rows that only fill places. On a CPU there are none."""
+        return values if values.is_cpu else torch.where(self.listed.view(-1, *[1] * (values.ndim - 1)), values, spare)
 
     def _cut(self, limit: float) -> list["Piece"]:
         """Pieces with about `limit` values each. Ranks that share these rows cut them alike."""
@@ -111,6 +116,9 @@ class Piece:
 
     def _value(self, node: Node, *operands: torch.Tensor) -> torch.Tensor:
         if node.op == "math":
+            if self.rows is not None and node.attr.op == "reduce" and is_down(node.attr):
+                terms = operands[0].expand(domain(node.attr.args[0].extent, self.shape))
+                operands = (self.where_listed(terms, -math.inf if node.attr.attr[0] == "max" else 0),)
             return self._across(node, TORCH.apply(node.attr, operands, self.shape, self.batch), ~along(0))
         if node.op == "blocks":
             return self._in_blocks(operands[0].expand(self._shape_of(node.attr)), node.attr, 1)

@@ -1,0 +1,152 @@
+"""The torch back end leaves a device's numbers and indices where they are, and the device refuses bad ones."""
+
+import copy
+
+import pytest
+import torch
+from pytorch.test_portable import LikeMps, assert_close, drawn, give_gradients, like_mps, params_of, params_on, run
+from pytorch.twins import lazy
+
+import fusedopt as fo
+import fusedopt.torch as ft
+from fusedopt.runtime.runtime import MOST_LAG
+
+
+def scheduled(optimizer, steps=4):
+    """A scheduler writes a rate that is a tensor in place."""
+    for seed in range(1, steps + 1):
+        give_gradients(optimizer, seed)
+        group = optimizer.param_groups[0]
+        group["lr"] = group["lr"].mul_(0.5) if torch.is_tensor(group["lr"]) else group["lr"] * 0.5
+        with LikeMps():
+            optimizer.step()
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("name", "hyper"),
+    [
+        ("AdamW", lambda held: {"betas": (held(0.75), held(0.875)), "weight_decay": held(0.5)}),
+        ("SGD", lambda held: {"momentum": 0.5, "weight_decay": held(0.25)}),
+        ("NAdam", lambda held: {"eps": held(0.125)}),
+        ("Adafactor", lambda held: {}),
+    ],
+)
+def test_hyperparameters_in_a_devices_tensors_are_not_read(name, hyper):
+    def held(value):
+        return torch.tensor(value).to(lazy())
+
+    ours = getattr(ft, name)(params_on(lazy()), lr=held(0.5), **hyper(held))
+    theirs = getattr(torch.optim, name)(params_on("cpu"), lr=0.5, **hyper(float))
+    assert_close(scheduled(ours), scheduled(theirs))
+
+
+def test_a_branch_on_a_devices_number_follows_its_true_value():
+    ours = ft.SGD(params_on(lazy()), lr=0.1, momentum=torch.zeros((), device=lazy()))
+    theirs = torch.optim.SGD(params_on("cpu"), lr=0.1)
+    run(ours, 2), run(theirs, 2)
+    ours.param_groups[0]["momentum"].fill_(0.5)
+    theirs.param_groups[0]["momentum"] = 0.5
+    assert_close(run(ours, 3, 3), run(theirs, 3, 3))
+
+
+@pytest.mark.parametrize("bad", [-1.0, torch.nan])
+@pytest.mark.parametrize(
+    ("rule", "dtype", "options"),
+    [(fo.rules.prodigy, torch.float32, {}), (fo.rules.adamw, torch.bfloat16, {"state_dtype": "int4"})],
+)
+def test_a_bad_number_changes_nothing_until_it_is_raised(rule, dtype, options, bad):
+    def make():
+        lr = torch.tensor(0.5).to(lazy())
+        return run(ft.Optimizer(params_on(lazy(), [(64, 64), (3,)], dtype), rule(lr=lr), **options), 2)
+
+    ours, theirs = make(), make()
+    ours.param_groups[0]["lr"].fill_(bad)
+    run(ours, 1, 8).param_groups[0]["lr"].fill_(0.5)
+    assert run(ours, 1, 9).report.skipped
+    torch.testing.assert_close(*(own.state_dict()["state"] for own in (ours, theirs)), rtol=0, atol=0)
+    with pytest.raises(ValueError, match="skipped an earlier step, as lr failed"):
+        ours.step()
+    assert_close(run(ours, 2, 3), run(theirs, 2, 3), 0)
+
+
+def test_a_loop_that_reads_nothing_is_told_of_a_bad_number_too():
+    ours = ft.Adam(params_on(lazy(), [(3,)]), lr=torch.tensor(0.5).to(lazy()))
+    ours.param_groups[0]["lr"].fill_(-1)
+    with pytest.raises(ValueError, match="lr failed"):
+        run(ours, MOST_LAG + 1)
+    assert_close(ours, drawn([(3,)], 0), 0)
+    assert not any(own.get("exp_avg") is not None or own.get("step") for own in ours.state.values())
+
+
+def test_parameters_that_leave_the_device_do_not_escape_its_fault():
+    ours = run(ft.Adam(params_on("cpu", [(3,)]), lr=0.5), 1)
+    theirs = copy.deepcopy(ours)
+    ours.param_groups[0].update(params=[params_of(ours)[0].detach().to(lazy())], lr=torch.tensor(0.5).to(lazy()))
+    run(ours, 1).param_groups[0]["lr"].fill_(-1)
+    run(ours, 1).param_groups[0].update(params=params_of(theirs), lr=0.5)
+    with pytest.raises(ValueError, match="lr failed"):
+        run(ours, 1)
+
+
+def test_a_norm_spans_two_devices_without_the_host():
+    lazy()
+    ours = ft.AdamW(params_on(["lazy:0", "lazy:1"] * 2), max_grad_norm=0.1, eps=0.1)
+    assert_close(like_mps(ours), run(ft.AdamW(params_on("cpu"), max_grad_norm=0.1, eps=0.1)))
+
+
+@fo.rule
+def by_rows(p, g, s, *, lr=0.1):
+    s.m = 0.5 * s.m + g
+    s.report("largest", fo.amax(g, per="model"))
+    return p - lr * s.m / (
+        fo.norm(g, per="model") + fo.mean(abs(p)) + fo.amax(g, per="column") ** 2 + fo.norm(g, per="row")
+    )
+
+
+def give_rows(optimizer, rows, seed):
+    (param,) = params_of(optimizer)
+    values = -drawn([(len(rows), param.shape[1])], seed)[0].abs()
+    parts = torch.tensor([rows], dtype=torch.int64).to(param.device), values.to(param.device, param.dtype)
+    param.grad = torch.sparse_coo_tensor(*parts, param.shape, check_invariants=False)
+
+
+@pytest.mark.parametrize(("rule", "options"), [(by_rows, {}), (fo.rules.adam, {"state_dtype": "int8"})])
+def test_sparse_indices_stay_on_the_device(gpu, rule, options):
+    ours = ft.Optimizer(params_on("cuda:0", [(6, 1024)]), rule, backend="torch", **options)
+    theirs = ft.Optimizer(params_on("cpu", [(6, 1024)]), rule, **options)
+    for seed, rows in enumerate([[4, 1, 4, 4, 2], [5, 3] * 4, [0], [2, 2]]):
+        give_rows(ours, rows, seed), give_rows(theirs, rows, seed)
+        theirs.step()
+        with gpu.without_waiting(seed > 0):
+            ours.step()
+        assert dict(ours.report) == pytest.approx(dict(theirs.report))
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("bad", [6, -1])
+def test_the_device_refuses_an_index_that_is_out_of_range(gpu, bad):
+    ours = ft.SparseAdam(params_on("cuda:0", [(6, 2)]), backend="torch")
+    theirs = torch.optim.SparseAdam(params_on("cpu", [(6, 2)]))
+    for optimizer, rows in [(ours, []), (theirs, []), (ours, [1]), (theirs, [1]), (ours, [3, bad]), (ours, [2])]:
+        give_rows(optimizer, rows, 0)
+        optimizer.step()
+    assert ours.state[params_of(ours)[0]]["step"] == 2
+    with pytest.raises(ValueError, match='the index at place 1 for "0" was not from 0 to 5'):
+        ours.step()
+    assert_close(ours, theirs)
+
+
+def test_in_backward_reads_nothing(gpu):
+    lr = torch.tensor(0.5).cuda()
+    ours = ft.Adam(params_on("cuda:0"), lr=lr, in_backward=True, backend="torch")
+    theirs = torch.optim.Adam(params_on("cpu"), lr=0.5)
+    for step in range(3):
+        for optimizer in (ours, theirs):
+            params = params_of(optimizer)
+            grads = [grad.to(params[0].device) for grad in drawn([param.shape for param in params], step)]
+            with gpu.without_waiting(step > 0):
+                torch.autograd.backward(params, grads)
+                optimizer.step()
+            optimizer.zero_grad()
+    assert_close(ours, theirs)
