@@ -146,6 +146,7 @@ class Backend(ABC):
     matcher: type[Matcher] = Matcher
     has_kernels = True  # if not, it has `table(entries, tensors, links)`, which gives a `tables.Evaluation`
     is_async = False  # whether it is a `StreamBackend`, whose kernels can skip a step without the host
+    differentiable = False  # whether autograd follows its steps
     lags = False  # whether it can skip a step by itself, but the host can only ask about that by waiting for all work
     queued = False  # whether `begin`, `end` and `Mailbox.send` must be called
     native = False  # whether what `prepare` returns runs no Python, so that Ctrl-C cannot split it

@@ -54,6 +54,7 @@ class Whole(Lowering):
         self._noises: dict[Shape | None, Noise] = {}
         self._shape: Shape | None = None  # of the value that is being lowered, if it has its own
         self.compiled: dict[object, Any] = {}  # what `torch.compile` has been given for it
+        self._rounds: dict[int, list[tuple[list[Node], Order]]] = {}
         self.inputs: dict[Operand, Node] = {}
         self.parts: list[Node] = []  # of the totals of the model
         self.keys: list[Node] = []  # of the noise: 64-bit hashes of a few numbers, which the host computes
@@ -70,15 +71,17 @@ class Whole(Lowering):
         self.arrays = dict.fromkeys(self.read, False) | dict.fromkeys(map(array_of, self.writes), True)  # if written
         self.reductions = [n for n in nodes if n.op == "math" and n.attr.op == "reduce" and n not in self.parts]
 
-    @functools.cached_property
-    def rounds(self) -> list[tuple[list[Node], Order]]:
-        """For a tensor that is cut along its first axis: each round's reductions down that axis, and their order."""
-        pending = [node for node in self.reductions if is_down(node.attr)]
+    def rounds(self, axis: int) -> list[tuple[list[Node], Order]]:
+        """For a tensor that is cut along that axis: each round's reductions along it, and their order."""
+        if axis in self._rounds:
+            return self._rounds[axis]
+        pending = [node for node in self.reductions if reduces(node.attr, axis)]
         rounds, known = [], [*self.fixed]
         while ready := [node for node in pending if set(pending).isdisjoint(live(node.args))]:
             rounds.append((ready, _order(ready, known)))
             known, pending = known + ready, [node for node in pending if node not in ready]
-        return [*rounds, (self.parts, _order([*self.writes.values(), *self.parts], known))]
+        rounds.append((self.parts, _order([*self.writes.values(), *self.parts], known)))
+        return self._rounds.setdefault(axis, rounds)
 
     def _simplify(self, node: Node) -> None:
         if node.op == "convert" and node.args[0].dtype == "uint64":
@@ -155,9 +158,8 @@ class Whole(Lowering):
         return self._noises[shape]
 
 
-def is_down(reduction: Node) -> bool:
-    """Whether it reduces the first axis."""
-    return varies(reduction.args[0].extent, 0) and not varies(reduction.extent, 0)
+def reduces(reduction: Node, axis: int) -> bool:
+    return varies(reduction.args[0].extent, axis) and not varies(reduction.extent, axis)
 
 
 def array_of(operand: Operand) -> Operand:

@@ -74,8 +74,9 @@ class Runtime(Planner):
         """Whether all processes go on to run their programs."""
         return True
 
-    def interrupted(self, step: Step, selection: Selection, error: Exception) -> None:
-        """A step has failed while it ran, with this error. A subclass may put things in order, and raise another."""
+    def running(self, step: Step, selection: Selection, given: list[Any]) -> contextlib.AbstractContextManager[None]:
+        """The block in which a step's instructions run. A subclass may put things in order if one fails."""
+        return running(selection.program, given)
 
     def replace(self, tensors: Iterable[Tensor]) -> None:
         """Go on with new descriptions of some tensors."""
@@ -161,11 +162,7 @@ class Runtime(Planner):
             defers = is_plain and self.options.hogwild  # its threads take turns only to decide and to count
             if decision or step.skipped or not (defers or (is_plain and program.is_native and step.is_native)):
                 with uninterrupted():
-                    try:
-                        self._run(step, selection, decision, given, arrays, [] if defers else program.writing)
-                    except Exception as error:
-                        self.interrupted(step, selection, error)
-                        raise
+                    self._run(step, selection, decision, given, arrays, [] if defers else program.writing)
             elif defers:
                 self._advance()
             else:  # no Python runs between these calls, so nor can Ctrl-C
@@ -303,8 +300,8 @@ class Runtime(Planner):
         writes: list[Action],
     ) -> None:
         """Run a step that needs Python between its instructions. It is counted, unless it is known to be skipped."""
-        program, verdict, known, step.verdict = selection.program, None, 0, None
-        with running(program, given):
+        verdict, known, step.verdict = None, 0, None
+        with self.running(step, selection, given):
             if decision:
                 _each(decision.before)
                 word = Number(decision.controls[0].backend, decision.controls[0].word(0))

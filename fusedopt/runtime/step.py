@@ -120,23 +120,25 @@ class Varying(dict[int, Values]):
         return self.setdefault(i, own)
 
     def _read(self, i: int, name: str, value: Any, place: int) -> Any:
-        if not callable(value):
-            self.arrays.setdefault(i, {})[place] = value
+        if callable(value) and not hasattr(value := self._ask(name, value), "shape"):
+            return value
+        self.arrays.setdefault(i, {})[place] = value
         if number := number_on(self.backends, value):
             self.held.setdefault(i, {})["hyper", place] = number
             return self._guess((i, name, place), number)
-        if self.is_captured and callable(value):
+        if type(found := number_in(value)) is float:
+            self._guesses[i, name, place] = found
+        return found
+
+    def _ask(self, name: str, schedule: Callable[[int], Any]) -> Any:
+        if self.is_captured:
             raise refusal(f"{name} is computed on the host, which a replay skips. Hold it in a tensor on the device.")
-        if not callable(value):
-            if type(found := number_in(value)) is float:
-                self._guesses[i, name, place] = found
-            return found
-        if id(value) not in self.scheduled:
-            result = value(self._steps)
+        if id(schedule) not in self.scheduled:
+            result = schedule(self._steps)
             if callable(result) or is_per_tensor(result) or result is None:
                 raise TypeError(f"the schedule of {name} returned {type(result).__name__}. It must return a number.")
-            self.scheduled[id(value)] = number_in(result) if hasattr(result, "shape") else result
-        return self.scheduled[id(value)]
+            self.scheduled[id(schedule)] = result
+        return self.scheduled[id(schedule)]
 
     def _guess(self, key: Hashable, number: Number) -> float:
         if self._may_guess and math.isfinite(self._guesses.get(key, math.nan)):

@@ -62,6 +62,8 @@ def choose(tensor: Tensor, name: str, slot: Slot, patterns: Patterns, stored: Fo
         asked = format if isinstance(format, ScaledInt4) else FORMATS["int4_unscaled"]
     if is_named:
         return _in_blocks(tensor, slot, asked)
+    if asked.blockwise and tensor.backend.differentiable:
+        return Choice(wide, "gradients cannot flow through codes")
     if slot.shape is not None:
         return Choice(wide, "it has a shape of its own, as a basis or a preconditioner does")
     if not slot.narrowable:

@@ -87,18 +87,22 @@ class TrainingWeights:
     def __init__(self, weights: dict[torch.Tensor, torch.Tensor]) -> None:
         self.weights = weights
         self.is_lent = False  # if not, they come from a checkpoint, and the parameters may hold anything
+        self._is_followed = False  # by autograd, for which the parameters must get their history back too
         self._marks: dict[torch.Tensor, _Mark] = {}  # of the evaluation weights
 
     def lend(self, runtime: TorchRuntime) -> None:
         """Copy the parameters, and write the evaluation weights into them."""
         step, paths = evaluation_paths(runtime, [t for t in runtime.tensors if t.shard.owner and not t.is_idle])
         if params := [step.params[tensor.index] for tensor in paths]:
-            self.weights = {param: param.detach().clone() for param in params}
+            self._is_followed = runtime.setup.differentiable
+            with torch.set_grad_enabled(self._is_followed):
+                self.weights = {
+                    param: param.clone() if self._is_followed else param.detach().clone() for param in params
+                }
             write_evaluation_weights(runtime, step, paths)
             torch.autograd.graph.increment_version(params)
         self._marks, self.is_lent = {param: _Mark(param) for param in params}, True
 
-    @torch.no_grad()
     def put_back(self, but: Set[torch.Tensor] = frozenset()) -> None:
         """Write the training weights into the parameters, except into the set `but`."""
         pairs = [(param, weights) for param, weights in self.weights.items() if param not in but]
@@ -109,7 +113,8 @@ class TrainingWeights:
                     "evaluation weights. Change it back, and call train() first."
                 )
         for param, weights in pairs:
-            param.copy_(weights)
+            with torch.set_grad_enabled(self._is_followed and not param.is_leaf):
+                param.copy_(weights)
 
     def are_in_place(self) -> bool:
         """Whether the parameters hold the training weights."""

@@ -75,7 +75,9 @@ class Optimizer(Checkpointing, Evaluating):
             state_dtype=state_dtype, rounding=rounding, skip_nonfinite=skip_nonfinite, seed=seed, capturable=capturable
         )
         options = dataclasses.replace(options, follows_bfloat16=self._follows_bfloat16)
-        if max_grad_norm is not None and (isinstance(max_grad_norm, bool) or not float(max_grad_norm) > 0):
+        norm: Any = max_grad_norm  # a tensor that is learned stays one
+        norm = norm if norm is None or getattr(norm, "requires_grad", False) else float(norm)
+        if norm is not None and (isinstance(max_grad_norm, bool) or not norm > 0):
             raise ValueError(f"max_grad_norm must be above 0, or None for no clipping, not {max_grad_norm!r}.")
         if not isinstance(offload, bool):
             raise TypeError(f"offload must be True or False, not {offload!r}.")
@@ -83,8 +85,10 @@ class Optimizer(Checkpointing, Evaluating):
             hyper["backend"], backend = backend, None
         if backend not in (None, "torch"):
             raise ValueError(f'backend must be "torch", or None for kernels where they can run, not {backend!r}.')
+        if in_backward and differentiable:
+            raise ValueError("in_backward steps leaves, which differentiable=True cannot write. Leave one of them out.")
         params, rule = params_and_rule(params, rule, hyper)
-        self._setup = Setup(rule, options, None if max_grad_norm is None else float(max_grad_norm))
+        self._setup = Setup(rule, options, norm)
         self._setup.in_backward, self._setup.offload, self._setup.fused = bool(in_backward), offload, bool(fused)
         self._setup.backend, self._setup.differentiable = backend, bool(differentiable)
         self._prepare()
@@ -119,7 +123,7 @@ class Optimizer(Checkpointing, Evaluating):
                 name: getattr(self._setup, name) for name in ("max_grad_norm", "in_backward", "offload", "backend")
             }
             for name, own in (self._setup.options.public | whole).items():
-                if name not in self.defaults and dtype_names(param_group.get(name, own)) != own:
+                if name in param_group and name not in self.defaults and dtype_names(param_group[name]) != own:
                     raise ValueError(f"{name} holds for the whole optimizer, so a group cannot set it.")
             hyper = hyperparameters_of(param_group.get("rule", self._setup.rule))
             keys.refuse_other_algorithm(param_group, self._setup.rule)

@@ -29,7 +29,7 @@ def kind_of(param: Any) -> object:
     """All that its description depends on."""
     if torch.nn.parameter.is_lazy(param) or param.is_nested:  # they have no shape
         return type(param)
-    return type(param), param.dtype, param.shape, param.layout, param.device
+    return type(param), param.dtype, param.shape, param.layout, param.device, type(unwrapped(local_of(param)))
 
 
 @dataclass(eq=False)
@@ -148,7 +148,8 @@ class Param(Tensor):
             if _cuts(state) != [(split.axis, split.ranks) for split in self.splits if varies(extent, split.axis)]:
                 raise ValueError(f"{who} is not sharded as its parameter is. Pass its .full_tensor().")
             state, expected = local_of(state), local
-        state = _real((state.to_dense() if state.is_sparse else state).resolve_conj().resolve_neg())
+        state = (state.to_dense() if state.is_sparse else state).resolve_conj().resolve_neg()
+        state = torch.view_as_real(state) if state.is_complex() else state
         if extent == ELEMENT and self.merged > 1 and given == self.outer_shape:
             state = state.flatten(0, self.merged - 1)
         if state.shape != expected:

@@ -4,8 +4,10 @@ import dataclasses
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..backends.llvm.runtime import MOST_THREADS
@@ -23,7 +25,7 @@ from ..runtime.state import fills_of
 from ..runtime.step import Step
 from ..runtime.tensors import Tensor, whole
 from .backward.checks import refuse_totals
-from .devices.cpu import unsupported
+from .devices.cpu import as_tensor, unsupported
 from .devices.gpu import Devices
 from .distributed import zero as zeros
 from .distributed.exchange import Links
@@ -34,7 +36,7 @@ from .distributed.peers import Peers
 from .keys import for_one_step, names_of
 from .params import Param, kind_of, memory_of, params_in
 from .parts import Parts
-from .portable.failures import count_stepped
+from .portable.failures import counting_stepped
 from .state.counts import new_count
 from .state.entries import Entries
 
@@ -174,6 +176,8 @@ class TorchRuntime(Runtime):
         return tensor
 
     def convert(self, tensor: Any, role: Role, array: Any) -> Any:
+        if isinstance(array, np.ndarray) and not tensor.backend.has_kernels:  # a hyperparameter
+            return as_tensor(np.array(array))
         if not isinstance(array, torch.Tensor):
             return array
         if role is GRAD:
@@ -294,9 +298,9 @@ class TorchRuntime(Runtime):
         for key, (i, _) in self.latest.program.writers.items():
             self.state.link(step.params, key, writer=self.latest.tensors[i])
 
-    def interrupted(self, step: Step, selection: Selection, error: Exception) -> None:
-        if selection.program.evaluations:
-            count_stepped(self, step, selection, error)
+    def running(self, step: Step, selection: Selection, given: list[Any]) -> AbstractContextManager[None]:
+        block = super().running(step, selection, given)
+        return counting_stepped(self, step, selection, block) if selection.program.evaluations else block
 
     def agree(self, step: Step, program: Program) -> bool:
         assert self.peers and isinstance(self.links, Links)

@@ -8,32 +8,42 @@ import torch
 
 from .devices.cpu import is_wrapper
 
-_PROBED = weakref.WeakKeyDictionary[type, dict[object, bool]]()
+_NAMES = weakref.WeakKeyDictionary[type, dict[str, str | None]]()  # of the inner tensor, by all else that it holds
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that holds a wrapper's values just as they are, or else the tensor itself."""
     if not (is_wrapper(tensor) and hasattr(tensor, "__tensor_flatten__")):
         return tensor
-    names, context = tensor.__tensor_flatten__()
-    inner = getattr(tensor, names[0]) if len(names) == 1 else None
-    if not isinstance(inner, torch.Tensor) or is_wrapper(inner):
-        return tensor
+    # The answer is kept, as torchao's `__tensor_flatten__` waits for the device.
+    known, held = _NAMES.setdefault(type(tensor), {}), vars(tensor).items()
+    forms = [(name, (own.dtype, own.ndim) if isinstance(own, torch.Tensor) else own) for name, own in held]
+    if (key := repr((tensor.dtype, tensor.ndim, forms))) not in known or known[key] not in (None, *vars(tensor)):
+        if len(known) > 256:  # an attribute that changes on every step
+            known.clear()
+        known[key] = _inner_name(tensor)
+    inner = getattr(tensor, name) if (name := known[key]) else tensor
     is_alike = (inner.shape, inner.dtype, inner.device) == (tensor.shape, tensor.dtype, tensor.device)
-    return inner if is_alike and _keeps_values(tensor, names[0], context) else tensor
+    return inner if is_alike and not is_wrapper(inner) else tensor
 
 
-def _keeps_values(tensor: Any, name: str, context: Any) -> bool:
-    """Whether another like it, around a few known numbers on the CPU, reads as those. One with a scale does not."""
-    notes = _PROBED.setdefault(type(tensor), {})
-    if (key := (repr(context), tensor.dtype, tensor.ndim)) not in notes:
-        if len(notes) > 256:  # a context that changes on every step
-            notes.clear()
-        probe = torch.tensor([-3.0, 0.1, 7e-4, 1234.5], dtype=tensor.dtype, device="cpu").reshape(
-            4, *[1] * (tensor.ndim - 1)
+def _inner_name(tensor: Any) -> str | None:
+    """That of the inner tensor, if another such wrapper around a few known numbers reads as those.
+
+    One with a scale does not. Any other tensor in it must be one number, which then counts for nothing.
+    """
+    names, context = tensor.__tensor_flatten__()
+    values = torch.tensor([-3.0, 0.1, 7e-4, 1234.5], dtype=tensor.dtype, device="cpu").view(4, *[1] * (tensor.ndim - 1))
+    with contextlib.suppress(Exception), torch.no_grad():  # the torch back end then steps it
+        parts = {name: getattr(tensor, name) for name in names}
+        name = next(name for name, own in parts.items() if own.shape == tensor.shape)
+        others = {
+            key: torch.full((), 3, dtype=own.dtype, device="cpu").view(own.shape)
+            for key, own in parts.items()
+            if key != name
+        }
+        other = type(tensor).__tensor_unflatten__(
+            {name: values.clone(), **others}, context, values.shape, values.stride()
         )
-        notes[key] = False
-        with contextlib.suppress(Exception), torch.no_grad():  # the torch back end then steps it
-            other = type(tensor).__tensor_unflatten__({name: probe.clone()}, context, probe.shape, probe.stride())
-            notes[key] = torch.equal(torch.empty_like(probe).copy_(other), probe)
-    return bool(notes[key])
+        return name if torch.equal(torch.empty_like(values).copy_(other), values) else None
+    return None

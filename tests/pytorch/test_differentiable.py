@@ -1,5 +1,6 @@
 """Gradients through steps, against torch's own and against finite differences."""
 
+import copy
 import functools
 
 import pytest
@@ -49,6 +50,7 @@ def test_gradients_match_torchs(name):
         lambda lr, x: fo.rules.clip_by_global_norm(fo.rules.sgd(lr=lr, momentum=0.5), max_norm=x),
         lambda lr, x: fo.rules.muon(lr=lr, momentum=x, ns_steps=2, precision=None),
         lambda lr, x: fo.rules.prodigy(lr=lr, d0=x),
+        lambda lr, x: fo.rules.adam(lr=lambda steps: lr / (steps + 1), betas=lambda _: (x, 0.9)),
         lambda lr, x: fo.rules.rprop(lr=lr, etas=(x, 1.2)),
         lambda lr, x: fo.rules.adagrad(lr=lr, initial_accumulator_value=x),
     ],
@@ -58,6 +60,13 @@ def test_gradients_match_finite_differences_for_weights_and_hyperparameters(rule
         return unrolled(functools.partial(ft.Optimizer, rule=rule(lr, x)), start, target)
 
     assert torch.autograd.gradcheck(loss, leaves((3, 2), (3, 2), 0.1, 0.6), fast_mode=True, atol=1e-6, rtol=1e-4)
+
+
+def test_gradients_reach_max_grad_norm():
+    def loss(start, target, most):
+        return unrolled(ft.SGD, start, target, lr=0.5, max_grad_norm=most)
+
+    assert torch.autograd.gradcheck(loss, leaves((3, 2), (3, 2), 0.3), fast_mode=True)
 
 
 def test_gradients_reach_an_array_of_rates():
@@ -72,6 +81,79 @@ def test_a_root_of_zero_gives_no_nan(rule):
     start, lr = torch.zeros(3, 2, requires_grad=True), torch.tensor(0.1, requires_grad=True)
     loss = unrolled(functools.partial(ft.Optimizer, rule=rule(lr=lr)), start, 0.0, 1)
     assert all(own.isfinite().all() for own in torch.autograd.grad(loss, [start, lr]))
+
+
+@pytest.mark.parametrize(
+    ("function", "slope"),
+    [
+        (lambda g: fo.where(g > 0, fo.sqrt(g), 0), 0.25),
+        (lambda g: fo.where(g > -1, fo.log1p(g), 0), 0.2),
+        (lambda g: 1 / (1 + fo.exp(1000 * g)) + g // 3, 0),
+    ],
+)
+def test_a_finite_step_has_finite_gradients(function, slope):
+    grad, param = torch.tensor([-1.0, 4.0], requires_grad=True), torch.zeros(2)
+    param.grad = grad.clone()
+    ft.Optimizer([param], fo.rule(lambda p, g, s: p + function(g)), differentiable=True).step()
+    assert torch.autograd.grad(param.sum(), grad)[0].tolist() == pytest.approx([0, slope])
+
+
+@pytest.mark.parametrize("rows", [[0, 0, 0], [0, 1, 1]])
+@pytest.mark.parametrize("name", ["SOAP", "KLSOAP", "Shampoo", "SPlus", "GaLore"])
+def test_a_decomposition_of_a_singular_matrix_gives_no_nan(name, rows):
+    start, lr = leaves((3, 2), 0.1)
+    optimizer = getattr(ft, name)([param := start.clone()], lr=lr, differentiable=True)
+    for _ in range(3):
+        param.grad = param.tanh() * torch.tensor(rows)[:, None]
+        optimizer.step()
+    assert all(own.isfinite().all() for own in torch.autograd.grad(param.sin().sum(), [start, lr]))
+
+
+def evaluated(optimizer):
+    with torch.no_grad(), optimizer.evaluating():
+        pass
+
+
+@pytest.mark.parametrize("convert", [torch.clone, lambda x: torch.complex(x, x.flip(0))], ids=["real", "complex"])
+@pytest.mark.parametrize("between", [evaluated, lambda own: own.load_state_dict(own.state_dict())])
+def test_an_evaluation_or_a_load_between_steps_cuts_no_gradient(between, convert):
+    def loss(start):
+        rule = fo.rules.ema(fo.rules.adam(lr=0.25, eps=0.5), decay=0.5)
+        optimizer = ft.Optimizer([param := convert(start)], rule, differentiable=True)
+        for _ in range(3):
+            param.grad = param.clone().sin()
+            optimizer.step()
+            between(optimizer)
+        return param.abs().sum()
+
+    assert torch.autograd.gradcheck(loss, leaves((3,)), fast_mode=True)
+
+
+@pytest.mark.parametrize("name", ["AdamW8bit", "AdamW4bit"])
+def test_state_that_would_be_codes_is_kept_wide(name):
+    inputs = leaves((64, 64), (64, 64))
+    ours, theirs = (unrolled(make, *inputs, lr=0.125) for make in (getattr(ft, name), torch.optim.AdamW))
+    torch.testing.assert_close(*(torch.autograd.grad(own, inputs) for own in (ours, theirs)), rtol=1e-4, atol=1e-4)
+
+
+def test_a_class_that_takes_a_model_steps_its_cloned_weights():
+    def loss(lr):
+        model = copy.deepcopy(first)
+        for layer in model:
+            layer._parameters = {name: param.clone() for name, param in layer._parameters.items()}
+        optimizer = ft.MuonWithAdamW(model, lr=lr, differentiable=True)
+        for param in model.parameters():
+            param.grad = param.clone().sin()
+        optimizer.step()
+        return model(torch.ones(2).double()).sum()
+
+    first = torch.nn.Sequential(*[torch.nn.Linear(2, 2) for _ in range(3)]).double()
+    assert torch.autograd.gradcheck(loss, leaves(0.1))
+
+
+def test_in_backward_is_refused():
+    with pytest.raises(ValueError, match="Leave one of them out"):
+        ft.SGD([torch.ones(3)], in_backward=True, differentiable=True)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +224,7 @@ def test_gradients_flow_through_sparse_rows():
     [
         (lambda x: x, {}, "a leaf that requires grad"),
         (lambda x: x.bfloat16(), {"rounding": "master"}, '"nearest" or "stochastic"'),
-        (lambda x: x.float().repeat(2048), {"state_dtype": "int8"}, "its state must be floats"),
+        (lambda x: x.float().repeat(2048), {"state_dtype": {"*/exp_avg": "int8"}}, "its state must be floats"),
         (lambda x: x.float().to(lazy()), {"rule": fo.rules.prodigy}, "needs one device"),
     ],
 )

@@ -109,7 +109,14 @@ def test_every_rule_and_wrapper_agrees_with_the_kernels(name):
     assert {key: ours.report[key] for key in report} == {key: pytest.approx(report[key]) for key in report}
 
 
-@pytest.mark.parametrize("piece", [2**17, 4000])
+@pytest.mark.parametrize(
+    ("piece", "shapes"),
+    [
+        (2**17, [(67, 63), (67, 63), (4099,)]),
+        (4000, [(67, 63), (4099,)]),
+        (1500, [(1, 67, 63), (2, 2064), (2, 33, 64), (2, 2051)]),
+    ],
+)
 @pytest.mark.parametrize(
     ("dtype", "state_dtype", "rounding"),
     [
@@ -120,7 +127,7 @@ def test_every_rule_and_wrapper_agrees_with_the_kernels(name):
     ],
 )
 def test_formats_and_noise_give_the_kernels_bits_in_stacks_and_in_pieces(
-    dtype, state_dtype, rounding, piece, monkeypatch
+    dtype, state_dtype, rounding, piece, shapes, monkeypatch
 ):
     @fo.rule
     def rootless(p, g, s):
@@ -129,7 +136,7 @@ def test_formats_and_noise_give_the_kernels_bits_in_stacks_and_in_pieces(
         return p - 0.125 * s.m / (s.v + 1) + 0.01 * fo.uniform()
 
     monkeypatch.setattr(evaluation, "PIECE", piece)
-    shapes, options = [(67, 63), (67, 63), (4099,)], {"state_dtype": state_dtype, "rounding": rounding, "seed": 5}
+    options = {"state_dtype": state_dtype, "rounding": rounding, "seed": 5}
     ours = run(ft.Optimizer(params_on("cpu", shapes, dtype), rootless, backend="torch", **options))
     assert_close(ours, interpreted(rootless, shapes, dtype, **options)[0], 0)
 
@@ -361,6 +368,45 @@ def test_only_a_subclass_that_keeps_its_values_as_they_are_is_unwrapped(scale, b
     )
 
 
+def test_a_wrapper_that_gains_a_scale_goes_to_the_torch_back_end():
+    ours = run(ft.AdamW([Wrapper(own, 1.0) for own in drawn(SHAPES, 0)], lr=0.1), 2)
+    for param in params_of(ours):
+        param.inner, param.scale = param.inner / 4, 4.0
+    assert "with the torch back end" in run(ours, 1, 3).explain()
+    expected = params_of(run(torch.optim.AdamW(params_on("cpu"), lr=0.1)))
+    torch.testing.assert_close([own.inner * 4 for own in params_of(ours)], expected)
+
+
+class Scaled(Wrapper):
+    """Its scale is a tensor."""
+
+    def __tensor_flatten__(self):
+        return ["inner", "scale"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts, *_):
+        return Scaled(**parts)
+
+
+def test_a_scale_in_a_tensor_counts_though_it_is_one():
+    assert "with the torch back end" in ft.AdamW([Scaled(torch.ones(3), torch.ones(()))]).explain()
+
+
+def test_a_scaler_unscales_all_gradients_that_have_no_address():
+    optimizer = ft.SGD(params_on(lazy()), fused=True)
+    for param in params_of(optimizer):
+        param.grad = torch.full_like(param, 8.0)
+    optimizer.grad_scale, optimizer.found_inf = torch.tensor(8.0), torch.tensor(0.0)
+    optimizer.step()
+    assert all(param.grad.cpu().eq(1).all() for param in params_of(optimizer))
+
+
+def test_a_rate_may_be_a_numpy_array():
+    rates = np.linspace(0.1, 1, 30, dtype="float32").reshape(5, 6).T[::-1]
+    ours, theirs = (ft.SGD(params_on("cpu", [(6, 5)]), lr=rates, backend=own) for own in ("torch", None))
+    assert_close(run(ours), run(theirs))
+
+
 def test_torchaos_float8_weights_get_the_kernel():
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
@@ -374,6 +420,7 @@ def test_torchaos_float8_weights_get_the_kernel():
         for own, other in zip(model.parameters(), plain.parameters(), strict=True):
             other.grad = torch.empty_like(other).copy_(own.grad)
         ours.step(), theirs.step()
+        model[0].weight._precomputed_scale = torch.tensor(2.0)  # as precompute_float8_dynamic_scale_for_fsdp leaves it
     assert type(model[0].weight).__name__ == "WeightWithDynamicFloat8CastTensor"
     assert "torch back end" not in ours.explain()
     torch.testing.assert_close(model[0].weight._tensor, plain[0].weight.detach())
@@ -400,8 +447,8 @@ class Allocations(TorchDispatchMode):
 
 
 def test_small_tensors_are_stepped_together_and_temporaries_do_not_grow_with_the_model(monkeypatch):
-    def measured(shapes):
-        optimizer = run(ft.AdamW(params_on("cpu", shapes), backend="torch", max_grad_norm=1.0), 1)
+    def measured(shapes, **options):
+        optimizer = run(ft.AdamW(params_on("cpu", shapes), backend="torch", max_grad_norm=1.0, **options), 1)
         with Allocations() as mode:
             optimizer.step()
         return mode
@@ -409,6 +456,9 @@ def test_small_tensors_are_stepped_together_and_temporaries_do_not_grow_with_the
     monkeypatch.setattr(evaluation, "PIECE", 4096)
     assert measured([(8,)] * 200).count == measured([(8,)] * 2).count
     assert measured([(256, 256)] * 3 + [(1024,)] * 50).peak < 4 * 256 * 256 * 4
+    monkeypatch.setattr(evaluation, "PIECE", 8192)
+    for shape in [(1, 256, 256), (2, 2**15)]:
+        assert measured([shape], state_dtype="int8").peak < 4 * 256 * 256 * 4
 
 
 def test_running_out_of_memory_leaves_each_tensor_stepped_or_untouched(monkeypatch):
@@ -448,7 +498,7 @@ def test_torch_compile_gets_the_step_as_one_graph_and_a_new_rate_compiles_nothin
         return graph.forward
 
     torch.compiler.reset()
-    ours, theirs = (ft.SGD(params_on("cpu", [(6, 5)] * 3, dtype), 0.1, 0.9, backend="torch") for _ in range(2))
+    ours, theirs = (ft.SGD(params_on("cpu", [(6, 5)] * 4, dtype), 0.1, 0.9, backend="torch") for _ in range(2))
     step = torch.compile(lambda: ours.step(), backend=counting)
     for seed in range(3):
         for optimizer, take in ((ours, step), (theirs, theirs.step)):
@@ -457,6 +507,33 @@ def test_torch_compile_gets_the_step_as_one_graph_and_a_new_rate_compiles_nothin
             take()
         assert len(graphs) == 1
     assert_close(ours, theirs, 0)
+
+
+def test_torch_compile_keeps_the_writes_to_float64_numbers():
+    torch.compiler.reset()
+    ours, theirs = (ft.Prodigy(params_on("cpu", [()], torch.float64), d0=0.1, backend=own) for own in ("torch", None))
+    step = torch.compile(ours.step, backend="aot_eager")
+    for seed in range(1, 4):
+        give_gradients(ours, seed)
+        step()
+    assert_close(ours, run(theirs), 1e-9)
+
+
+def test_torch_compile_needs_few_graphs_when_gradients_come_and_go():
+    torch.compiler.reset()
+    graphs, optimizer = [], ft.SGD(params_on("cpu", [(3,)] * 7), backend="torch")
+    step = torch.compile(optimizer.step, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    for param in params_of(optimizer):
+        param.grad = torch.ones(3)
+        optimizer.state.clear()  # only tensors with equal counts are stacked
+        step()
+    assert len(graphs) == 3
+
+
+def test_torch_compile_leaves_the_lazy_device_alone():
+    give_gradients(ours := ft.SGD(params_on(lazy())), 1)
+    torch.compile(lambda: ours.step(), backend="eager")()
+    assert_close(ours, run(torch.optim.SGD(params_on("cpu")), 1))
 
 
 @pytest.mark.parametrize(
@@ -502,7 +579,7 @@ def test_rows_that_are_off_keep_their_bits(state_dtype, monkeypatch):
 @pytest.mark.parametrize("name", [name for name in RULES if name not in ("masked", "qk_clip")])
 def test_every_rule_gives_the_same_in_pieces(name, monkeypatch):
     def stepped():
-        return run(ft.Optimizer(params_on("cpu", [(40, 8)]), bound(name), backend="torch"), 2)
+        return run(ft.Optimizer(params_on("cpu", [(40, 8), (2, 160)]), bound(name), backend="torch"), 2)
 
     whole = stepped()
     monkeypatch.setattr(evaluation, "PIECE", 128)

@@ -68,7 +68,7 @@ def listed(array: torch.Tensor, piece: Piece, count: int, back: list[Action]) ->
 
 def gathered(array: torch.Tensor, operand: Operand, piece: Piece, tensor: Any, back: list[Action]) -> torch.Tensor:
     """All of a sharded array, on every rank. State with a shape of its own may be at the tensor's home alone."""
-    shard, store = tensor.shard, piece.stores[operand.name] if operand.role == "state" else None  # type: ignore[index]
+    shard, store = tensor.shard, piece.stores[operand.name] if operand.role == "state" else None
     if store and store.slot.shape is not None and not store.slot.is_cut:
         whole = array.new_zeros(store.format.buffers[operand.buffer].shape(store.slot.shape))
         own = whole if shard.is_home else array

@@ -1,11 +1,33 @@
 """What a differentiable step needs beyond the torch back end's own operations."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ...formats import FLOATS
 from ...language.extents import MODEL
+
+
+def is_followed(array: Any) -> bool:
+    return torch.is_grad_enabled() and torch.is_tensor(array) and array.requires_grad
+
+
+def without_nan(function: Callable[..., torch.Tensor], *operands: torch.Tensor, safe: Any = 1) -> torch.Tensor:
+    """`function(*operands)`, with a derivative of 0 wherever the true one is not finite, so that no NaN flows back.
+
+    Autograd is shown `safe` there. If that is a matrix, each of a stack of matrices is judged as a whole.
+    """
+    if not any(map(is_followed, operands)):
+        return function(*operands)
+    probes = [x.detach().requires_grad_(x.requires_grad) for x in torch.broadcast_tensors(*operands)]
+    plain = function(*probes)
+    slopes = torch.autograd.grad(plain, [x for x in probes if x.requires_grad], torch.ones_like(plain))
+    sound = functools.reduce(torch.logical_and, map(torch.isfinite, slopes))
+    sound = sound.flatten(1).all(1)[:, None, None] if torch.is_tensor(safe) else sound
+    followed = function(*(torch.where(sound, x, safe) for x in operands))
+    return torch.where(sound if sound.ndim == plain.ndim else sound[..., 0], followed, plain.detach())
 
 
 def check(selection: Any, i: int, written: list[torch.Tensor]) -> None:

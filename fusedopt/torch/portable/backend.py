@@ -72,6 +72,13 @@ class PortableBackend(Backend):
             given = as_tensor(np.array(values)).to(view.base.dtype)
             view.base.copy_(given) if given.ndim else view.base.fill_(given.item())  # which does not wait
 
+    def take(self, views: Sequence[View], arrays: Sequence[Any]) -> bool:
+        """Loaded state keeps its history for autograd, as in torch."""
+        if follows := self.differentiable and arrays[0].requires_grad:
+            with torch.enable_grad():
+                views[0].base.copy_(arrays[0].to(views[0].base.dtype).reshape(views[0].shape))
+        return bool(follows)
+
     def fetch_later(self, view: View) -> Callable[[], np.ndarray]:
         return functools.partial(as_array, view.base.detach().reshape(-1).clone())
 

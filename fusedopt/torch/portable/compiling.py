@@ -29,11 +29,19 @@ def compiled(function: Callable[..., Any], arrays: Any, graphs: dict[Any, Any], 
     """`function(arrays)`, as a flat graph that is recorded once for each key. No number of a step is part of it."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    flat, structure = tree_flatten(arrays)
+    given, structure = tree_flatten(arrays)
+    flat = [
+        torch.atleast_1d(own.detach()) for own in given
+    ]  # dynamo takes a 0-d float64 for a number, and drops writes
+
+    def unflattened(*flat: torch.Tensor) -> Any:
+        return function(
+            tree_unflatten([x if old.ndim else x[0] for x, old in zip(flat, given, strict=True)], structure)
+        )
+
     if key not in graphs:
-        record = make_fx(lambda *own: function(tree_unflatten(own, structure)), tracing_mode="fake")
-        graphs[key] = record(*map(torch.detach, flat)).forward
-    forward, flat, before = graphs[key], [*map(torch.detach, flat)], _set_compiler(COMPILER.get())
+        graphs[key] = make_fx(unflattened, tracing_mode="fake")(*flat).forward
+    forward, before = graphs[key], _set_compiler(COMPILER.get())
     try:
         return forward(*flat)
     finally:

@@ -52,7 +52,8 @@ class TorchEvaluation(Evaluation):
         self._numbers = Numbers(step, selection, self._place)
         self._known: dict[Hashable, Any] = {}  # this step's parts of totals, totals and next values
         for i in self.tensors if self._follows else ():
-            state = [self._state(i, *buffer) for buffer in self.entries[i].state.buffers]
+            with torch.enable_grad():  # or a view would pass for a leaf
+                state = [self._state(i, *buffer) for buffer in self.entries[i].state.buffers]
             autograd.check(selection, i, [step.params[selection.indices[i]], *state])
         if self._place.type == "cuda" and cuda.is_capturing():
             raise RuntimeError('backend="torch" cannot be captured in a CUDA graph. Nothing was updated.')
@@ -140,7 +141,11 @@ class TorchEvaluation(Evaluation):
         by_case: dict[int, list[int]] = {}
         for i in own:
             by_case.setdefault(self._selection.scalars.case_of[i], []).append(i)
-        return (alike[first : first + most] for alike in by_case.values() for first in range(0, len(alike), most))
+        for alike in by_case.values():
+            while count := min(len(alike), most):
+                count = 1 << count.bit_length() - 1 if COMPILER.get() else count  # each number needs its own graph
+                yield alike[:count]
+                del alike[:count]
 
     def _run(self, stage: Whole, entry: Entry, members: list[int], is_shared: bool) -> None:
         tensor, kind = self._selection.tensors[members[0]], entry.plan.kind
@@ -165,7 +170,9 @@ class TorchEvaluation(Evaluation):
             elif gathers and tensor.shard.reduced(operand.extent) and not (node and node.shape is not None):
                 own = [gathered(own[0], operand, piece, tensor, writes)]
             arrays[operand] = own
-        if COMPILER.get() and not (_is_alone(entry) or is_shared):
+        if COMPILER.get() and not (
+            _is_alone(entry) or is_shared or self._place.type == "lazy"
+        ):  # which cannot be faked
             parts = compiled(functools.partial(run_stacked, piece, math.inf), arrays, stage.compiled, (entry, batch))
         else:
             parts = run_stacked(piece, math.inf if _is_alone(entry) else PIECE, arrays)

@@ -1,5 +1,9 @@
 """Keeps the counts and the state true when the torch back end fails between two tensors, as for lack of memory."""
 
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 
 from ...runtime.journal import some_names
@@ -9,8 +13,21 @@ from ...runtime.step import Step
 from ..devices.gpu import OutOfMemoryError
 
 
-def count_stepped(runtime: Runtime, step: Step, selection: Selection, error: Exception) -> None:
-    """Count the step for the tensors that have been written, and raise an error that says which have not."""
+@contextlib.contextmanager
+def counting_stepped(runtime: Runtime, step: Step, selection: Selection, block: Any) -> Iterator[None]:
+    """Enter the step's `block`. If it fails, count the step for the tensors that were written, and say which."""
+    try:
+        with block:
+            yield
+    except Exception as error:
+        outcome = _count(runtime, step, selection)
+        if isinstance(error, MemoryError | torch.OutOfMemoryError):
+            raise OutOfMemoryError(f"the torch back end ran out of memory. {outcome} {error}") from error
+        error.add_note(outcome)  # most of torch's allocators raise a plain RuntimeError
+        raise
+
+
+def _count(runtime: Runtime, step: Step, selection: Selection) -> str:
     program, counts = selection.program, runtime.counts
     left = set().union(*(own.unstepped for own in program.evaluations))
     begun = [program.instructions.index(own.running) for own in program.evaluations if own.running]
@@ -18,19 +35,17 @@ def count_stepped(runtime: Runtime, step: Step, selection: Selection, error: Exc
     waiting = [call for call in program.calls if call not in ran]
     left.update(i for call in waiting for job, own in call.work if job.stage and job.stage.writes for i in own)
     untouched = [selection.tensors[i] for i in sorted(left)]
-    outcome = "Nothing was updated."
-    if len(untouched) < len(selection.tensors):
-        counts.moves[-1] = 0
-        counts.moves[:-1].reshape(counts.by_tensor.shape)[[tensor.index for tensor in untouched]] = 0
-        counts.all += counts.moves
-        for action in step.commit:
-            action()
-        for tensor in untouched:
-            selection.new.pop(tensor, None)
-        runtime.keep(step, selection)
-        runtime.forget()
-        names = some_names(untouched) or "none"
-        outcome = f"Each tensor, with its state and count, is either stepped or untouched. Untouched: {names}."
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        raise OutOfMemoryError(f"the torch back end ran out of memory. {outcome} {error}") from error
-    error.add_note(outcome)  # most of torch's allocators raise a plain RuntimeError
+    if len(untouched) == len(selection.tensors) or (step.verdict and step.verdict.view.base.item()):
+        return "Nothing was updated."
+    counts.moves[-1] = 0
+    counts.moves[:-1].reshape(counts.by_tensor.shape)[[tensor.index for tensor in untouched]] = 0
+    counts.all += counts.moves
+    for action in step.commit:
+        action()
+    for tensor in untouched:
+        selection.new.pop(tensor, None)
+    runtime.keep(step, selection)
+    runtime.forget()
+    outcome = "Each tensor, with its state and count, is either stepped or untouched."
+    shared = " State that all tensors share is as it was." * bool(program.writers)
+    return f"{outcome}{shared} Untouched: {some_names(untouched) or 'none'}."

@@ -14,11 +14,8 @@ from ...runtime.decisions import Math
 from ...runtime.selection import Selection
 from ...runtime.step import Step
 from ...runtime.tensors import noise_key
+from .autograd import is_followed
 from .operations import TORCH, dtype_of, number, uploaded
-
-
-def is_followed(array: Any) -> bool:
-    return torch.is_grad_enabled() and torch.is_tensor(array) and array.requires_grad
 
 
 class Numbers:

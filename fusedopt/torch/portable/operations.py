@@ -1,5 +1,6 @@
 """The language's operations and the primitives, in torch. Signed integers hold the bits of unsigned ones."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from ...language.ops import LOGICAL, OPS
 from ...language.shapes import DECOMPOSITIONS, VIEWS
 from ..devices.float32 import full_float32
 from ..devices.routines import TorchRoutines
+from .autograd import without_nan
 
 _RENAMED = {"floordiv": "floor_divide", "mod": "remainder", "select": "where"} | {op: f"logical_{op}" for op in LOGICAL}
 # Those that are one operation of torch's, which takes `out`.
@@ -41,29 +43,17 @@ _RESPELLED: dict[str, Callable[..., torch.Tensor]] = {
     "log1p": _log1p,
 }
 
-# Where the derivative of an operation is not finite. It is taken as 0 there, so that no NaN flows back.
-_SINGULAR: dict[str, Callable[..., torch.Tensor]] = {
-    "sqrt": lambda x: x == 0,
-    "log": lambda x: x <= 0,
-    "mul": lambda x, y: x.isinf().logical_or(y.isinf()),  # as with a limit that is turned off
-    "div": lambda x, y: x.isinf().logical_or(y == 0),
-    "pow": lambda x, y: (x == 0).logical_and(y < 1),
-    "atan2": lambda y, x: (x == 0).logical_and(y == 0),
-}
+_STEEP = {"mul", "div", "pow", "sqrt", "exp", "expm1", "log", "log1p", "atan2"}  # whose derivatives may not be finite
 
 
-def _guarded(op: str) -> Callable[..., torch.Tensor]:
-    function = FUNCTIONS[op]
+def _elementwise(op: str, *operands: torch.Tensor) -> torch.Tensor:
+    function = _RESPELLED[op] if op in _RESPELLED and not is_mature(operands[0].device) else FUNCTIONS[op]
+    operands = tuple(x.detach() for x in operands) if op == "floordiv" else operands  # torch has no derivative
+    return without_nan(function, *operands) if op in _STEEP else function(*operands)
 
-    def call(*operands: torch.Tensor) -> torch.Tensor:
-        if not (torch.is_grad_enabled() and any(x.requires_grad for x in operands)):
-            return function(*operands)
-        singular, plain = _SINGULAR[op](*operands), function(*(x.detach() for x in operands))
-        return torch.where(singular, plain, function(*(torch.where(singular, 1, x) for x in operands)))
 
-    if op in _RESPELLED:
-        return lambda *operands: (function if is_mature(operands[0].device) else _RESPELLED[op])(*operands)
-    return call if op in _SINGULAR else function
+_ELEMENTWISE: dict[str, Callable[..., torch.Tensor]] = {op: functools.partial(_elementwise, op) for op in FUNCTIONS}
+_ELEMENTWISE |= {"sign": lambda x: torch.where(x != x, x, x.sign()), "isfinite": torch.isfinite}
 
 
 def _slice(x: torch.Tensor, ranges: tuple[range, ...]) -> torch.Tensor:
@@ -84,15 +74,17 @@ class _Decompositions(TorchRoutines):
 
     def of(self, kind: str, x: torch.Tensor, which: int) -> torch.Tensor:
         """One result for a stack of matrices, which is NaN for a matrix that is not finite."""
-        sound = self._finite(x)
-        result = getattr(self, f"_{kind}")(torch.where(sound[:, None, None], x, 0))[which]
+        sound, decompose = self._finite(x), getattr(self, f"_{kind}")
+        distinct = torch.eye(*x.shape[1:], dtype=x.dtype, device=x.device) * torch.arange(
+            1, x.shape[2] + 1, device=x.device
+        )
+        result = without_nan(lambda x: decompose(x)[which], torch.where(sound[:, None, None], x, 0), safe=distinct)
         return torch.where(sound.reshape(-1, *[1] * (result.ndim - 1)), result, math.nan)
 
 
 class Torch(Namespace):
     xp = torch
-    elementwise = {op: _guarded(op) for op in FUNCTIONS}  # noqa: RUF012
-    elementwise |= {"sign": lambda x: torch.where(x != x, x, x.sign()), "isfinite": torch.isfinite}
+    elementwise = _ELEMENTWISE
     views = {"reshape": torch.reshape, "transpose": torch.permute, "slice": _slice, "diagonal": VIEWS["diagonal"]}  # noqa: RUF012
 
     def reduce(self, kind: str, terms: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:

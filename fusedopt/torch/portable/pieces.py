@@ -1,4 +1,4 @@
-"""Evaluates one stage on plain tensors: a stack of small ones at once, or a large one a few rows at a time."""
+"""Evaluates one stage on plain tensors: a stack of small ones at once, or a large one a piece at a time."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ import torch
 from ...compiler.body import Operand
 from ...compiler.layout import dense_strides
 from ...compiler.shard import Shard
-from ...compiler.whole import Order, Whole, array_of, is_down
+from ...compiler.whole import Order, Whole, array_of, reduces
 from ...formats import BLOCK
 from ...language.extents import ELEMENT, Shape, along, domain, varies
 from ...language.graph import Node
@@ -25,10 +25,10 @@ Values = dict[Node, torch.Tensor]
 
 @dataclass
 class Piece:
-    """Some rows of a tensor, or all of it. With a `batch`, the arrays are stacks of that many tensors."""
+    """A slice of a tensor, or all of it. With a `batch`, the arrays are stacks of that many tensors."""
 
     stage: Whole
-    stores: Mapping[str, Store]
+    stores: Mapping[Any, Store]
     device: torch.device
     shard: Shard  # where it lies in the whole tensor
     shape: Shape
@@ -36,26 +36,28 @@ class Piece:
     all_reduce: Any  # of the links, if other ranks work on the tensor too
     rows: Any = None  # the indices along the first axis, of a sparse gradient
     listed: Any = None  # for each of those, whether it is more than a spare copy of the first
+    axis: int = 0  # along which it is cut
     arrays: dict[Operand, torch.Tensor] = field(default_factory=dict)
 
     def run(self, limit: float) -> list[torch.Tensor]:
         """Write the results, and return the parts of the model's totals. All memory is taken before the first write."""
-        stage, pieces, waiting = self.stage, self._cut(limit), list[Action]()
+        stage, pieces, waiting, axis = self.stage, self._cut(limit), list[Action](), self.axis
+        rounds = stage.rounds(axis) if len(pieces) > 1 or self.all_reduce else [(stage.parts, stage.order)]
         known = self._compute(stage.fixed, {}, {})
         rooms = pieces[0]._rooms() if len(pieces) > 1 and is_mature(self.device) else {}
-        for reductions, order in stage.rounds if len(pieces) > 1 or self.all_reduce else [(stage.parts, stage.order)]:
+        for reductions, order in rounds:
             totals: Values = {}
             for piece in pieces:  # what all of them hold alike is left to the first
                 values, is_first = piece._compute(order, known, rooms), piece is pieces[0]
-                for node in (node for node in reductions if is_first or varies(node.attr.args[0].extent, 0)):
+                for node in (node for node in reductions if is_first or varies(node.attr.args[0].extent, axis)):
                     combine = TORCH.elementwise["maximum" if node.attr.attr[0] == "max" else "add"]
                     totals[node] = values[node] if is_first else combine(totals[node], values[node])
                 for operand, node in stage.writes.items() if reductions is stage.parts else ():
                     if rooms:
                         piece.arrays[array_of(operand)].copy_(values[node])
-                    elif is_first or varies(operand.extent, 0):
+                    elif is_first or varies(operand.extent, axis):
                         waiting.append(piece._writing(operand, node, values[node]))
-            known |= {node: self._across(node, total, along(0)) for node, total in totals.items()}
+            known |= {node: self._across(node, total, along(axis)) for node, total in totals.items()}
         for write in waiting:
             write()
         return [known[node] for node in stage.parts]
@@ -65,23 +67,31 @@ class Piece:
         return values if values.is_cpu else torch.where(self.listed.view(-1, *[1] * (values.ndim - 1)), values, spare)
 
     def _cut(self, limit: float) -> list["Piece"]:
-        """Pieces with about `limit` values each. Ranks that share these rows cut them alike."""
-        row = math.prod(self.shard.shape[1:])
-        if not self.shape or self.shape[0] * row <= limit:
-            return [self]
-        unit = BLOCK // math.gcd(row, BLOCK)  # rows that make whole blocks
-        height = max(int(limit) // row // unit, 1) * unit
-        return [self._part(top, min(top + height, self.shape[0]), row) for top in range(0, self.shape[0], height)]
+        """Choose `axis`, and give pieces along it of about `limit` values. Ranks that share a piece cut it alike."""
+        whole, size, cuts = self.shard.shape, math.prod(self.shard.shape), []
+        split = min((self.stores[own.name].format.split for own in self.arrays if own.blockwise), default=len(whole))
+        for axis in range(len(whole)) if size > limit and not self.batch else ():
+            # No block may lie across a cut, or across the end of what is cut.
+            unit = BLOCK // math.gcd(math.prod(whole[axis + 1 :]), BLOCK) if axis >= split else 1
+            if axis < split or math.prod(whole[split:axis]) == 1 or math.prod(whole[axis:]) % BLOCK == 0:
+                slab = size // whole[axis]
+                cuts.append((max(slab * unit, limit), axis, max(int(limit) // slab // unit, 1) * unit))
+        _, self.axis, height = min(cuts, default=(0, 0, 0))
+        length = self.shape[self.axis] if height else 0
+        return [self._part(top, min(top + height, length)) for top in range(0, length, height or 1)] or [self]
 
-    def _part(self, top: int, end: int, row: int) -> "Piece":
-        arrays = dict(self.arrays)
+    def _part(self, top: int, end: int) -> "Piece":
+        axis, arrays, row = self.axis, dict(self.arrays), math.prod(self.shape[self.axis + 1 :])
         for operand, array in self.arrays.items():
-            if operand.per > 1 and array.ndim == 1:  # it has none of the tensor's axes
-                arrays[operand] = array[top * row // operand.per : -(-end * row // operand.per)]
-            elif varies(operand.extent, 0):
-                arrays[operand] = array[top:end]
-        shard = self.shard._replace(offset=(self.shard.offset[0] + top, *self.shard.offset[1:]))
-        return replace(self, shard=shard, shape=(end - top, *self.shape[1:]), arrays=arrays)
+            if operand.blockwise and self.stores[operand.name].format.split <= axis:  # it may lack that axis
+                rest = array.view(*self.shape[:axis], -1) if array.numel() else array
+                arrays[operand] = rest[..., top * row // operand.per : -(-end * row // operand.per)]
+            elif varies(operand.extent, axis):
+                arrays[operand] = array.narrow(axis, top, end - top)
+        shape, offset = list(self.shape), list(self.shard.offset)
+        shape[axis], offset[axis] = end - top, offset[axis] + top
+        shard = self.shard._replace(offset=tuple(offset))
+        return replace(self, shard=shard, shape=tuple(shape), arrays=arrays)
 
     def _rooms(self) -> Values:
         """For a stage that is only element-wise math on floats, a buffer for each value, which all pieces reuse.
@@ -106,7 +116,9 @@ class Piece:
         for node, freed in order.items():
             operands = [values[arg] for arg in node.args]
             if node in rooms:
-                values[node] = FUNCTIONS[node.op](*operands, out=rooms[node][: self.shape[0]])
+                values[node] = FUNCTIONS[node.op](
+                    *operands, out=rooms[node].narrow(self.axis, 0, self.shape[self.axis])
+                )
             else:
                 value = self._value(node, *operands) if operands else self._leaf(node)
                 values[node] = value if takes_strides else value.contiguous()
@@ -116,10 +128,10 @@ class Piece:
 
     def _value(self, node: Node, *operands: torch.Tensor) -> torch.Tensor:
         if node.op == "math":
-            if self.rows is not None and node.attr.op == "reduce" and is_down(node.attr):
+            if self.rows is not None and node.attr.op == "reduce" and reduces(node.attr, 0):
                 terms = operands[0].expand(domain(node.attr.args[0].extent, self.shape))
                 operands = (self.where_listed(terms, -math.inf if node.attr.attr[0] == "max" else 0),)
-            return self._across(node, TORCH.apply(node.attr, operands, self.shape, self.batch), ~along(0))
+            return self._across(node, TORCH.apply(node.attr, operands, self.shape, self.batch), ~along(self.axis))
         if node.op == "blocks":
             return self._in_blocks(operands[0].expand(self._shape_of(node.attr)), node.attr, 1)
         if node.op == "unblocked":
