@@ -127,7 +127,7 @@ def _tiles(count: int, triangles: Triangles, out: Any, a: Any, b: Any, *addend: 
 
 
 _OPPOSITE = {"upper": "lower", "lower": "upper", None: None}
-_RANKS = {"qr": (2, 2), "eigh": (1, 2), "svd": (2, 1, 2), "cholesky": (2,)}  # of the results for one matrix
+RANKS = {"qr": (2, 2), "eigh": (1, 2), "svd": (2, 1, 2), "cholesky": (2,)}  # of the results for one matrix
 _DECOMPOSED_BYTES = 8 << 20  # at a time, as a library allocates several times as much for its results and its work
 _SOLVED_ROWS = 48  # at a time, by a general solver. Products do the rest of a triangular solve
 
@@ -155,7 +155,7 @@ class ArrayRoutines(Routines):
         return functools.partial(self._products, pieces, precision, symmetric)
 
     def decompose(self, kind: str, outs: Sequence[View], x: View) -> Run:
-        pieces = self._small_pieces([x, *outs], (2, *_RANKS[kind]))
+        pieces = self._small_pieces([x, *outs], (2, *RANKS[kind]))
         return functools.partial(self._each, functools.partial(self._decompose, kind), pieces)
 
     def solve_triangular(self, out: View, a: View, b: View, lower: bool) -> Run:

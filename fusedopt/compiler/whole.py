@@ -3,6 +3,7 @@
 Beside the ops of a body, its graph has the language's element-wise ops, and these:
 
     math        `attr` is the node of the trace that it stands for, which depends on shapes
+    decomposed  all results of the decomposition `attr`, so that it is computed once
     blocks      values of the slot `attr`, with one row for each block. Block-wise buffers are read and written so too.
     unblocked   the inverse
 """
@@ -15,6 +16,7 @@ from ..formats import Format, Narrow
 from ..language.extents import ELEMENT, MODEL, STEP, TENSOR, Shape, varies
 from ..language.graph import Node, live
 from ..language.ops import OPS
+from ..language.shapes import DECOMPOSITIONS
 from ..language.values import Value, leaf, select
 from .body import Operand
 from .hoist import Hoisted
@@ -102,7 +104,9 @@ class Whole(Lowering):
         if not (node.args or node.op == "arange") or is_total(node) or is_product or node.op in (EXPONENT, SCALE):
             return super()._lower(node)
         op, attr = (node.op, None) if node.op in OPS and node.shape is None else ("math", node)
-        return Value(self._graph, self._graph.add(op, tuple(self._get(x, dtype).node for x in node.args), result, attr))
+        args = [self._get(arg, dtype) for arg in node.args]
+        args = [args[0].apply("decomposed", *args, attr=node.op)] if node.op in DECOMPOSITIONS else args
+        return Value(self._graph, self._graph.add(op, tuple(arg.node for arg in args), result, attr))
 
     def _reduce(self, node: Node) -> None:
         terms = self._get(node.args[0], self._wide)

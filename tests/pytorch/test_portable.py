@@ -150,6 +150,7 @@ def test_formats_and_noise_give_the_kernels_bits_in_stacks_and_in_pieces(
         (fo.rules.prodigy, torch.float32, {}),
         (fo.rules.adafactor, torch.float32, {}),
         (fo.rules.muon(precision=None), torch.float32, {}),
+        (fo.rules.galore(rank=2), torch.float32, {}),
     ],
 )
 def test_another_device_gets_it_unasked_and_needs_no_float64_and_no_reads(rule, dtype, options, caplog):
@@ -160,6 +161,24 @@ def test_another_device_gets_it_unasked_and_needs_no_float64_and_no_reads(rule, 
     assert "with the torch back end on lazy" in ours.explain()
     theirs = run(ft.Optimizer(params_on("cpu", shapes, dtype), rule, backend="torch", **options))
     assert_close(ours, theirs, 1e-5 if dtype == torch.float32 else 2**-7)
+
+
+def test_a_decomposition_is_taken_once_and_on_the_cpu_if_the_device_lacks_it(monkeypatch):
+    def eigh(x, original=torch.linalg.eigh):
+        devices.append(x.device.type)
+        if not x.is_cpu:
+            raise NotImplementedError
+        return original(x)
+
+    @fo.rule
+    def squared(p, g, s):
+        values, vectors = fo.eigh(g + g.T)
+        return (vectors * values**2) @ vectors.T
+
+    devices, (grad,) = [], drawn([(4, 4)], 1)
+    monkeypatch.setattr(torch.linalg, "eigh", eigh)
+    assert_close(run(ft.Optimizer(params_on(lazy(), [(4, 4)]), squared), 1), [(grad + grad.T) @ (grad + grad.T)])
+    assert devices == ["lazy", "cpu"]
 
 
 def test_the_mode_does_refuse():

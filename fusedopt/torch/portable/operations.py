@@ -14,7 +14,6 @@ from ...language.graph import Node
 from ...language.ops import LOGICAL, OPS
 from ...language.shapes import DECOMPOSITIONS, VIEWS
 from ..devices.float32 import full_float32
-from ..devices.routines import TorchRoutines
 from .autograd import without_nan
 
 _RENAMED = {"floordiv": "floor_divide", "mod": "remainder", "select": "where"} | {op: f"logical_{op}" for op in LOGICAL}
@@ -62,26 +61,6 @@ def _slice(x: torch.Tensor, ranges: tuple[range, ...]) -> torch.Tensor:
     return x.flip(backward) if backward else x
 
 
-class _Decompositions(TorchRoutines):
-    """With the same signs, but not in place, for autograd."""
-
-    def _flipped(self, x: Any, flip: Any) -> Any:
-        return torch.where(flip, -x, x)
-
-    def _cholesky(self, x: Any) -> tuple[Any, ...]:
-        factor, failed = torch.linalg.cholesky_ex(x)
-        return (torch.where(failed[:, None, None] == 0, factor, math.nan),)
-
-    def of(self, kind: str, x: torch.Tensor, which: int) -> torch.Tensor:
-        """One result for a stack of matrices, which is NaN for a matrix that is not finite."""
-        sound, decompose = self._finite(x), getattr(self, f"_{kind}")
-        distinct = torch.eye(*x.shape[1:], dtype=x.dtype, device=x.device) * torch.arange(
-            1, x.shape[2] + 1, device=x.device
-        )
-        result = without_nan(lambda x: decompose(x)[which], torch.where(sound[:, None, None], x, 0), safe=distinct)
-        return torch.where(sound.reshape(-1, *[1] * (result.ndim - 1)), result, math.nan)
-
-
 class Torch(Namespace):
     xp = torch
     elementwise = _ELEMENTWISE
@@ -94,17 +73,17 @@ class Torch(Namespace):
             return terms.amax(axes, keepdim=True)
         return terms.sum(axes, keepdim=True) - math.inf if kind == "max" else terms.sum(axes, keepdim=True)
 
-    def routine(self, node: Node, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+    def routine(self, node: Node, x: Any, *others: torch.Tensor) -> torch.Tensor:
+        """The operand of a decomposition is the list of all its results."""
         assert node.shape is not None
+        x = x[node.attr] if node.op in DECOMPOSITIONS else x
         if node.op == "matmul":
             with full_float32(x.device.type):
                 return x @ others[0]
         if 0 in node.shape:
             return x.new_zeros(node.shape)
-        if node.op in DECOMPOSITIONS:  # other devices lack some of them
-            matrices = (x if x.is_cuda else x.cpu()).reshape(-1, *x.shape[-2:])
-            found = _Decompositions(torch.as_tensor, False).of(node.op, matrices, node.attr)
-            return found.reshape(node.shape).to(x.device)
+        if node.op in DECOMPOSITIONS:
+            return x.reshape(node.shape)
         if node.op == "solve_triangular":
             solved = torch.linalg.solve_triangular(x, others[0], upper=not node.attr)
             sound = [own.isfinite().flatten(-2).all(-1)[..., None, None] for own in (x, solved)]

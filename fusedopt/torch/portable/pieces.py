@@ -18,6 +18,7 @@ from ...language.extents import ELEMENT, Shape, along, domain, varies
 from ...language.graph import Node
 from ...runtime.step import Action
 from ...runtime.tensors import Store, whole
+from .decompositions import decomposed
 from .operations import FUNCTIONS, TORCH, dtype_of, is_mature, number, primitive
 
 Values = dict[Node, torch.Tensor]
@@ -121,17 +122,19 @@ class Piece:
                 )
             else:
                 value = self._value(node, *operands) if operands else self._leaf(node)
-                values[node] = value if takes_strides else value.contiguous()
+                values[node] = value if takes_strides or node.op == "decomposed" else value.contiguous()
             for arg in freed:
                 del values[arg]
         return values
 
-    def _value(self, node: Node, *operands: torch.Tensor) -> torch.Tensor:
+    def _value(self, node: Node, *operands: torch.Tensor) -> Any:
         if node.op == "math":
             if self.rows is not None and node.attr.op == "reduce" and reduces(node.attr, 0):
                 terms = operands[0].expand(domain(node.attr.args[0].extent, self.shape))
                 operands = (self.where_listed(terms, -math.inf if node.attr.attr[0] == "max" else 0),)
             return self._across(node, TORCH.apply(node.attr, operands, self.shape, self.batch), ~along(self.axis))
+        if node.op == "decomposed":
+            return decomposed(node.attr, operands[0])
         if node.op == "blocks":
             return self._in_blocks(operands[0].expand(self._shape_of(node.attr)), node.attr, 1)
         if node.op == "unblocked":
