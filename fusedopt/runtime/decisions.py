@@ -14,6 +14,7 @@ from ..compiler.control import FAULTS, SCALE, TAKEN, DeviceMath, Leaf, commit_ke
 from ..compiler.kernel import Kernel
 from ..compiler.plan import NONFINITE
 from ..language.errors import rule_error
+from ..language.graph import live
 from .paths import Path
 from .replays import Replays, refuse_changing_branches
 from .selection import Selection
@@ -200,6 +201,7 @@ def needs_true_values(step: Step, selection: Selection, counts_too: bool) -> boo
                 "may change on the device between replays. Nothing was updated.",
                 needs[0][0].origin,
             )
-        if needs or (selection.new and not math.nodes.isdisjoint(path.trace.fills.values())):
+        starts = [*path.trace.fills.values(), *live(path.trace.starts.values() if selection.sparse else ())]
+        if needs or (selection.new and not math.nodes.isdisjoint(starts)):
             return True
     return False

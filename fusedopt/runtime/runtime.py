@@ -133,7 +133,8 @@ class Runtime(Planner):
             counts or self.counts,
             {} if asks else self._scheduled,
         )
-        varying = Varying(settings.values, counts.words[-1], scheduled, self._guesses) if settings.varies else None
+        guesses = self._guesses if self.lags else {}  # so that even a first step reads nothing
+        varying = Varying(settings.values, counts.words[-1], scheduled, guesses) if settings.varies else None
         return Step(settings, counts, self.parameters(), varying)
 
     def preview(self) -> Selection:
@@ -197,13 +198,15 @@ class Runtime(Planner):
             and selection.scalars.evaluate(step)
         ):
             selection = self.select(step, arrays, space)
-        if self._holders and needs_true_values(step, selection, self._may_replay) and step.stop_guessing():
+        # A parameter may have moved since the step began, and left its numbers on the device.
+        has_numbers = self._holders or step.scale or step.skip or (step.varying is not None and step.varying.held)
+        if has_numbers and needs_true_values(step, selection, self._may_replay) and step.stop_guessing():
             selection = self.select(step, arrays, space)
         if self.observers or selection.program.observers:
             selection.program.observe(self.observers, ends and not step.is_trial)
         selection.load(step, arrays)
         self.counts.moves[-1] = ends and step.advances
-        may_decide = self._holders or selection.program.checks_gradients or selection.sparse or step.skipped
+        may_decide = has_numbers or selection.program.checks_gradients or selection.sparse or step.skipped
         return selection, self._decide(step, selection, arrays, ends) if may_decide else None
 
     def end(self, step: Step) -> Report:
@@ -223,6 +226,7 @@ class Runtime(Planner):
                     step = self._open.popleft()
                     if verdict:
                         self._take_back(step)
+                        self._scheduled = {} if verdict > 1 else self._scheduled  # one of them may be the fault
                         self._decider.unraised = self._decider.unraised or (verdict if verdict > 1 else 0)
             if self.replays and self.replays.has_graphs:
                 verdict, counts = self.replays.fetch()
@@ -285,6 +289,8 @@ class Runtime(Planner):
             self.replays.send(self.counts.all)
         earlier = self._open[-1].word if self._open and self.lags else None
         decision = None if step.skipped else self._decider.decide(step, selection, self.replays, ends, earlier)
+        if earlier and not (decision or step.skipped or step.is_trial):  # it has no gradients, but it counts
+            self._open[-1].moves[-1] += self.counts.moves[-1]
         if self.options.zero_grads and (step.skipped or (decision and decision.may_skip)):
             selection.clearing = selection.clearing or self.clearing(step, arrays)
             selection.clearing.load(step, arrays)

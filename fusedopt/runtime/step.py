@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,11 +123,16 @@ class Varying(dict[int, Values]):
         if callable(value) and not hasattr(value := self._ask(name, value), "shape"):
             return value
         self.arrays.setdefault(i, {})[place] = value
-        if number := number_on(self.backends, value):
+        key, number = (i, name, place), number_on(self.backends, value)
+        is_guessed = number and self._may_guess and math.isfinite(self._guesses.get(key, math.nan))
+        # Without float64, a device might not agree with the host on a branch. So it redoes only what is guessed.
+        if number and (is_guessed or not number.backend.lags):
             self.held.setdefault(i, {})["hyper", place] = number
-            return self._guess((i, name, place), number)
-        if type(found := number_in(value)) is float:
-            self._guesses[i, name, place] = found
+        if is_guessed:
+            self._has_guessed = True
+            return self._guesses[key]
+        found = float(number.backend.peek(number.view)[0]) if number else number_in(value)
+        self._guesses[key] = found if type(found) is float else math.nan
         return found
 
     def _ask(self, name: str, schedule: Callable[[int], Any]) -> Any:
@@ -140,17 +145,11 @@ class Varying(dict[int, Values]):
             self.scheduled[id(schedule)] = result
         return self.scheduled[id(schedule)]
 
-    def _guess(self, key: Hashable, number: Number) -> float:
-        if self._may_guess and math.isfinite(self._guesses.get(key, math.nan)):
-            self._has_guessed = True
-        else:
-            self._guesses[key] = float(number.backend.peek(number.view)[0])
-        return self._guesses[key]
-
     def stop_guessing(self) -> bool:
         if not self._has_guessed:
             return False
         self._may_guess = self._has_guessed = False
+        self.held.clear()
         self.clear()
         return True
 

@@ -92,7 +92,7 @@ class Checkpointing(Base):
             vars(self)["state"], self._setup = state, runtime.setup
             if self._aside and self._aside.is_lent:
                 self._aside.put_back(but=self._aside.written() | weights.keys())
-            self._aside = TrainingWeights(weights) if weights else None
+            self._aside = TrainingWeights(weights, self._setup.differentiable) if weights else None
             if self._backward:
                 self._backward.close()
                 self._backward.watch(params_in(groups))  # a load of the model may have swapped them
@@ -134,7 +134,7 @@ class Checkpointing(Base):
         released.keep_blocks(self.param_groups, state["state"], self._setup.rule)
         offer_options(self)
         self._listed, self._is_made = set(map(id, params_in(self.param_groups))), True
-        self._aside = TrainingWeights(weights) if weights else None
+        self._aside = TrainingWeights(weights, self._setup.differentiable) if weights else None
         if any(slot_of(key) != str(key) for own in state["state"].values() if isinstance(own, dict) for key in own):
             runtime = self._inspected()  # finding int8 or int4 state puts it under torch's keys
             runtime.state.held(step := runtime.look_ahead(), runtime.paths_of(step))

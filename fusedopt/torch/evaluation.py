@@ -55,7 +55,7 @@ class Evaluating(Base):
                 return None
             runtime = self._inspected()
             self._put_back()
-            self._aside = aside = TrainingWeights({})
+            self._aside = aside = TrainingWeights({}, self._setup.differentiable)
             try:
                 aside.lend(runtime)
             except BaseException:
@@ -84,21 +84,17 @@ class Evaluating(Base):
 class TrainingWeights:
     """Copies of the training weights, and what tells whether the parameters have been written since."""
 
-    def __init__(self, weights: dict[torch.Tensor, torch.Tensor]) -> None:
-        self.weights = weights
+    def __init__(self, weights: dict[torch.Tensor, torch.Tensor], differentiable: bool) -> None:
+        """If `differentiable`, the parameters get their history back with their values."""
+        self.weights, self._differentiable = weights, differentiable
         self.is_lent = False  # if not, they come from a checkpoint, and the parameters may hold anything
-        self._is_followed = False  # by autograd, for which the parameters must get their history back too
         self._marks: dict[torch.Tensor, _Mark] = {}  # of the evaluation weights
 
     def lend(self, runtime: TorchRuntime) -> None:
         """Copy the parameters, and write the evaluation weights into them."""
         step, paths = evaluation_paths(runtime, [t for t in runtime.tensors if t.shard.owner and not t.is_idle])
         if params := [step.params[tensor.index] for tensor in paths]:
-            self._is_followed = runtime.setup.differentiable
-            with torch.set_grad_enabled(self._is_followed):
-                self.weights = {
-                    param: param.clone() if self._is_followed else param.detach().clone() for param in params
-                }
+            self.weights = {param: self._copy_of(param) for param in params}
             write_evaluation_weights(runtime, step, paths)
             torch.autograd.graph.increment_version(params)
         self._marks, self.is_lent = {param: _Mark(param) for param in params}, True
@@ -113,8 +109,16 @@ class TrainingWeights:
                     "evaluation weights. Change it back, and call train() first."
                 )
         for param, weights in pairs:
-            with torch.set_grad_enabled(self._is_followed and not param.is_leaf):
+            with self._recording(param):
                 param.copy_(weights)
+
+    def _copy_of(self, param: torch.Tensor) -> torch.Tensor:
+        with self._recording(param):
+            return param.clone() if self._differentiable else param.detach().clone()
+
+    def _recording(self, param: torch.Tensor) -> Any:
+        is_followed = self._differentiable and not (param.is_leaf and param.requires_grad)
+        return torch.inference_mode(False) if is_followed else torch.no_grad()  # the first turns grad mode on too
 
     def are_in_place(self) -> bool:
         """Whether the parameters hold the training weights."""
@@ -128,7 +132,7 @@ class TrainingWeights:
 
     def current(self) -> dict[torch.Tensor, torch.Tensor]:
         """The weights that training would go on from."""
-        return self.weights | {param: param.detach().clone() for param in self.written()}
+        return self.weights | {param: self._copy_of(param) for param in self.written()}
 
     def add_to(self, saved: dict[str, Any], groups: Groups) -> None:
         """Put the training weights in a `state_dict`, beside each parameter's state."""
@@ -173,7 +177,7 @@ def take_from(state: dict[Any, Any], groups: Groups) -> dict[torch.Tensor, torch
             is_whole = isinstance(weights, torch.Tensor) and not weights.is_meta and weights.layout == torch.strided
             if not is_whole or weights.shape != param.shape or weights.is_complex() != param.is_complex():
                 raise ValueError(f"its {KEY!r} in group {index} do not fit a parameter of shape {tuple(param.shape)}.")
-            found[param] = _placed_as(param, weights.detach().clone())
+            found[param] = _placed_as(param, weights.clone() if weights.grad_fn else weights.detach().clone())
             if not state[param]:
                 del state[param]
     return found

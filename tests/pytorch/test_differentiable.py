@@ -98,6 +98,17 @@ def test_a_finite_step_has_finite_gradients(function, slope):
     assert torch.autograd.grad(param.sum(), grad)[0].tolist() == pytest.approx([0, slope])
 
 
+def test_a_negative_base_has_a_gradient_though_its_exponent_has_none():
+    @fo.rule
+    def cubed(p, g, s, *, lr=0.5, power=3.0):
+        return p - lr * g**power
+
+    (grad, lr), param = leaves([-2.0, 2.0], 0.5), torch.zeros(2).double()
+    param.grad = grad.clone()
+    ft.Optimizer([param], cubed(lr=lr), differentiable=True).step()
+    assert torch.autograd.grad(param.sum(), grad)[0].tolist() == [-6, -6]
+
+
 @pytest.mark.parametrize("rows", [[0, 0, 0], [0, 1, 1]])
 @pytest.mark.parametrize("name", ["SOAP", "KLSOAP", "Shampoo", "SPlus", "GaLore"])
 def test_a_decomposition_of_a_singular_matrix_gives_no_nan(name, rows):
@@ -110,12 +121,18 @@ def test_a_decomposition_of_a_singular_matrix_gives_no_nan(name, rows):
 
 
 def evaluated(optimizer):
-    with torch.no_grad(), optimizer.evaluating():
+    with torch.inference_mode(), optimizer.evaluating():
         pass
 
 
+def reloaded(optimizer):
+    optimizer.eval()
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.train()
+
+
 @pytest.mark.parametrize("convert", [torch.clone, lambda x: torch.complex(x, x.flip(0))], ids=["real", "complex"])
-@pytest.mark.parametrize("between", [evaluated, lambda own: own.load_state_dict(own.state_dict())])
+@pytest.mark.parametrize("between", [evaluated, reloaded])
 def test_an_evaluation_or_a_load_between_steps_cuts_no_gradient(between, convert):
     def loss(start):
         rule = fo.rules.ema(fo.rules.adam(lr=0.25, eps=0.5), decay=0.5)

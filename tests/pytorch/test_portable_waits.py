@@ -10,6 +10,7 @@ from pytorch.twins import lazy
 import fusedopt as fo
 import fusedopt.torch as ft
 from fusedopt.runtime.runtime import MOST_LAG
+from fusedopt.torch.portable import operations
 
 
 def scheduled(optimizer, steps=4):
@@ -89,6 +90,62 @@ def test_parameters_that_leave_the_device_do_not_escape_its_fault():
         run(ours, 1)
 
 
+@pytest.mark.parametrize("backend", ["torch", None])
+def test_a_rate_that_parameters_leave_on_the_device_is_the_true_one(gpu, backend):
+    lr = torch.tensor(0.5).cuda()
+    ours, theirs = run(ft.SGD(params_on("cuda:0"), lr, backend=backend)), run(torch.optim.SGD(params_on("cpu"), 0.5))
+    lr.fill_(0.25)
+    theirs.param_groups[0]["lr"] = 0.25
+    for param in params_of(ours):
+        param.data, param.grad = param.data.cpu(), None
+    assert_close(run(ours, 1), run(theirs, 1))
+
+
+@pytest.mark.parametrize("backend", ["torch", None])
+def test_a_checkpoint_loads_after_a_schedules_bad_value(gpu, backend):
+    base = torch.tensor(0.5).cuda()
+    ours = run(ft.Optimizer(params_on("cuda:0"), fo.rules.adam(lr=lambda t: base / (t + 1)), backend=backend), 2)
+    saved = ours.state_dict()
+    base.fill_(-1)
+    with pytest.raises(ValueError, match="lr failed"):
+        run(ours, MOST_LAG)
+    base.fill_(0.5)
+    ours.load_state_dict(saved)
+    assert_close(run(ours, 1, 3), run(ft.Optimizer(params_on("cpu"), fo.rules.adam(lr=lambda t: 0.5 / (t + 1)))))
+
+
+def test_a_device_without_float64_does_not_dispute_the_hosts_branch(gpu, monkeypatch):
+    monkeypatch.setattr(operations, "_MATURE", ("cpu",))
+    beta = torch.tensor(0.9997)
+    ours = ft.RAdam(params_on("cuda:0", [(3,)]), 0.1, (torch.tensor(0.5).cuda(), beta.cuda()), backend="torch")
+    theirs = torch.optim.RAdam(params_on("cpu", [(3,)]), 0.1, (0.5, beta.item()))
+    assert_close(run(ours, 7), run(theirs, 7))
+
+
+def test_a_schedule_does_not_count_the_steps_that_a_fault_has_skipped(gpu):
+    asked, decay = [], torch.tensor(0.5).cuda()
+    rule = fo.rules.adamw(lr=lambda t: asked.append(t) or 0.1, weight_decay=decay)
+    ours = ft.Optimizer(params_on("cuda:0", [(3,)]), rule, in_backward=True, backend="torch")
+
+    def step():
+        torch.autograd.backward(params_of(ours), [torch.ones(3).cuda()])
+        ours.step()
+
+    step(), decay.fill_(-1), step(), decay.fill_(0.5), step()
+    assert ours.state[params_of(ours)[0]]["step"] == 1
+    with pytest.raises(ValueError, match="weight_decay failed"):
+        step()
+    ours.zero_grad(), step()
+    assert asked[-1] == 1
+
+
+def test_a_report_is_kept_in_inference_mode():
+    give_gradients(ours := run(ft.Adam(params_on(lazy()), max_grad_norm=1.0), 1), 2)
+    with torch.inference_mode():
+        ours.step()
+    assert dict(ours.report) == pytest.approx(dict(run(ft.Adam(params_on("cpu"), max_grad_norm=1.0), 2).report))
+
+
 def test_a_norm_spans_two_devices_without_the_host():
     lazy()
     ours = ft.AdamW(params_on(["lazy:0", "lazy:1"] * 2), max_grad_norm=0.1, eps=0.1)
@@ -122,6 +179,24 @@ def test_sparse_indices_stay_on_the_device(gpu, rule, options):
             ours.step()
         assert dict(ours.report) == pytest.approx(dict(theirs.report))
     assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("backend", ["torch", None])
+def test_a_late_table_starts_its_state_from_the_true_value(gpu, backend):
+    @fo.rule
+    def started(p, g, s, *, factor=1.0):
+        s.init(z=p * factor)
+        s.z = s.z + g
+        return p
+
+    factor, (first, late) = torch.tensor(1.0).cuda(), params_on("cuda:0", [(3, 2)] * 2)
+    ours = ft.Optimizer([first, late], started(factor=factor), backend=backend)
+    for param in (first, late):
+        parts = torch.tensor([[1]]).cuda(), torch.zeros(1, 2).cuda()
+        param.grad = torch.sparse_coo_tensor(*parts, (3, 2), check_invariants=False)
+        factor.mul_(2)
+        ours.step()
+    torch.testing.assert_close(ours.state[late]["z"].cpu(), 4 * late.detach().cpu())
 
 
 @pytest.mark.parametrize("bad", [6, -1])

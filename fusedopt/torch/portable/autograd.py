@@ -1,6 +1,5 @@
 """What a differentiable step needs beyond the torch back end's own operations."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,11 +21,13 @@ def without_nan(function: Callable[..., torch.Tensor], *operands: torch.Tensor, 
     if not any(map(is_followed, operands)):
         return function(*operands)
     probes = [x.detach().requires_grad_(x.requires_grad) for x in torch.broadcast_tensors(*operands)]
-    plain = function(*probes)
-    slopes = torch.autograd.grad(plain, [x for x in probes if x.requires_grad], torch.ones_like(plain))
-    sound = functools.reduce(torch.logical_and, map(torch.isfinite, slopes))
+    plain, wanted = function(*probes), [i for i, x in enumerate(probes) if x.requires_grad]
+    slopes = torch.autograd.grad(plain, [probes[i] for i in wanted], torch.ones_like(plain))
+    shown, sound = list(operands), torch.zeros_like(slopes[0], dtype=torch.bool)
+    for i, slope in zip(wanted, slopes, strict=True):  # a negative base has a slope, though its exponent has none
+        shown[i], sound = torch.where(slope.isfinite(), shown[i], shown[i].detach()), sound.logical_or(slope.isfinite())
     sound = sound.flatten(1).all(1)[:, None, None] if torch.is_tensor(safe) else sound
-    followed = function(*(torch.where(sound, x, safe) for x in operands))
+    followed = function(*(torch.where(sound, x, safe) for x in shown))
     return torch.where(sound if sound.ndim == plain.ndim else sound[..., 0], followed, plain.detach())
 
 

@@ -79,6 +79,7 @@ class PortableBackend(Backend):
                 views[0].base.copy_(arrays[0].to(views[0].base.dtype).reshape(views[0].shape))
         return bool(follows)
 
+    @torch.inference_mode(False)  # in which the lazy device takes no view
     def fetch_later(self, view: View) -> Callable[[], np.ndarray]:
         return functools.partial(as_array, view.base.detach().reshape(-1).clone())
 

@@ -52,7 +52,7 @@ class TorchEvaluation(Evaluation):
         self._numbers = Numbers(step, selection, self._place)
         self._known: dict[Hashable, Any] = {}  # this step's parts of totals, totals and next values
         for i in self.tensors if self._follows else ():
-            with torch.enable_grad():  # or a view would pass for a leaf
+            with torch.inference_mode(False):  # which turns grad mode on too, or a view would pass for a leaf
                 state = [self._state(i, *buffer) for buffer in self.entries[i].state.buffers]
             autograd.check(selection, i, [step.params[selection.indices[i]], *state])
         if self._place.type == "cuda" and cuda.is_capturing():
@@ -170,9 +170,8 @@ class TorchEvaluation(Evaluation):
             elif gathers and tensor.shard.reduced(operand.extent) and not (node and node.shape is not None):
                 own = [gathered(own[0], operand, piece, tensor, writes)]
             arrays[operand] = own
-        if COMPILER.get() and not (
-            _is_alone(entry) or is_shared or self._place.type == "lazy"
-        ):  # which cannot be faked
+        # torch cannot trace the lazy device's tensors.
+        if COMPILER.get() and not (_is_alone(entry) or is_shared or self._place.type == "lazy"):
             parts = compiled(functools.partial(run_stacked, piece, math.inf), arrays, stage.compiled, (entry, batch))
         else:
             parts = run_stacked(piece, math.inf if _is_alone(entry) else PIECE, arrays)

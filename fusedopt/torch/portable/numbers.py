@@ -22,6 +22,7 @@ class Numbers:
     def __init__(self, step: Step, selection: Selection, device: torch.device) -> None:
         self._step, self._selection, self._device = step, selection, device
         self._scalars: dict[int, torch.Tensor] = {}  # by case
+        self._values: dict[tuple[int, str], dict[Node, Any]] = {}  # by case and dtype
 
     def scalars(self, i: int, dtype: str) -> torch.Tensor:
         """A tensor's step-wide values."""
@@ -40,8 +41,8 @@ class Numbers:
     def _recomputed(self, case: int, dtype: str) -> dict[Node, Any]:
         """All step-wide math again, if the host has only guessed a hyperparameter or autograd must follow one."""
         step, (first, path, which) = self._step, self._selection.scalars.cases[case]
-        if not path or step.varying is None:
-            return {}
+        if not path or step.varying is None or (case, dtype) in self._values:
+            return self._values.get((case, dtype), {})
         floats: list[Any] = [*step.values[which].floats]
         for place, array in step.varying.arrays.get(which, {}).items():
             if ("hyper", place) in step.varying.held.get(which, ()) or is_followed(array):
@@ -57,7 +58,7 @@ class Numbers:
                 values[node] = TORCH.elementwise[node.op](*operands)
             else:
                 values[node] = OPS[node.op].on_host(*map(values.__getitem__, node.args))
-        return values
+        return self._values.setdefault((case, dtype), values)
 
     def keys(self, nodes: Sequence[Node], members: list[int]) -> torch.Tensor:
         """The noise keys, with a row for each node and a column for each tensor. Their 64-bit hashes are the host's."""

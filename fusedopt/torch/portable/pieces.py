@@ -117,9 +117,8 @@ class Piece:
         for node, freed in order.items():
             operands = [values[arg] for arg in node.args]
             if node in rooms:
-                values[node] = FUNCTIONS[node.op](
-                    *operands, out=rooms[node].narrow(self.axis, 0, self.shape[self.axis])
-                )
+                room = rooms[node].narrow(self.axis, 0, self.shape[self.axis])
+                values[node] = FUNCTIONS[node.op](*operands, out=room)
             else:
                 value = self._value(node, *operands) if operands else self._leaf(node)
                 values[node] = value if takes_strides or node.op == "decomposed" else value.contiguous()
