@@ -72,7 +72,7 @@ class Checkpointing(Base):
         self._steps_taken()  # the devices must have had their say on the state that is replaced
         try:
             for index, (group, own) in enumerate(zip(groups, self.param_groups, strict=True)):
-                if group.get("differentiable"):  # which is no part of the state
+                if group.get("differentiable") or self._setup.differentiable:  # which is no part of the state
                     group["differentiable"] = self._setup.differentiable
                 loading.fill_in(group, own, self._hyper_keys(own), self.defaults, notes[index], index)
                 group |= {name: value for name, value in self._after_load.items() if name in group}

@@ -76,11 +76,12 @@ def test_gradients_reach_an_array_of_rates():
     assert torch.autograd.gradcheck(loss, leaves((3, 2), (3, 2), (3, 2)), fast_mode=True)
 
 
-@pytest.mark.parametrize("rule", [fo.rules.adam, fo.rules.lamb, fo.rules.adafactor, fo.rules.muon])
+@pytest.mark.parametrize("rule", [fo.rules.adam, fo.rules.lamb, fo.rules.adafactor, fo.rules.muon, fo.rules.prodigy])
 def test_a_root_of_zero_gives_no_nan(rule):
     start, lr = torch.zeros(3, 2, requires_grad=True), torch.tensor(0.1, requires_grad=True)
-    loss = unrolled(functools.partial(ft.Optimizer, rule=rule(lr=lr)), start, 0.0, 1)
-    assert all(own.isfinite().all() for own in torch.autograd.grad(loss, [start, lr]))
+    with torch.autograd.set_detect_anomaly(True):
+        loss = unrolled(functools.partial(ft.Optimizer, rule=rule(lr=lr)), start, 0.0, 1)
+        assert all(own.isfinite().all() for own in torch.autograd.grad(loss, [start, lr]))
 
 
 @pytest.mark.parametrize(
@@ -105,7 +106,7 @@ def test_a_negative_base_has_a_gradient_though_its_exponent_has_none():
 
     (grad, lr), param = leaves([-2.0, 2.0], 0.5), torch.zeros(2).double()
     param.grad = grad.clone()
-    ft.Optimizer([param], cubed(lr=lr), differentiable=True).step()
+    ft.Optimizer([param], cubed(lr=lr, power=6 * lr), differentiable=True).step()
     assert torch.autograd.grad(param.sum(), grad)[0].tolist() == [-6, -6]
 
 

@@ -143,7 +143,8 @@ def test_a_report_is_kept_in_inference_mode():
     give_gradients(ours := run(ft.Adam(params_on(lazy()), max_grad_norm=1.0), 1), 2)
     with torch.inference_mode():
         ours.step()
-    assert dict(ours.report) == pytest.approx(dict(run(ft.Adam(params_on("cpu"), max_grad_norm=1.0), 2).report))
+        report = dict(ours.report)
+    assert report == pytest.approx(dict(run(ft.Adam(params_on("cpu"), max_grad_norm=1.0), 2).report))
 
 
 def test_a_norm_spans_two_devices_without_the_host():

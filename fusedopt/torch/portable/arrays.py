@@ -39,7 +39,7 @@ def _window(array: torch.Tensor, extent: int, tensor: Any) -> torch.Tensor:
 
 def plain(array: torch.Tensor, back: list[Action]) -> torch.Tensor:
     """The values of a subclass. Like the next two, it adds to `back` what writes them to the array again."""
-    if type(array) in (torch.Tensor, torch.nn.Parameter):
+    if type(array) in (torch.Tensor, torch.nn.Parameter, list):
         return array
     copy = torch.empty(array.shape, dtype=array.dtype, device=array.device).copy_(array)
     back.append(lambda: array.copy_(copy))

@@ -22,7 +22,8 @@ def without_nan(function: Callable[..., torch.Tensor], *operands: torch.Tensor, 
         return function(*operands)
     probes = [x.detach().requires_grad_(x.requires_grad) for x in torch.broadcast_tensors(*operands)]
     plain, wanted = function(*probes), [i for i, x in enumerate(probes) if x.requires_grad]
-    slopes = torch.autograd.grad(plain, [probes[i] for i in wanted], torch.ones_like(plain))
+    with torch.autograd.set_detect_anomaly(False):  # a NaN is no fault here
+        slopes = torch.autograd.grad(plain, [probes[i] for i in wanted], torch.ones_like(plain))
     shown, sound = list(operands), torch.zeros_like(slopes[0], dtype=torch.bool)
     for i, slope in zip(wanted, slopes, strict=True):  # a negative base has a slope, though its exponent has none
         shown[i], sound = torch.where(slope.isfinite(), shown[i], shown[i].detach()), sound.logical_or(slope.isfinite())

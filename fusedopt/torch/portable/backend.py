@@ -64,6 +64,7 @@ class PortableBackend(Backend):
     def array(self, view: View) -> torch.Tensor:
         return view.base
 
+    @torch.inference_mode(False)  # in which the lazy device takes no view
     def fetch(self, array: Any) -> np.ndarray:
         return as_array(plain(array.detach(), []).cpu())
 
@@ -79,9 +80,9 @@ class PortableBackend(Backend):
                 views[0].base.copy_(arrays[0].to(views[0].base.dtype).reshape(views[0].shape))
         return bool(follows)
 
-    @torch.inference_mode(False)  # in which the lazy device takes no view
+    @torch.inference_mode(False)
     def fetch_later(self, view: View) -> Callable[[], np.ndarray]:
-        return functools.partial(as_array, view.base.detach().reshape(-1).clone())
+        return functools.partial(self.fetch, view.base.detach().reshape(-1).clone())
 
     def _has_no_kernels(self, *_: Any) -> NoReturn:
         raise TypeError("the torch back end has no kernels.")

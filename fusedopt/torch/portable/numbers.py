@@ -21,16 +21,17 @@ from .operations import TORCH, dtype_of, number, uploaded
 class Numbers:
     def __init__(self, step: Step, selection: Selection, device: torch.device) -> None:
         self._step, self._selection, self._device = step, selection, device
-        self._scalars: dict[int, torch.Tensor] = {}  # by case
+        self._scalars: dict[int, Any] = {}  # by case
         self._values: dict[tuple[int, str], dict[Node, Any]] = {}  # by case and dtype
 
-    def scalars(self, i: int, dtype: str) -> torch.Tensor:
-        """A tensor's step-wide values."""
+    def scalars(self, i: int, dtype: str) -> Any:
+        """A tensor's step-wide values. Autograd gets a list, or it would follow all of them for one."""
         scalars = self._selection.scalars
         if (case := scalars.case_of[i]) not in self._scalars:
             nodes = self._selection.paths[i].hoisted.scalars  # type: ignore[union-attr]
             if values := self._recomputed(case, dtype):
-                self._scalars[case] = torch.stack([number(values[node], dtype, self._device) for node in nodes])
+                each = [number(values[node], dtype, self._device) for node in nodes]
+                self._scalars[case] = each if torch.is_grad_enabled() else torch.stack(each)
             else:
                 own = torch.tensor(
                     scalars.numbers[scalars.offsets[case] :][: len(nodes)], dtype=dtype_of(dtype), device="cpu"
