@@ -17,13 +17,14 @@ from ..language.extents import ELEMENT, MODEL, STEP, TENSOR, Shape, varies
 from ..language.graph import Node, live
 from ..language.ops import OPS
 from ..language.shapes import DECOMPOSITIONS
+from ..language.trace import PerTensor
 from ..language.values import Value, leaf, select
 from .body import Operand
 from .hoist import Hoisted
 from .kernel import Target
 from .lower import POWERS, Lowering, Storage
 from .noise import Noise
-from .plan import Section, Stage, is_total
+from .plan import Section, Stage, is_total, model_key
 from .scales import EXPONENT, SCALE
 
 Order = dict[Node, list[Node]]  # the nodes to compute, each with those to free after it
@@ -72,6 +73,12 @@ class Whole(Lowering):
         self.read = [array_of(node.attr[0]) for node in nodes if node.op == "read"]
         self.arrays = dict.fromkeys(self.read, False) | dict.fromkeys(map(array_of, self.writes), True)  # if written
         self.reductions = [n for n in nodes if n.op == "math" and n.attr.op == "reduce" and n not in self.parts]
+        # Whether an element's step depends neither on its place nor on its tensor, so that tensors may be joined.
+        sums = [n for n in self.parts if not isinstance(model_key(n.attr), PerTensor)]
+        self.is_flat = all(own.extent in (ELEMENT, MODEL, STEP) and own.role != "input" for own in self.arrays)
+        self.is_flat &= all(
+            n in sums or n.op not in ("math", "blocks", "unblocked", "position", "field") for n in nodes
+        )
 
     def rounds(self, axis: int) -> list[tuple[list[Node], Order]]:
         """For a tensor that is cut along that axis: each round's reductions along it, and their order."""

@@ -692,6 +692,16 @@ def shards_on_the_torch_back_end():
     train(alone, ft.Optimizer(alone.named_parameters(), noisy, **options), 3)
     assert_alike(model.parameters(), alone.parameters())
 
+    # Small tensors are joined, but a sum over those that all ranks have whole must not travel with the shards'.
+    ours, theirs = (make_params([(4, 3), (5,), (6, 2), (3,)]) for _ in range(2))
+    ours[::2] = [torch.nn.Parameter(distribute_tensor(own.detach(), mesh(), [Shard(0)])) for own in ours[::2]]
+    for seed, (param, other) in enumerate(zip(ours, theirs, strict=True)):
+        other.grad = noise(other.shape, seed)
+        param.grad = other.grad if seed % 2 else distribute_tensor(other.grad, mesh(), [Shard(0)])
+    ft.SGD(ours, lr=1.0, max_grad_norm=0.5, backend="torch").step()
+    ft.SGD(theirs, lr=1.0, max_grad_norm=0.5).step()
+    assert_alike(ours, theirs)
+
     ours, theirs = (make_params([(4, 3), (3, 5)]) for _ in range(2))  # one rank has no part
     options = {"rule": fo.rules.monitor(fo.rules.muon(precision=None, eps=1.0)), "max_grad_norm": 0.1}
     run(ZeroRedundancyOptimizer(ours, ft.Optimizer, backend="torch", **options), 2)

@@ -474,10 +474,25 @@ def test_small_tensors_are_stepped_together_and_temporaries_do_not_grow_with_the
 
     monkeypatch.setattr(evaluation, "PIECE", 4096)
     assert measured([(8,)] * 200).count == measured([(8,)] * 2).count
+    assert measured([(n, 2) for n in range(1, 40)]).count == measured([(1, 2), (2, 2)]).count
     assert measured([(256, 256)] * 3 + [(1024,)] * 50).peak < 4 * 256 * 256 * 4
     monkeypatch.setattr(evaluation, "PIECE", 8192)
     for shape in [(1, 256, 256), (2, 2**15)]:
         assert measured([shape], state_dtype="int8").peak < 4 * 256 * 256 * 4
+
+
+@pytest.mark.parametrize("device", ["cpu", "lazy"])
+def test_tensors_of_many_shapes_are_joined(device):
+    @fo.rule
+    def scaled(p, g, s):
+        s.m = 0.5 * s.m + g
+        return p - s.m / fo.norm(g, per="model") + fo.amax(-1 - abs(g), per="model")
+
+    def make(device, backend):
+        params = [own.transpose(0, -1) for own in drawn([(3, 4), (), (5,), (0, 2), (2, 3, 4), (3, 4)], 0)]
+        return ft.Optimizer([own.to(device).requires_grad_() for own in params], scaled, backend=backend)
+
+    assert_close(run(make(lazy() if device == "lazy" else device, "torch")), run(make("cpu", None)))
 
 
 def test_running_out_of_memory_leaves_each_tensor_stepped_or_untouched(monkeypatch):

@@ -17,9 +17,11 @@ def speed() -> Iterator[Figure]:
     import fusedopt.torch
 
     ours = partial(fusedopt.torch.AdamW, backend="torch")
-    for model in ("GPT-2 small", "1,000 tensors of 256"):
+    models = {name: MODELS[name] for name in ("GPT-2 small", "1,000 tensors of 256")}
+    models["1,000 tensors of 100 lengths"] = [(206 + i % 100,) for i in range(1000)]
+    for model, shapes in models.items():
         optimizers = {OURS: ours, FOREACH: partial(torch.optim.AdamW, foreach=True)}
-        makers = {name: partial(torch_like, MODELS[model], make) for name, make in optimizers.items()}
+        makers = {name: partial(torch_like, shapes, make) for name, make in optimizers.items()}
         yield race(f'AdamW with backend="torch", {model}', makers).figure(FOREACH, 0.8)
 
 

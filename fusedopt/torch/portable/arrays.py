@@ -84,13 +84,14 @@ def gathered(array: torch.Tensor, operand: Operand, piece: Piece, tensor: Any, b
 
 
 def run_stacked(piece: Piece, limit: float, arrays: Arrays) -> list[torch.Tensor]:
-    """Run a stage for tensors of one shape, as one."""
+    """Run a stage for some tensors as one: stacked if the piece has a batch, and else joined end to end."""
     stack = torch.stack if is_mature(piece.device) else lambda own: torch.stack([x.contiguous() for x in own])
-    stacks = {operand: stack(own) if len(own) > 1 else own[0] for operand, own in arrays.items()}
+    join = stack if piece.batch else torch.ops.aten.flatten_dense_tensors
+    joined = {operand: join(own) if len(own) > 1 else own[0] for operand, own in arrays.items()}
     ones = piece.batch + (1,) * len(piece.shape)
-    piece.arrays = {operand: x.view(ones) if operand.extent == TENSOR else x for operand, x in stacks.items()}
+    piece.arrays = {operand: x.view(ones) if operand.extent == TENSOR else x for operand, x in joined.items()}
     parts = piece.run(limit)
-    for operand, own in arrays.items():
-        if len(own) > 1 and piece.stage.arrays[operand]:
-            torch._foreach_copy_(own, rows_of(stacks[operand]))
+    written = [(own, joined[key]) for key, own in arrays.items() if len(own) > 1 and piece.stage.arrays[key]]
+    for own, new in written:
+        torch._foreach_copy_(own, rows_of(new) if piece.batch else torch.ops.aten.unflatten_dense_tensors(new, own))
     return parts

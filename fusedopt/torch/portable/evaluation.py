@@ -12,7 +12,7 @@ from ...backends.protocol import ITEMSIZE, View
 from ...compiler.body import Operand
 from ...compiler.plan import NONFINITE, Stage, model_key
 from ...compiler.whole import Whole
-from ...language.extents import MODEL, STEP, varies
+from ...language.extents import ELEMENT, MODEL, STEP, varies
 from ...language.graph import Node
 from ...language.trace import PerTensor
 from ...runtime.entries import Entry
@@ -39,6 +39,7 @@ class TorchEvaluation(Evaluation):
         self._indices, self._links = [tensor.index for tensor in tensors], links
         self._rooms: dict[int, View] = {}
         self._writers: set[int] = set()
+        self._members: dict[Hashable, list[int]] = {}  # of the instructions that take tensors of any shape
         self.unstepped, self.running = set(), None
 
     def view(self, offset: int, size: int = 1) -> View:
@@ -101,18 +102,25 @@ class TorchEvaluation(Evaluation):
         def instruction(members: list[int], *shared: int) -> Evaluate:
             def run() -> None:
                 self.running = made
-                for batch in self._batches(entry, members):
-                    self._run(lowered(bool(self._step.verdict)), entry, batch, bool(shared))
+                for batch in self._batches(members):
+                    self._run(lowered(bool(self._step.verdict)), batch, bool(shared))
 
             return (made := Evaluate(pipeline.title, run, shared))
 
-        return [instruction([i], self._indices[i], *kind.shard.shape) for i in own] if is_shared else [instruction(own)]
+        if is_shared:
+            return [instruction([i], self._indices[i], *kind.shard.shape) for i in own]
+        may_join = stage.extent != MODEL and 0 not in kind.shape and lowered(False).is_flat
+        route = kind.shard.across(ELEMENT), kind.shard.counts(ELEMENT)  # of the one sum that joined tensors give
+        members = self._members.setdefault((key, route), []) if may_join else []
+        members += own
+        return [instruction(members)] if len(members) == len(own) else []
 
     def total(self, key: Hashable, kind: str | None, offset: int, parts: list[tuple[int, Node]]) -> Evaluate:
         room = self.view(offset, 1 if kind else len(parts)).base
 
         def add_up() -> None:
-            terms = [self._known.pop(part) if part in self._known else room.new_zeros(()) for part in parts]
+            given = [part for part in parts if part in self._known] if kind else parts  # joined tensors give one
+            terms = [self._known.pop(part) if part in self._known else room.new_zeros(()) for part in given]
             total = torch.stack(terms) if terms else room[:0]
             total = self._known["total", key] = TORCH.reduce(kind, total, (0,)) if kind else total
             room.copy_(total.detach())
@@ -135,22 +143,31 @@ class TorchEvaluation(Evaluation):
     def word(self, number: int) -> View:
         return self._verdict
 
-    def _batches(self, entry: Entry, own: list[int]) -> Iterator[list[int]]:
+    def _batches(self, own: list[int]) -> Iterator[list[int]]:
         """Small tensors are stepped together, if their step-wide values are equal."""
-        most = 1 if _is_alone(entry) else max(1, PIECE // max(math.prod(entry.plan.kind.shape), 1))
-        by_case: dict[int, list[int]] = {}
+        is_alone, is_compiled, batches = _is_alone(self.entries[own[0]]), COMPILER.get(), list[list[int]]()
+        filling: dict[Hashable, tuple[list[int], int]] = {}  # the latest batch of each kind, and its values
         for i in own:
-            by_case.setdefault(self._selection.scalars.case_of[i], []).append(i)
-        for alike in by_case.values():
-            while count := min(len(alike), most):
-                count = 1 << count.bit_length() - 1 if COMPILER.get() else count  # each number needs its own graph
-                yield alike[:count]
-                del alike[:count]
+            entry = self.entries[i]
+            kind, size = (self._selection.scalars.case_of[i], is_compiled and entry), math.prod(entry.plan.kind.shape)
+            batch, filled = filling.get(kind, ([], 0))
+            if is_alone or not batch or filled + size > PIECE:
+                batches.append(batch := [])
+                filled = 0
+            batch.append(i)
+            filling[kind] = batch, filled + size
+        for batch in batches:
+            while count := len(batch):
+                count = 1 << count.bit_length() - 1 if is_compiled else count  # each number needs its own graph
+                yield batch[:count]
+                del batch[:count]
 
-    def _run(self, stage: Whole, entry: Entry, members: list[int], is_shared: bool) -> None:
-        tensor, kind = self._selection.tensors[members[0]], entry.plan.kind
-        gathers, batch = is_shared and kind.placement, (len(members),) * (len(members) > 1)
+    def _run(self, stage: Whole, members: list[int], is_shared: bool) -> None:
+        tensor, entry = self._selection.tensors[members[0]], self.entries[members[0]]
+        gathers, batch = is_shared and entry.plan.kind.placement, (len(members),) * (len(members) > 1)
         shard, shape = (whole(tensor.shard.shape), tensor.shard.shape) if gathers else (tensor.shard, tensor.shape)
+        if len(set(shapes := [self._selection.tensors[i].shape for i in members])) > 1:  # joined end to end
+            batch, shard = (), whole(shape := (sum(map(math.prod, shapes)),))
         piece = Piece(stage, entry.state.stores, self._place, shard, shape, batch, is_shared and self._links.all_reduce)
         if index := self._selection.sparse.get(members[0]):
             given = index.given.base if index.bad else torch.tensor(index.given.astype(int), device=self._place)
@@ -181,7 +198,7 @@ class TorchEvaluation(Evaluation):
         for node, part in zip(stage.parts, parts, strict=True):
             if not _is_repeated(node.attr, tensor.shard, gathers):
                 part = part.to(dtype_of(self._wide)).reshape(-1)
-                self._known.update(zip([(i, node.attr) for i in members], rows_of(part), strict=True))
+                self._known.update(zip([(i, node.attr) for i in members], rows_of(part), strict=False))
 
     def _find(self, operand: Operand, members: list[int], piece: Piece) -> list[torch.Tensor]:
         """Each tensor's array, or one that serves them all."""
