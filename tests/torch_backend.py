@@ -19,6 +19,10 @@ class OnNumpy(TorchEvaluation):
             self._rooms[offset] = self.backend.view(room)._replace(base=torch.from_numpy(room))
         return self._rooms[offset]
 
+    def word(self, number):
+        verdict = super().word(number).base
+        return self.backend.view(verdict.numpy())._replace(base=verdict)
+
     def using(self, given):
         arrays = (np.require(a, requirements="W") if isinstance(a, np.ndarray) else a for a in given)
         return super().using([as_tensor(a) if isinstance(a, np.ndarray) else a for a in arrays])

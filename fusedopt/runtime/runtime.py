@@ -183,6 +183,10 @@ class Runtime(Planner):
         """Do everything short of a write that users could see. Whatever is wrong with the step is raised here."""
         if self._decider.unraised or self.refusal or step.is_captured:
             self._refuse(step, ends)
+        if (step.scale or step.skip) and (self.lags or not self._holders):  # a parameter has moved since it began
+            step.take_from_scaler(
+                step.scale.array if step.scale else step.grad_scale, step.skip and step.skip.array, []
+            )
         # A replay writes over its tables at any time, so a graph has its own. So does each of Hogwild's threads.
         space = Workspace() if step.is_captured else vars(self._local).get("workspace", self._workspace)
         selection, matcher = space.selection, self._held.matcher
@@ -198,8 +202,7 @@ class Runtime(Planner):
             and selection.scalars.evaluate(step)
         ):
             selection = self.select(step, arrays, space)
-        # A parameter may have moved since the step began, and left its numbers on the device.
-        has_numbers = self._holders or step.scale or step.skip or (step.varying is not None and step.varying.held)
+        has_numbers = self._holders or (step.varying is not None and step.varying.held)  # the latter after a move
         if has_numbers and needs_true_values(step, selection, self._may_replay) and step.stop_guessing():
             selection = self.select(step, arrays, space)
         if self.observers or selection.program.observers:

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 import torch
 
-from .devices.cpu import view_of
 from .distributed.meshes import local_of
 
 
@@ -22,7 +21,6 @@ def unscale_gradients(params: Iterable[torch.Tensor], scale: torch.Tensor, found
             param.grad = grad / scale.to(grad.device).reshape(())
         else:
             local = local_of(grad)
-            place = view_of(local, may_be_opaque=True).position  # parameters may share one gradient
-            by_device[local.device][place] = local
+            by_device[local.device][local.data_ptr() or id(local)] = local  # parameters may share one gradient
     for device, grads in by_device.items():
         torch._foreach_div_(list(grads.values()), scale.to(device).reshape(()))

@@ -101,6 +101,16 @@ def test_a_rate_that_parameters_leave_on_the_device_is_the_true_one(gpu, backend
     assert_close(run(ours, 1), run(theirs, 1))
 
 
+@pytest.mark.parametrize("found_inf", [0.0, 1.0])
+def test_a_scalers_numbers_count_in_the_step_in_which_parameters_leave_the_gpu(gpu, found_inf):
+    ours, theirs = run(ft.SGD(params_on("cuda:0"), 0.5, fused=True)), run(torch.optim.SGD(params_on("cpu"), 0.5))
+    for param in params_of(ours):
+        param.data, param.grad = param.data.cpu(), None
+    ours.grad_scale, ours.found_inf = torch.tensor(8.0).cuda(), torch.tensor(found_inf).cuda()
+    theirs.param_groups[0]["lr"] = 0 if found_inf else 0.5 / 8
+    assert_close(run(ours, 1), run(theirs, 1))
+
+
 @pytest.mark.parametrize("backend", ["torch", None])
 def test_a_checkpoint_loads_after_a_schedules_bad_value(gpu, backend):
     base = torch.tensor(0.5).cuda()
