@@ -1,13 +1,15 @@
 """What each slot of state needs of its format, over all the paths that a rule may come to take."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ..compiler.harms import Harm, Uses, slowness, worst
 from ..compiler.moments import factors
 from ..language.graph import Node
 from ..language.rule import Layer
 from ..language.trace import Trace
+
+Hyper = Callable[[Sequence[Node]], Sequence[float]]  # gives the hyperparameters that go into those nodes
 
 COPY = Harm("float32", "it holds a copy of the weights, or starts from values of its own")
 
@@ -52,11 +54,11 @@ class Needs:
                 self.divisors.setdefault(above, set()).add(below)
         self._resets |= uses.resets() & names
 
-    def harm_to(self, name: str, hyper: Sequence[float]) -> Harm | None:
-        """The worst that a narrow format could do to the slot, under these values of the hyperparameters."""
+    def harm_to(self, name: str, hyper: Hyper) -> Harm | None:
+        """The worst that a narrow format could do to the slot, under the present hyperparameters."""
         if name in self.copies:
             return COPY
-        slow = self._slowness(name, tuple(hyper)) if name in self._averages else None
+        slow = self._slowness(name, tuple(hyper(self._averages[name]))) if name in self._averages else None
         if slow and slow.least == "float32" and name in self._resets:  # it is a sum of only so many steps
             slow = slow._replace(least="bfloat16")
         return worst([self._harms.get(name), slow])

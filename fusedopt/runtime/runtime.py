@@ -6,6 +6,7 @@ import itertools
 import operator
 import threading
 import warnings
+import weakref
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -63,6 +64,7 @@ class Runtime(Planner):
         self._scheduled: dict[int, Any] = earlier._scheduled if earlier else {}  # what the schedules last gave
         self._guesses: dict[Hashable, float] = {}
         self._open = deque[_Open]()
+        self._finalizer: object = None
         self._advance = functools.partial(np.add, self.counts.all, self.counts.moves, self.counts.all)
         self._forget_arrays()
 
@@ -75,7 +77,7 @@ class Runtime(Planner):
         return True
 
     def running(self, step: Step, selection: Selection, given: list[Any]) -> contextlib.AbstractContextManager[None]:
-        """The block in which a step's instructions run. A subclass may put things in order if one fails."""
+        """Gives the context in which a step's instructions run. A subclass may put things in order if one fails."""
         return running(selection.program, given)
 
     def replace(self, tensors: Iterable[Tensor]) -> None:
@@ -335,8 +337,17 @@ class Runtime(Planner):
             _each([self._advance, *step.commit])
             added = self.keep(step, selection)
             self._open += [_Open(word, verdict, self.counts.moves.copy(), step.params, added)] if verdict else []
+            if verdict and self.lags and not self._finalizer:
+                self._finalizer = weakref.finalize(self, _warn_of_fault, self._open, self._decider)
             if self.replays:
                 self.replays.seen += self.counts.moves
+
+
+def _warn_of_fault(steps: Sequence[_Open], decider: Decider) -> None:
+    """Warn of skipped steps when a run ends, as no later step will raise their error."""
+    if verdict := decider.unraised or (int(steps[-1].verdict()[0]) if steps else 0):
+        message = f"the device skipped the last steps of this optimizer, as {decider.fault(verdict)}."
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _each(actions: Iterable[Action]) -> None:

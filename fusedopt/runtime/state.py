@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -91,7 +92,7 @@ class State(ABC):
     ) -> tuple[Slot, Choice]:
         """The format for a new slot, or for one that is loaded from `stored`, and the slot with the reasons for it."""
         patterns = self.options.patterns_for(tensor, stored)
-        slot = with_needs(tensor, name, slot, patterns, path, step.values_for(tensor).floats) if path else slot
+        slot = with_needs(tensor, name, slot, patterns, path, partial(step.true_floats, tensor)) if path else slot
         return slot, choose(tensor, name, slot, patterns, stored if stored and stored.blockwise else None)
 
     def is_ruined(self, tensor: Tensor, path: Path, name: str, format: Format) -> bool:

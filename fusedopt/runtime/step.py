@@ -89,6 +89,15 @@ class Step:
         values: Values = self.values[self.settings.which[tensor.index]]
         return values
 
+    def true_floats(self, tensor: Tensor, roots: Sequence[Node]) -> list[float]:
+        """The tensor's hyperparameters, with no guess among those that `roots` depend on. It may wait for a device."""
+        floats = [*self.values_for(tensor).floats]
+        held = {} if self.varying is None else self.varying.held.get(self.settings.which[tensor.index], {})
+        for node in live(roots) if held else ():
+            if node.op == "hyper" and (number := held.get(("hyper", node.attr))):
+                floats[node.attr] = float(number.backend.peek(number.view)[0])
+        return floats
+
     def has_scheduled(self, tensor: Tensor, *roots: Node) -> bool:
         """Whether a schedule's value goes into any of these nodes of the tensor's path."""
         names = self.settings.values[self.settings.which[tensor.index]].varying
@@ -136,6 +145,7 @@ class Varying(dict[int, Values]):
         return found
 
     def _ask(self, name: str, schedule: Callable[[int], Any]) -> Any:
+        """Call a schedule, once in a step, and check what it gives."""
         if self.is_captured:
             raise refusal(f"{name} is computed on the host, which a replay skips. Hold it in a tensor on the device.")
         if id(schedule) not in self.scheduled:

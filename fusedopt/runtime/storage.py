@@ -16,7 +16,7 @@ from ..formats.int4 import Int4
 from ..language.extents import ELEMENT, MODEL, TENSOR, Shape, varies
 from ..language.rule import suggest
 from ..language.trace import Slot
-from .needs import COPY
+from .needs import COPY, Hyper
 from .paths import Path
 from .tensors import Request, Store, Tensor
 
@@ -76,7 +76,7 @@ def choose(tensor: Tensor, name: str, slot: Slot, patterns: Patterns, stored: Fo
     return scaled if scaled.format.split else _in_blocks(tensor, slot, *scaled)
 
 
-def with_needs(tensor: Tensor, name: str, slot: Slot, patterns: Patterns, path: Path, hyper: Sequence[float]) -> Slot:
+def with_needs(tensor: Tensor, name: str, slot: Slot, patterns: Patterns, path: Path, hyper: Hyper) -> Slot:
     """The slot with what `choose` must know of the rule's math, on this path and on those that may follow."""
     if slot.extent != ELEMENT or asked_for(tensor, name, patterns)[0].name in ("float32", "float64"):
         return slot

@@ -28,9 +28,9 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _inner_name(tensor: Any) -> str | None:
-    """That of the inner tensor, if another such wrapper around a few known numbers reads as those.
+    """The name of the attribute that holds a wrapper's values unchanged, or None.
 
-    One with a scale does not. Any other tensor in it must be one number, which then counts for nothing.
+    It wraps a few known numbers and reads them back, which a scale would change. Any other tensor must be one number.
     """
     names, context = tensor.__tensor_flatten__()
     values = torch.tensor([-3.0, 0.1, 7e-4, 1234.5], dtype=tensor.dtype, device="cpu").view(4, *[1] * (tensor.ndim - 1))

@@ -169,6 +169,38 @@ def test_a_class_that_takes_a_model_steps_its_cloned_weights():
     assert torch.autograd.gradcheck(loss, leaves(0.1))
 
 
+@fo.rule
+def decayed(p, g, s, *, decay=0.0):
+    return p - g - decay * p if decay > 0 else p - g
+
+
+@pytest.mark.parametrize(
+    ("rule", "name", "value"),
+    [
+        (fo.rules.sgd, "weight_decay", 0.0),
+        (fo.rules.sgd, "momentum", 0.0),
+        (fo.rules.powerball, "gamma", 0.5),
+        (decayed, "decay", 0.0),
+    ],
+)
+def test_a_value_at_which_a_gradient_would_be_lost_is_refused(rule, name, value):
+    def loss(x):
+        return unrolled(functools.partial(ft.Optimizer, rule=rule(**{name: x})), start, 0.0)
+
+    start, tied, moved = leaves((3,), value, value + 1e-4)
+    with pytest.raises(ValueError, match=f"{name} is exactly {value}"):
+        loss(tied)
+    assert torch.autograd.gradcheck(loss, [moved])
+
+
+def test_a_rate_and_a_decoupled_decay_may_start_from_zero():
+    start, lr, decay = leaves((3,), 0.0, 0.0)
+    param = start.detach().clone()
+    param.grad = torch.ones_like(param)
+    ft.AdamW([param], lr=lr, weight_decay=decay, eps=0.0, differentiable=True).step()
+    assert torch.autograd.grad(param.sum(), lr)[0].item() == pytest.approx(-3)
+
+
 def test_in_backward_is_refused():
     with pytest.raises(ValueError, match="Leave one of them out"):
         ft.SGD([torch.ones(3)], in_backward=True, differentiable=True)

@@ -1,6 +1,7 @@
 """The torch back end leaves a device's numbers and indices where they are, and the device refuses bad ones."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -78,6 +79,29 @@ def test_a_loop_that_reads_nothing_is_told_of_a_bad_number_too():
         run(ours, MOST_LAG + 1)
     assert_close(ours, drawn([(3,)], 0), 0)
     assert not any(own.get("exp_avg") is not None or own.get("step") for own in ours.state.values())
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_run_that_ends_before_the_error_is_warned(reads):
+    ours = ft.Adam(params_on(lazy(), [(3,)]), lr=torch.tensor(0.5).to(lazy()))
+    ours.param_groups[0]["lr"].fill_(-1)
+    run(ours, 2)
+    if reads:
+        ours.state_dict()
+    with pytest.warns(RuntimeWarning, match="skipped the last steps of this optimizer, as lr failed"):
+        del ours
+        gc.collect()
+
+
+def test_a_narrow_format_is_chosen_by_the_true_decay():
+    def formats(device):
+        beta = torch.tensor(0.9).to(device)
+        optimizer = ft.AdamW(params_on(device, [(64, 64)]), betas=(beta, beta), state_dtype="int8")
+        beta.fill_(0.99999)
+        return {key: value.dtype for key, value in run(optimizer, 1).state_dict()["state"][0].items()}
+
+    assert formats(lazy()) == formats("cpu")
+    assert formats("cpu")["exp_avg"] == torch.float32
 
 
 def test_parameters_that_leave_the_device_do_not_escape_its_fault():

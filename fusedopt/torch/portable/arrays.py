@@ -47,9 +47,9 @@ def plain(array: torch.Tensor, back: list[Action]) -> torch.Tensor:
 
 
 def distinct(indices: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The rows that a sparse gradient lists of `count`, whether each place has one, and each index's place.
+    """Find the distinct indices into `count` rows. Returns them, a mask of the true ones, and each index's place.
 
-    Only a device knows how many there are. So there is a place for as many as may be, and the spare repeat the first.
+    Only a device knows how many there are. So they are padded, with copies of the first, to as many as there may be.
     """
     ordered, order = indices.clamp(0, count - 1).sort()  # one that is out of range skips the step
     ranks = torch.cat([ordered[:1] * 0, ordered[1:] != ordered[:-1]]).cumsum(0)

@@ -7,6 +7,7 @@ import torch
 
 from ...formats import FLOATS
 from ...language.extents import MODEL
+from ...language.graph import live
 
 
 def is_followed(array: Any) -> bool:
@@ -32,13 +33,28 @@ def without_nan(function: Callable[..., torch.Tensor], *operands: torch.Tensor, 
     return torch.where(sound if sound.ndim == plain.ndim else sound[..., 0], followed, plain.detach())
 
 
-def check(selection: Any, i: int, written: list[torch.Tensor]) -> None:
+def _lost_at_a_tie(step: Any, tensor: Any, path: Any) -> str | None:
+    """Why a learned hyperparameter would get no gradient: it has the very value at which the rule takes a shortcut."""
+    arrays = {} if step.varying is None else step.varying.arrays.get(step.settings.which[tensor.index], {})
+    branches = [guard for guard in path.trace.guards if guard.op in ("lt", "le", "eq", "ne")]
+    tests = [node for node in live(path.hoisted.scalars) if node.op in ("eq", "ne")]
+    for test in (*tests, *branches) if arrays else ():
+        hyper, limit = sorted(test.args, key=lambda arg: arg.op != "hyper")
+        array = arrays.get(hyper.attr) if (hyper.op, limit.op) == ("hyper", "const") else None
+        is_learned = getattr(array, "requires_grad", False)
+        if is_learned and (test in tests or not path.is_range_check(test)) and array.item() == limit.attr:  # type: ignore[union-attr]
+            return f"{hyper.label} is exactly {limit.attr}, where the rule gives it no gradient. Move it a little"
+    return None
+
+
+def check(step: Any, selection: Any, i: int, written: list[torch.Tensor]) -> None:
     """Raise if gradients would not flow through this tensor's step."""
     tensor, entry, devices = selection.tensors[i], selection.program.entries[i], len(selection.program.evaluations)
     storage, slots = entry.plan.kind.storage, [store.slot for store in entry.state.stores.values()]
     for is_wrong, fault in (
         (any(format.name not in FLOATS for _, format in storage.slots), "its state must be floats"),
         (storage.rounding not in ("nearest", "stochastic"), 'its rounding must be "nearest" or "stochastic"'),
+        (tie := _lost_at_a_tie(step, tensor, selection.paths[i]), tie),
         (tensor.mesh, "it must not be a DTensor"),
         (devices > 1 and any(slot.extent == MODEL for slot in slots), "state of the whole model needs one device"),
         (

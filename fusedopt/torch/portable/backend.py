@@ -74,7 +74,7 @@ class PortableBackend(Backend):
             view.base.copy_(given) if given.ndim else view.base.fill_(given.item())  # which does not wait
 
     def take(self, views: Sequence[View], arrays: Sequence[Any]) -> bool:
-        """Loaded state keeps its history for autograd, as in torch."""
+        """Copy loaded state so that it keeps its history for autograd, as in torch. Returns whether it has one."""
         if follows := self.differentiable and arrays[0].requires_grad:
             with torch.enable_grad():
                 views[0].base.copy_(arrays[0].to(views[0].base.dtype).reshape(views[0].shape))

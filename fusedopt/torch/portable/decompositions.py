@@ -31,7 +31,7 @@ class _Routines(TorchRoutines):
         return (torch.where(failed[:, None, None] == 0, factor, math.nan),)
 
     def results(self, kind: str, x: torch.Tensor) -> list[torch.Tensor]:
-        """They are NaN for a matrix that is not finite."""
+        """Decompose a stack. The results are NaN for a matrix that is not finite."""
         sound, decompose = self._finite(x), getattr(self, f"_{kind}")
         x = torch.where(sound[:, None, None], x, 0)
         if is_followed(x):

@@ -55,7 +55,7 @@ class TorchEvaluation(Evaluation):
         for i in self.tensors if self._follows else ():
             with torch.inference_mode(False):  # which turns grad mode on too, or a view would pass for a leaf
                 state = [self._state(i, *buffer) for buffer in self.entries[i].state.buffers]
-            autograd.check(selection, i, [step.params[selection.indices[i]], *state])
+            autograd.check(step, selection, i, [step.params[selection.indices[i]], *state])
         if self._place.type == "cuda" and cuda.is_capturing():
             raise RuntimeError('backend="torch" cannot be captured in a CUDA graph. Nothing was updated.')
 
@@ -163,6 +163,7 @@ class TorchEvaluation(Evaluation):
                 del batch[:count]
 
     def _run(self, stage: Whole, members: list[int], is_shared: bool) -> None:
+        """Evaluate a stage for one batch of tensors, write its results, and keep its parts of totals."""
         tensor, entry = self._selection.tensors[members[0]], self.entries[members[0]]
         gathers, batch = is_shared and entry.plan.kind.placement, (len(members),) * (len(members) > 1)
         shard, shape = (whole(tensor.shard.shape), tensor.shard.shape) if gathers else (tensor.shard, tensor.shape)

@@ -19,6 +19,8 @@ from .operations import TORCH, dtype_of, number, uploaded
 
 
 class Numbers:
+    """Computes and keeps the step-wide values, noise keys and checks of one step on one device."""
+
     def __init__(self, step: Step, selection: Selection, device: torch.device) -> None:
         self._step, self._selection, self._device = step, selection, device
         self._scalars: dict[int, Any] = {}  # by case
@@ -40,7 +42,7 @@ class Numbers:
         return self._scalars[case]
 
     def _recomputed(self, case: int, dtype: str) -> dict[Node, Any]:
-        """All step-wide math again, if the host has only guessed a hyperparameter or autograd must follow one."""
+        """Redo the step-wide math in torch, if a hyperparameter is only guessed or autograd must follow one."""
         step, (first, path, which) = self._step, self._selection.scalars.cases[case]
         if not path or step.varying is None or (case, dtype) in self._values:
             return self._values.get((case, dtype), {})
