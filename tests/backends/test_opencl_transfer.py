@@ -77,8 +77,12 @@ def test_the_default_queue_is_reused():
 
 
 def test_pyopencl_ctx_is_honoured(monkeypatch):
+    for number, platform in enumerate(cl.get_platforms()):  # nothing is built, as an old PoCL may not know this CPU
+        for place, expected in enumerate(platform.get_devices()):
+            monkeypatch.setenv("PYOPENCL_CTX", f"{number}:{place}")
+            assert devices.default_queue().device == expected
     monkeypatch.setenv("PYOPENCL_CTX", "portable:0")
-    assert fo.to_device(GRID).queue.device.platform.name == "Portable Computing Language"
+    assert devices.default_queue().device.platform.name == "Portable Computing Language"
     monkeypatch.setenv("PYOPENCL_CTX", "abacus")
     with pytest.raises(ValueError, match=r"PYOPENCL_CTX='abacus'.* 0:0 for .*Portable Computing Language"):
         fo.to_device(GRID)
