@@ -5,9 +5,13 @@ and reads it later. On any other back end the host reads it at once. compiler/co
 """
 
 import functools
+import warnings
+import weakref
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from ..backends.protocol import Backend, Launch, View
 from ..compiler.control import FAULTS, SCALE, TAKEN, DeviceMath, Leaf, commit_kernel, stream_of, veto_kernel
@@ -101,23 +105,38 @@ class Decision(NamedTuple):
     waits: bool  # whether the host must know the verdict before the writes
 
 
-class Decider:
-    """Prepares the decisions of one optimizer, and numbers the sources of the faults that a device may find."""
+class Faults:
+    """Numbers the sources of the faults that a device may find, and keeps one that the user has yet to hear of."""
 
     def __init__(self) -> None:
         self.unraised = 0  # the verdict of an earlier step that had a fault, until a step has raised it
-        self._controls = functools.cache(Control)
+        self.unread: Callable[[], np.ndarray] | None = None  # the latest verdict of a back end that `lags`
         self._sources: dict[DeviceMath | tuple[str, int], int] = {}  # some math, or a table's name and rows
 
-    def fault(self, verdict: int) -> str:
+    def describe(self, verdict: int) -> str:
         """What was wrong with a step whose verdict is above 1."""
         detail, number = divmod(verdict, FAULTS)
         if isinstance(source := list(self._sources)[number], DeviceMath):
             return source.fault(detail)
         return f'the index at place {detail - 1} for "{source[0]}" was not from 0 to {source[1] - 1}'
 
-    def _number(self, source: DeviceMath | tuple[str, int]) -> int:
+    def number(self, source: DeviceMath | tuple[str, int]) -> int:
         return self._sources.setdefault(source, len(self._sources))
+
+    def warn(self) -> None:
+        """Warn of skipped steps when a run ends, as no later step will raise their error."""
+        if verdict := self.unraised or (int(self.unread()[0]) if self.unread else 0):
+            message = f"the device skipped the last steps of this optimizer, as {self.describe(verdict)}."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+class Decider:
+    """Prepares the decisions of one optimizer, and lives as long as that does."""
+
+    def __init__(self) -> None:
+        self.faults = Faults()
+        self._controls = functools.cache(Control)
+        weakref.finalize(self, self.faults.warn)
 
     def decide(
         self, step: Step, selection: Selection, replays: Replays | None, ends: bool, earlier: Number | None
@@ -129,7 +148,7 @@ class Decider:
         if program.evaluations and not program.tables:
             if not (skips or unchecked or earlier or any(own.math.guards for own in maths)):
                 return None
-            decide = functools.partial(program.evaluations[0].decide, maths, earlier, self._number)
+            decide = functools.partial(program.evaluations[0].decide, maths, earlier, self.faults.number)
             return Decision(program.evaluations[:1], [*program.reading, decide], [], True, skips)
         if not (skips or maths or unchecked or replays):
             return None
@@ -144,7 +163,7 @@ class Decider:
 
         def fault_of(source: DeviceMath | tuple[str, int]) -> dict[str, int]:
             lasting = {"fault": replays.fault.position} if replays and step.is_captured else {}
-            return {"fault_source": self._number(source), **lasting}
+            return {"fault_source": self.faults.number(source), **lasting}
 
         for control in controls:
             control.start()

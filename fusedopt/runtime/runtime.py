@@ -6,7 +6,6 @@ import itertools
 import operator
 import threading
 import warnings
-import weakref
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -61,10 +60,10 @@ class Runtime(Planner):
         self.replays: Replays | None = None
         self._workspace: Workspace = earlier._workspace if earlier else Workspace()
         self._decider: Decider = earlier._decider if earlier else Decider()
+        self._faults = self._decider.faults
         self._scheduled: dict[int, Any] = earlier._scheduled if earlier else {}  # what the schedules last gave
         self._guesses: dict[Hashable, float] = {}
         self._open = deque[_Open]()
-        self._finalizer: object = None
         self._advance = functools.partial(np.add, self.counts.all, self.counts.moves, self.counts.all)
         self._forget_arrays()
 
@@ -183,7 +182,7 @@ class Runtime(Planner):
 
     def _prepare(self, step: Step, given: list[Any], arrays: Arrays, ends: bool) -> tuple[Selection, Decision | None]:
         """Do everything short of a write that users could see. Whatever is wrong with the step is raised here."""
-        if self._decider.unraised or self.refusal or step.is_captured:
+        if self._faults.unraised or self.refusal or step.is_captured:
             self._refuse(step, ends)
         if (step.scale or step.skip) and (self.lags or not self._holders):  # a parameter has moved since it began
             step.take_from_scaler(
@@ -232,13 +231,14 @@ class Runtime(Planner):
                     if verdict:
                         self._take_back(step)
                         self._scheduled = {} if verdict > 1 else self._scheduled  # one of them may be the fault
-                        self._decider.unraised = self._decider.unraised or (verdict if verdict > 1 else 0)
+                        self._faults.unraised = self._faults.unraised or (verdict if verdict > 1 else 0)
+            self._faults.unread = None
             if self.replays and self.replays.has_graphs:
                 verdict, counts = self.replays.fetch()
                 with uninterrupted():
                     self._recount(counts - self.replays.seen, self.parameters())
                 if verdict:
-                    message = f"a replay of a CUDA graph skipped its step, as {self._decider.fault(verdict)}."
+                    message = f"a replay of a CUDA graph skipped its step, as {self._faults.describe(verdict)}."
                     warnings.warn(message, RuntimeWarning, stacklevel=1)
 
     def _take_back(self, step: _Open) -> None:
@@ -266,8 +266,8 @@ class Runtime(Planner):
         return arrays
 
     def _refuse(self, step: Step, ends: bool) -> None:
-        if self._decider.unraised:
-            fault, self._decider.unraised = self._decider.fault(self._decider.unraised), 0
+        if self._faults.unraised:
+            fault, self._faults.unraised = self._faults.describe(self._faults.unraised), 0
             if self.in_parts:
                 raise ValueError(
                     f"the device skipped a part of an earlier step, as {fault}. With in_backward, other buckets "
@@ -320,7 +320,7 @@ class Runtime(Planner):
                 if verdict and decision.waits:
                     known, verdict = int(verdict()[0]), None
                 if known > 1:
-                    raise ValueError(f"{self._decider.fault(known)}. Nothing was updated.")
+                    raise ValueError(f"{self._faults.describe(known)}. Nothing was updated.")
                 step.skipped, step.verdict = step.skipped or bool(known), word if verdict else None
             controls = decision.controls if decision and verdict else []
             if not step.skipped:
@@ -337,17 +337,10 @@ class Runtime(Planner):
             _each([self._advance, *step.commit])
             added = self.keep(step, selection)
             self._open += [_Open(word, verdict, self.counts.moves.copy(), step.params, added)] if verdict else []
-            if verdict and self.lags and not self._finalizer:
-                self._finalizer = weakref.finalize(self, _warn_of_fault, self._open, self._decider)
+            if verdict and self.lags:
+                self._faults.unread = verdict
             if self.replays:
                 self.replays.seen += self.counts.moves
-
-
-def _warn_of_fault(steps: Sequence[_Open], decider: Decider) -> None:
-    """Warn of skipped steps when a run ends, as no later step will raise their error."""
-    if verdict := decider.unraised or (int(steps[-1].verdict()[0]) if steps else 0):
-        message = f"the device skipped the last steps of this optimizer, as {decider.fault(verdict)}."
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _each(actions: Iterable[Action]) -> None:

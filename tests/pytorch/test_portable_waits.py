@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 
 import pytest
 import torch
@@ -91,6 +92,38 @@ def test_a_run_that_ends_before_the_error_is_warned(reads):
     with pytest.warns(RuntimeWarning, match="skipped the last steps of this optimizer, as lr failed"):
         del ours
         gc.collect()
+
+
+def test_a_load_is_not_the_end_of_a_run(recwarn):
+    ours = run(ft.Adam(params_on(lazy(), [(3,)]), lr=torch.tensor(0.5).to(lazy())), 1)
+    saved = copy.deepcopy(ours.state_dict())
+    ours.param_groups[0]["lr"].fill_(-1)
+    run(ours, 1).load_state_dict(saved)
+    gc.collect()
+    with pytest.raises(ValueError, match="skipped an earlier step"):
+        run(ours, 1)
+    del ours
+    gc.collect()
+    assert not [own for own in recwarn if "skipped the last steps" in str(own.message)]
+
+
+def test_an_unread_verdict_does_not_keep_an_optimizer_alive():
+    (param,) = params_on(lazy(), [(3,)])
+    param.optimizer = run(ft.Adam([param], lr=torch.tensor(0.5).to(lazy())), 1)
+    optimizer = weakref.ref(param.optimizer)
+    del param
+    gc.collect()
+    assert optimizer() is None
+
+
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_a_parameter_with_no_axes_may_have_narrow_state(amsgrad):
+    def stepped(device):
+        optimizer = ft.AdamW(params := params_on(device, [()]), lr=0.1, amsgrad=amsgrad, state_dtype="bfloat16")
+        run(optimizer, 3)
+        return params[0].detach().cpu()
+
+    torch.testing.assert_close(stepped(lazy()), stepped("cpu"))
 
 
 def test_a_narrow_format_is_chosen_by_the_true_decay():

@@ -146,15 +146,16 @@ def number(value: Any, dtype: str, device: torch.device) -> torch.Tensor:
     elif not dtype.startswith("float"):
         value = np.array(value, dtype).view(dtype[1:]).item() if dtype in ("uint32", "uint64") else value
         return torch.full((), value, dtype=dtype_of(dtype), device=device)
-    return torch.ones((), dtype=dtype_of(dtype), device=device) * value  # for `full`, MPS keeps a graph for each value
+    # For `full`, MPS keeps a graph for each value. With no axis, the lazy device would multiply in float64.
+    return (torch.ones(1, dtype=dtype_of(dtype), device=device) * value).reshape(())
 
 
 def uploaded(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A few numbers from the CPU, without a wait. To most devices, a copy that does not wait is not safe."""
     if is_mature(device) or not values.numel():
         return values.to(device, non_blocking=device.type == "cuda")
-    one = torch.ones((), dtype=values.dtype, device=device)
-    return torch.stack([one * own for own in values.flatten().tolist()]).reshape(values.shape)
+    one = torch.ones(1, dtype=values.dtype, device=device)
+    return torch.cat([one * own for own in values.flatten().tolist()]).reshape(values.shape)
 
 
 def rows_of(x: torch.Tensor) -> list[torch.Tensor]:
