@@ -174,6 +174,21 @@ def decayed(p, g, s, *, decay=0.0):
     return p - g - decay * p if decay > 0 else p - g
 
 
+@fo.rule
+def decayed_by_a_product(p, g, s, *, lr=0.5, decay=0.0):
+    return p - g - lr * decay * p if (lr * decay != 0) & (s.t > 0) else p - g
+
+
+@fo.rule
+def decayed_where(p, g, s, *, decay=0.0):
+    return fo.where(decay > 0, p - decay * p, p) - g
+
+
+@fo.rule
+def decayed_twice(p, g, s, inner, *, decay=0.0):
+    return inner(p, g, weight_decay=2 * decay)
+
+
 @pytest.mark.parametrize(
     ("rule", "name", "value"),
     [
@@ -181,6 +196,9 @@ def decayed(p, g, s, *, decay=0.0):
         (fo.rules.sgd, "momentum", 0.0),
         (fo.rules.powerball, "gamma", 0.5),
         (decayed, "decay", 0.0),
+        (decayed_by_a_product, "decay", 0.0),
+        (decayed_where, "decay", 0.0),
+        (functools.partial(decayed_twice, fo.rules.sgd(lr=0.1)), "decay", 0.0),
     ],
 )
 def test_a_value_at_which_a_gradient_would_be_lost_is_refused(rule, name, value):
@@ -191,6 +209,35 @@ def test_a_value_at_which_a_gradient_would_be_lost_is_refused(rule, name, value)
     with pytest.raises(ValueError, match=f"{name} is exactly {value}"):
         loss(tied)
     assert torch.autograd.gradcheck(loss, [moved])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x, params, **more: ft.Optimizer(params, fo.rules.sgd(lr=0.1, weight_decay=lambda t: x * t / 4), **more),
+        lambda x, params, **more: ft.Optimizer(params, decayed_by_a_product(lr=x), **more),
+        lambda x, params, **more: ft.Adam(
+            [{"params": [param], "weight_decay": x * i} for i, param in enumerate(params)], 0.1, eps=0.1, **more
+        ),
+    ],
+    ids=["a warm-up", "a product with a plain zero", "a group without decay"],
+)
+def test_a_zero_that_no_learned_number_moves_is_taken(make):
+    start, x = leaves((3,), 0.25)
+    assert torch.autograd.gradcheck(lambda x: unrolled(functools.partial(make, x), start, 0.0), [x])
+
+
+def test_a_column_of_zeros_is_no_anomaly():
+    def gradients(detects):
+        start, lr = leaves((3, 3), 0.1)
+        with torch.autograd.set_detect_anomaly(detects):
+            optimizer = ft.Adafactor([param := start.clone()], lr=lr, differentiable=True)
+            for _ in range(3):
+                param.grad = param * torch.arange(3)
+                optimizer.step()
+            return torch.autograd.grad(param.sum(), [start, lr])
+
+    torch.testing.assert_close(gradients(True), gradients(False))
 
 
 def test_a_rate_and_a_decoupled_decay_may_start_from_zero():

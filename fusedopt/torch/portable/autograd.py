@@ -7,7 +7,7 @@ import torch
 
 from ...formats import FLOATS
 from ...language.extents import MODEL
-from ...language.graph import live
+from ...language.graph import Node, live
 
 
 def is_followed(array: Any) -> bool:
@@ -28,33 +28,54 @@ def without_nan(function: Callable[..., torch.Tensor], *operands: torch.Tensor, 
     shown, sound = list(operands), torch.zeros_like(slopes[0], dtype=torch.bool)
     for i, slope in zip(wanted, slopes, strict=True):  # a negative base has a slope, though its exponent has none
         shown[i], sound = torch.where(slope.isfinite(), shown[i], shown[i].detach()), sound.logical_or(slope.isfinite())
-    sound = sound.flatten(1).all(1)[:, None, None] if torch.is_tensor(safe) else sound
+    sound = sound.flatten(1).all(1)[:, None, None] if torch.is_tensor(safe) else sound.logical_and(plain.isfinite())
     followed = function(*(torch.where(sound, x, safe) for x in shown))
     return torch.where(sound if sound.ndim == plain.ndim else sound[..., 0], followed, plain.detach())
 
 
-def _lost_at_a_tie(step: Any, tensor: Any, path: Any) -> str | None:
+def lost_at_a_tie(path: Any, values: dict[Node, Any]) -> str | None:
     """Why a learned hyperparameter would get no gradient: it has the very value at which the rule takes a shortcut."""
-    arrays = {} if step.varying is None else step.varying.arrays.get(step.settings.which[tensor.index], {})
-    branches = [guard for guard in path.trace.guards if guard.op in ("lt", "le", "eq", "ne")]
-    tests = [node for node in live(path.hoisted.scalars) if node.op in ("eq", "ne")]
-    for test in (*tests, *branches) if arrays else ():
-        hyper, limit = sorted(test.args, key=lambda arg: arg.op != "hyper")
-        array = arrays.get(hyper.attr) if (hyper.op, limit.op) == ("hyper", "const") else None
-        is_learned = getattr(array, "requires_grad", False)
-        if is_learned and (test in tests or not path.is_range_check(test)) and array.item() == limit.attr:  # type: ignore[union-attr]
-            return f"{hyper.label} is exactly {limit.attr}, where the rule gives it no gradient. Move it a little"
+    branches = [guard for guard in path.trace.guards if _is_learned(guard, values) and not path.is_range_check(guard)]
+    nodes = live([*path.hoisted.scalars, *branches]) if values else []
+    clamps = {(test, x) for own in nodes if own.op == "where" for test in live(own.args[:1]) for x in own.args[1:]}
+    for test in (node for node in nodes if node.op in ("lt", "le", "eq", "ne")):
+        side, limit = sorted(test.args, key=lambda arg: arg.op == "const")
+        is_shortcut = limit.op == "const" and (test.op in ("eq", "ne") or (test, side) not in clamps)
+        if is_shortcut and is_followed(values[side]) and values[side].item() == limit.attr:
+            for node in (node for node in live([side]) if node.op == "hyper" and is_followed(values[node])):
+                # One that stays put as the leaves move, like the start of a warm-up, has nothing to lose.
+                if _moves(values[side], [own := values[node]]) and _moves(own, _leaves(own)):
+                    return (
+                        f"{node.label} is exactly {own.item()}, where the rule gives it no gradient. Move it a little"
+                    )
     return None
 
 
-def check(step: Any, selection: Any, i: int, written: list[torch.Tensor]) -> None:
+def _is_learned(node: Node, values: dict[Node, Any]) -> bool:
+    return any(is_followed(values.get(own)) for own in live([node]))
+
+
+def _moves(value: torch.Tensor, inputs: list[torch.Tensor]) -> bool:
+    slopes = torch.autograd.grad(value, inputs, retain_graph=True, allow_unused=True)
+    return any(slope is not None and slope.any() for slope in slopes)
+
+
+def _leaves(value: torch.Tensor) -> list[torch.Tensor]:
+    seen, pending = set[Any](), {value.grad_fn}
+    while pending := pending - seen - {None}:
+        seen |= pending
+        pending = {earlier for node in pending for earlier, _ in node.next_functions}  # type: ignore[union-attr]
+    return [node.variable for node in seen if hasattr(node, "variable")]
+
+
+def check(selection: Any, i: int, written: list[torch.Tensor], tie: str | None) -> None:
     """Raise if gradients would not flow through this tensor's step."""
     tensor, entry, devices = selection.tensors[i], selection.program.entries[i], len(selection.program.evaluations)
     storage, slots = entry.plan.kind.storage, [store.slot for store in entry.state.stores.values()]
     for is_wrong, fault in (
         (any(format.name not in FLOATS for _, format in storage.slots), "its state must be floats"),
         (storage.rounding not in ("nearest", "stochastic"), 'its rounding must be "nearest" or "stochastic"'),
-        (tie := _lost_at_a_tie(step, tensor, selection.paths[i]), tie),
+        (tie, tie),
         (tensor.mesh, "it must not be a DTensor"),
         (devices > 1 and any(slot.extent == MODEL for slot in slots), "state of the whole model needs one device"),
         (

@@ -55,7 +55,9 @@ class TorchEvaluation(Evaluation):
         for i in self.tensors if self._follows else ():
             with torch.inference_mode(False):  # which turns grad mode on too, or a view would pass for a leaf
                 state = [self._state(i, *buffer) for buffer in self.entries[i].state.buffers]
-            autograd.check(step, selection, i, [step.params[selection.indices[i]], *state])
+                case, dtype = selection.scalars.case_of[i], self._wide_for(selection.tensors[i].dtype)
+                tie = autograd.lost_at_a_tie(selection.paths[i], self._numbers.recomputed(case, dtype))
+            autograd.check(selection, i, [step.params[selection.indices[i]], *state], tie)
         if self._place.type == "cuda" and cuda.is_capturing():
             raise RuntimeError('backend="torch" cannot be captured in a CUDA graph. Nothing was updated.')
 

@@ -31,7 +31,7 @@ class Numbers:
         scalars = self._selection.scalars
         if (case := scalars.case_of[i]) not in self._scalars:
             nodes = self._selection.paths[i].hoisted.scalars  # type: ignore[union-attr]
-            if values := self._recomputed(case, dtype):
+            if values := self.recomputed(case, dtype):
                 each = [number(values[node], dtype, self._device) for node in nodes]
                 self._scalars[case] = each if torch.is_grad_enabled() else torch.stack(each)
             else:
@@ -41,7 +41,7 @@ class Numbers:
                 self._scalars[case] = uploaded(own, self._device)
         return self._scalars[case]
 
-    def _recomputed(self, case: int, dtype: str) -> dict[Node, Any]:
+    def recomputed(self, case: int, dtype: str) -> dict[Node, Any]:
         """Redo the step-wide math in torch, if a hyperparameter is only guessed or autograd must follow one."""
         step, (first, path, which) = self._step, self._selection.scalars.cases[case]
         if not path or step.varying is None or (case, dtype) in self._values:
@@ -77,7 +77,7 @@ class Numbers:
         """For each check that only a device can make: whether it fails, and the verdict if so. The first counts."""
         found = []
         for case, _, math, _ in maths:
-            values = self._recomputed(case, dtype)
+            values = self.recomputed(case, dtype)
             for detail, (guard, way) in enumerate(math.guards.items(), 1):
                 found.append((values[guard] != way, number(number_of(math) + detail * FAULTS, "int64", self._device)))
         for index in (index for index in self._selection.sparse.values() if index.bad and index.given.nbytes):
