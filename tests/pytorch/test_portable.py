@@ -495,6 +495,14 @@ def test_tensors_of_many_shapes_are_joined(device):
     assert_close(run(make(lazy() if device == "lazy" else device, "torch")), run(make("cpu", None)))
 
 
+def test_strided_vectors_of_many_lengths_are_joined():
+    def make(backend):
+        params = [own[::2].requires_grad_() for own in drawn([(6,), (0,), (1,), (9,), (6,)], 0)]
+        return ft.AdamW(params, lr=0.1, backend=backend)
+
+    assert_close(run(make("torch")), run(make(None)))
+
+
 def test_running_out_of_memory_leaves_each_tensor_stepped_or_untouched(monkeypatch):
     def make(steps):
         return run(ft.AdamW(params_on("cpu", [(32, 16), (3,), (3,), (48, 16)]), backend="torch"), steps)

@@ -86,12 +86,27 @@ def gathered(array: torch.Tensor, operand: Operand, piece: Piece, tensor: Any, b
 def run_stacked(piece: Piece, limit: float, arrays: Arrays) -> list[torch.Tensor]:
     """Run a stage for some tensors as one: stacked if the piece has a batch, and else joined end to end."""
     stack = torch.stack if is_mature(piece.device) else lambda own: torch.stack([x.contiguous() for x in own])
-    join = stack if piece.batch else torch.ops.aten.flatten_dense_tensors
+    join = stack if piece.batch else _joined
     joined = {operand: join(own) if len(own) > 1 else own[0] for operand, own in arrays.items()}
     ones = piece.batch + (1,) * len(piece.shape)
     piece.arrays = {operand: x.view(ones) if operand.extent == TENSOR else x for operand, x in joined.items()}
     parts = piece.run(limit)
     written = [(own, joined[key]) for key, own in arrays.items() if len(own) > 1 and piece.stage.arrays[key]]
     for own, new in written:
-        torch._foreach_copy_(own, rows_of(new) if piece.batch else torch.ops.aten.unflatten_dense_tensors(new, own))
+        torch._foreach_copy_(own, rows_of(new) if piece.batch else _split(new, own))
     return parts
+
+
+def _are_vectors(arrays: list[torch.Tensor]) -> bool:
+    """Those need no view each, which is half the cost of joining them."""
+    return is_mature(arrays[0].device) and all(array.ndim == 1 for array in arrays)
+
+
+def _joined(arrays: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat(arrays) if _are_vectors(arrays) else torch.ops.aten.flatten_dense_tensors(arrays)
+
+
+def _split(joined: torch.Tensor, like: list[torch.Tensor]) -> Any:
+    if _are_vectors(like):
+        return joined.split([array.numel() for array in like])
+    return torch.ops.aten.unflatten_dense_tensors(joined, like)
