@@ -5,6 +5,7 @@ and reads it later. On any other back end the host reads it at once. compiler/co
 """
 
 import functools
+import os
 import warnings
 import weakref
 from array import array
@@ -110,7 +111,8 @@ class Faults:
 
     def __init__(self) -> None:
         self.unraised = 0  # the verdict of an earlier step that had a fault, until a step has raised it
-        self.unread: Callable[[], np.ndarray] | None = None  # the latest verdict of a back end that `lags`
+        self.unread: Callable[[], np.ndarray] | None = None  # the latest verdict, until the host has read it
+        self._process = os.getpid()
         self._sources: dict[DeviceMath | tuple[str, int], int] = {}  # some math, or a table's name and rows
 
     def describe(self, verdict: int) -> str:
@@ -125,7 +127,9 @@ class Faults:
 
     def warn(self) -> None:
         """Warn of skipped steps when a run ends, as no later step will raise their error."""
-        if verdict := self.unraised or (int(self.unread()[0]) if self.unread else 0):
+        if not self._sources or self._process != os.getpid():  # a forked child must not touch the device
+            return
+        if (verdict := self.unraised or (int(self.unread()[0]) if self.unread else 0)) > 1:
             message = f"the device skipped the last steps of this optimizer, as {self.describe(verdict)}."
             warnings.warn(message, RuntimeWarning, stacklevel=1)
 

@@ -337,8 +337,7 @@ class Runtime(Planner):
             _each([self._advance, *step.commit])
             added = self.keep(step, selection)
             self._open += [_Open(word, verdict, self.counts.moves.copy(), step.params, added)] if verdict else []
-            if verdict and self.lags:
-                self._faults.unread = verdict
+            self._faults.unread = verdict or self._faults.unread
             if self.replays:
                 self.replays.seen += self.counts.moves
 

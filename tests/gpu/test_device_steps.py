@@ -1,5 +1,8 @@
 """What a device decides by itself: skips, numbers that it holds, and sparse indices. All on the simulated driver."""
 
+import gc
+import warnings
+
 import numpy as np
 import pytest
 import simulator
@@ -103,6 +106,20 @@ def test_a_bad_number_skips_its_step_and_the_next_one_says_so(lr, scale, words):
     pair.assert_same()
     pair.step(grads), pair.host.step(pair.grads(1))
     pair.assert_same()
+
+
+@pytest.mark.parametrize(("lr", "count"), [(-1, 1), (0.5, 0)])
+def test_a_bad_number_in_the_last_step_is_warned_of_but_a_plain_skip_is_not(lr, count):
+    pair, held = Pair(momentum, skip_nonfinite=True), number(0.5)
+    pair.opt.hyper["lr"] = held
+    pair.both(0)
+    held[...] = lr
+    pair.step(pair.put(spoiled(pair.grads(1)) if lr > 0 else pair.grads(1)))
+    gc.collect()
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        del pair
+        gc.collect()
+    assert sum("skipped the last steps of this optimizer, as lr failed" in str(own.message) for own in seen) == count
 
 
 def test_a_first_value_that_is_refused_is_not_remembered():

@@ -131,19 +131,14 @@ class CudaBackend(StreamBackend):
                 return functools.partial(self._download, copy)
             made = driver.Event(self._device)
             made.record(turn.stream)
-        return functools.cache(functools.partial(self._read_aside, copy, made))
-
-    def _read_aside(self, view: View, written: driver.Event) -> np.ndarray:
-        """It waits for that event, and not for what the user has queued since."""
-        values = np.empty(view.shape, view.dtype)
-        self._device.copy_aside(values.ctypes.data, view.address, view.nbytes, written)
-        return values
+        # A finalizer may hold this, so it must not lead back to the optimizer.
+        return functools.cache(functools.partial(_read_aside, self._device, copy, made))
 
     def is_capturing(self) -> bool:
         return self.queue.is_capturing()
 
     def peek(self, view: View) -> np.ndarray:
-        return self._read_aside(view, self.queue.done) if self.is_capturing() else self._download(view)
+        return _read_aside(self._device, view, self.queue.done) if self.is_capturing() else self._download(view)
 
     def poke(self, view: View, values: np.ndarray) -> None:
         if self.is_capturing():
@@ -212,6 +207,13 @@ class CudaBackend(StreamBackend):
                 turn.wait()
         elif guests:
             self.queue.keep(guests)
+
+
+def _read_aside(device: driver.Device, view: View, written: driver.Event) -> np.ndarray:
+    """It waits for that event, and not for what the user has queued since."""
+    values = np.empty(view.shape, view.dtype)
+    device.copy_aside(values.ctypes.data, view.address, view.nbytes, written)
+    return values
 
 
 def _over(raw: np.ndarray, view: View, offset: int = 0) -> np.ndarray:
