@@ -105,7 +105,7 @@ def prodigy(
     if is_used(b1):
         s.exp_avg = b1 * s.exp_avg + d * (1 - b1) * g
     s.exp_avg_sq = b2 * s.exp_avg_sq + times_square(d**2 * (1 - b2), g)
-    rate = where(d_denominator == 0, 0, rate)
+    rate = where((d_denominator == 0) & (lr != 0), 0, rate)  # a zero lr is named, so that a learned one is refused
     p = (1 - rate * weight_decay) * p if decouple else p
     mean = where(b1 == 0, s.d * g, s.exp_avg) if shape(b1) else s.exp_avg if b1 else s.d * g
     return p - rate * mean / (sqrt(s.exp_avg_sq) + s.d * eps)

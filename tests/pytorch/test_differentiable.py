@@ -195,6 +195,7 @@ def decayed_twice(p, g, s, inner, *, decay=0.0):
         (fo.rules.sgd, "weight_decay", 0.0),
         (fo.rules.sgd, "momentum", 0.0),
         (fo.rules.powerball, "gamma", 0.5),
+        (fo.rules.prodigy, "lr", 0.0),
         (decayed, "decay", 0.0),
         (decayed_by_a_product, "decay", 0.0),
         (decayed_where, "decay", 0.0),

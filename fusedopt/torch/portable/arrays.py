@@ -98,7 +98,7 @@ def run_stacked(piece: Piece, limit: float, arrays: Arrays) -> list[torch.Tensor
 
 
 def _are_vectors(arrays: list[torch.Tensor]) -> bool:
-    """Those need no view each, which is half the cost of joining them."""
+    """Whether they can be joined and split with no view of each, which takes half the time."""
     return is_mature(arrays[0].device) and all(array.ndim == 1 for array in arrays)
 
 

@@ -34,7 +34,7 @@ def without_nan(function: Callable[..., torch.Tensor], *operands: torch.Tensor, 
 
 
 def lost_at_a_tie(path: Any, values: dict[Node, Any]) -> str | None:
-    """Why a learned hyperparameter would get no gradient: it has the very value at which the rule takes a shortcut."""
+    """Find a learned hyperparameter whose gradient a shortcut of the rule would lose. Returns the message, if any."""
     branches = [guard for guard in path.trace.guards if _is_learned(guard, values) and not path.is_range_check(guard)]
     nodes = live([*path.hoisted.scalars, *branches]) if values else []
     clamps = {(test, x) for own in nodes if own.op == "where" for test in live(own.args[:1]) for x in own.args[1:]}
@@ -56,11 +56,13 @@ def _is_learned(node: Node, values: dict[Node, Any]) -> bool:
 
 
 def _moves(value: torch.Tensor, inputs: list[torch.Tensor]) -> bool:
+    """Whether the value has a derivative other than zero by any of the inputs."""
     slopes = torch.autograd.grad(value, inputs, retain_graph=True, allow_unused=True)
     return any(slope is not None and slope.any() for slope in slopes)
 
 
 def _leaves(value: torch.Tensor) -> list[torch.Tensor]:
+    """The leaves of autograd's graph that the value was computed from."""
     seen, pending = set[Any](), {value.grad_fn}
     while pending := pending - seen - {None}:
         seen |= pending
