@@ -1,7 +1,9 @@
 """What the runtime asks of a back end whose device works on its own, so that the host need never wait for it."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+
+import numpy as np
 
 from .protocol import Backend, View
 
@@ -11,6 +13,10 @@ class StreamBackend(Backend):
 
     queued = is_async = True
     captured: list[object]  # whatever holds memory that a graph uses, as it may be replayed at any time
+
+    @abstractmethod
+    def watch(self, view: View) -> Callable[[], np.ndarray]:
+        """Returns what reads a flat view at any time, even in a finalizer. It does not wait for replays."""
 
     @abstractmethod
     def sort_rows(self, indices: View, rows: int, capacity: int, index: Mapping[str, int]) -> None:

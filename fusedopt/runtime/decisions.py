@@ -111,7 +111,8 @@ class Faults:
 
     def __init__(self) -> None:
         self.unraised = 0  # the verdict of an earlier step that had a fault, until a step has raised it
-        self.unread: Callable[[], np.ndarray] | None = None  # the latest verdict, until the host has read it
+        self.unread: list[Callable[[], np.ndarray]] = []  # the verdicts that the host has yet to read
+        self.replayed: list[Callable[[], np.ndarray]] = []  # where the replays of graphs leave a fault
         self._process = os.getpid()
         self._sources: dict[DeviceMath | tuple[str, int], int] = {}  # some math, or a table's name and rows
 
@@ -129,7 +130,8 @@ class Faults:
         """Warn of skipped steps when a run ends, as no later step will raise their error."""
         if not self._sources or self._process != os.getpid():  # a forked child must not touch the device
             return
-        if (verdict := self.unraised or (int(self.unread()[0]) if self.unread else 0)) > 1:
+        verdicts = (int(read()[0]) for read in (*self.unread, *self.replayed))
+        if verdict := self.unraised or next((own for own in verdicts if own > 1), 0):
             message = f"the device skipped the last steps of this optimizer, as {self.describe(verdict)}."
             warnings.warn(message, RuntimeWarning, stacklevel=1)
 

@@ -232,7 +232,7 @@ class Runtime(Planner):
                         self._take_back(step)
                         self._scheduled = {} if verdict > 1 else self._scheduled  # one of them may be the fault
                         self._faults.unraised = self._faults.unraised or (verdict if verdict > 1 else 0)
-            self._faults.unread = None
+            self._faults.unread.clear()
             if self.replays and self.replays.has_graphs:
                 verdict, counts = self.replays.fetch()
                 with uninterrupted():
@@ -333,11 +333,12 @@ class Runtime(Planner):
         if step.is_captured and self.replays and isinstance(self.replays.backend, StreamBackend):
             self.replays.backend.captured += [selection, decision, self.replays]
             self.replays.has_graphs = True
+            self._faults.replayed = [self.replays.backend.watch(self.replays.fault)]
         elif not step.skipped:
             _each([self._advance, *step.commit])
             added = self.keep(step, selection)
             self._open += [_Open(word, verdict, self.counts.moves.copy(), step.params, added)] if verdict else []
-            self._faults.unread = verdict or self._faults.unread
+            self._faults.unread += [verdict] if verdict else []
             if self.replays:
                 self.replays.seen += self.counts.moves
 

@@ -1,5 +1,8 @@
 """Steps captured in a CUDA graph of the simulated driver."""
 
+import gc
+import warnings
+
 import numpy as np
 import pytest
 import simulator
@@ -99,6 +102,24 @@ def test_sparse_gradients_and_a_bad_index_in_a_replay():
             pair.host.step({"a": fo.Rows(rows, values)})
     with pytest.warns(RuntimeWarning, match='a replay .* skipped its step, as the index at place 1 for "a"'):
         pair.assert_same(1e-6)
+
+
+@pytest.mark.parametrize(("last", "reads", "count"), [(-1, False, 1), (-1, True, 1), (0.25, False, 0)])
+def test_a_run_that_ends_on_a_skipped_replay_warns_once(last, reads, count):
+    pair, lr = Captured(ADAMW), number(0.5)
+    pair.opt.hyper["lr"] = lr
+    pair.step(pair.buffers)
+    pair.capture()
+    lr[...] = last
+    pair.graph.replay()
+    pair.params["a"].get()  # waits for the replay
+    gc.collect()
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        if reads:
+            pair.opt.state_dict()
+        del pair
+        gc.collect()
+    assert sum("as lr failed" in str(own.message) for own in seen) == count
 
 
 def test_matrix_products_are_captured():

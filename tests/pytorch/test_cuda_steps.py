@@ -1,6 +1,7 @@
 """Steps that a GPU decides on: skipped ones, those in a graph, and those in a backward pass."""
 
 import copy
+import gc
 import math
 
 import pytest
@@ -281,6 +282,23 @@ class TestInBackward:
         assert counts(optimizer) == [1 if bad == "all rates" else 2, 1]
         with pytest.raises(ValueError, match="skipped a part of an earlier step"):
             run_backward(1.0)
+
+    @pytest.mark.parametrize("bad", [0, 1])
+    def test_a_run_that_ends_on_a_skipped_bucket_warns(self, gpu, monkeypatch, bad):
+        def train():
+            params, rates = on("cuda:0", [(9,), (16,)]), [torch.ones((), device="cuda") for _ in range(2)]
+            groups = [{"params": [param], "lr": lr} for param, lr in zip(params, rates, strict=True)]
+            optimizer = ft.SGD(groups, in_backward=True)
+            for lr in (1, -1):
+                rates[bad].fill_(lr)
+                for param in params:
+                    param.backward(torch.ones(param.shape).cuda())
+                optimizer.step()
+
+        monkeypatch.setattr(backward, "BUCKET_BYTES", 0)
+        gc.collect()
+        with pytest.warns(RuntimeWarning, match="skipped the last steps of this optimizer, as lr failed"):
+            train(), gc.collect()
 
     def test_a_total_for_the_next_step_is_added_up_without_waiting(self, gpu, monkeypatch):
         monkeypatch.setattr(backward, "BUCKET_BYTES", 0)

@@ -137,8 +137,11 @@ class CudaBackend(StreamBackend):
     def is_capturing(self) -> bool:
         return self.queue.is_capturing()
 
+    def watch(self, view: View) -> Callable[[], np.ndarray]:
+        return functools.partial(_read_aside, self._device, view, self.queue.done)
+
     def peek(self, view: View) -> np.ndarray:
-        return _read_aside(self._device, view, self.queue.done) if self.is_capturing() else self._download(view)
+        return self.watch(view)() if self.is_capturing() else self._download(view)
 
     def poke(self, view: View, values: np.ndarray) -> None:
         if self.is_capturing():
