@@ -10,7 +10,7 @@ from .terms import is_used, times_square, varying_as, with_l2
 def _rate_and_share(s: State, lr: float, warmup_steps: float, r: float, weight_lr_power: float) -> tuple[Expr, Expr]:
     """A schedule-free step's learning rate, and its iterate's share of the average."""
     rate = lr * (s.t / maximum(s.t, warmup_steps))
-    s.lr_max = maximum(s.lr_max, rate)
+    s.lr_max = where(lr == 0, s.lr_max, maximum(s.lr_max, rate))  # a zero lr is named, so that a learned one is refused
     weight = s.t**r * s.lr_max**weight_lr_power
     s.weight_sum += weight
     return rate, where(s.weight_sum > 0, weight / s.weight_sum, 0)
@@ -169,7 +169,7 @@ def prodigy_plus(
         update *= rsqrt(maximum(sqrt(mean(update**2)), 1))
     update, rate = update + weight_decay * p, d * lr
     s.weight_sum += rate**2
-    share = where(s.weight_sum > 0, rate**2 / s.weight_sum, 0)
+    share = where((s.weight_sum > 0) & (lr != 0), rate**2 / s.weight_sum, 0)  # so a learned zero lr is refused
     p = lerp(p, s.z, share) - rate * (1 - b1 * (1 - share)) * update
     s.z -= rate * update
     return p

@@ -29,6 +29,6 @@ def with_l2(g: Expr, p: Expr, weight_decay: float) -> Expr:
 def times_square(weight: Expr | float, x: Expr) -> Expr:
     """`weight * x**2`, finite even where a small weight meets a square that would overflow."""
     # A power of two changes no digit. One near the weight's root makes the square underflow no sooner than it must.
-    scale = where(weight < 2**-10, 2**-12, 2**-5)
+    scale = where(weight < 9.7e-4, 2**-12, 2**-5)  # near 2**-10, which a learned 1 - beta could equal
     scaled_weight = weight / (scale * scale)
     return scaled_weight * (scale * x) ** 2

@@ -196,6 +196,9 @@ def decayed_twice(p, g, s, inner, *, decay=0.0):
         (fo.rules.sgd, "momentum", 0.0),
         (fo.rules.powerball, "gamma", 0.5),
         (fo.rules.prodigy, "lr", 0.0),
+        (fo.rules.prodigy_plus, "lr", 0.0),
+        (fo.rules.schedule_free_sgd, "lr", 0.0),
+        (fo.rules.schedule_free_adamw, "lr", 0.0),
         (decayed, "decay", 0.0),
         (decayed_by_a_product, "decay", 0.0),
         (decayed_where, "decay", 0.0),
@@ -226,6 +229,22 @@ def test_a_value_at_which_a_gradient_would_be_lost_is_refused(rule, name, value)
 def test_a_zero_that_no_learned_number_moves_is_taken(make):
     start, x = leaves((3,), 0.25)
     assert torch.autograd.gradcheck(lambda x: unrolled(functools.partial(make, x), start, 0.0), [x])
+
+
+@pytest.mark.parametrize(("rule", "name"), [(fo.rules.sgd, "weight_decay"), (fo.rules.schedule_free_sgd, "lr")])
+def test_a_learned_zero_in_an_array_is_refused_but_a_masked_one_is_taken(rule, name):
+    def loss(x):
+        return unrolled(functools.partial(ft.Optimizer, rule=rule(**{name: x})), start, 0.0)
+
+    start, tied, moved = leaves((3,), [0.25, 0.0, 0.5], [0.25, 0.125, 0.5])
+    with pytest.raises(ValueError, match=f"a value of {name} is exactly 0.0"):
+        loss(tied)
+    assert torch.autograd.gradcheck(lambda x: loss(x * torch.tensor([1, 0, 1])), [moved])
+
+
+def test_a_decay_rate_a_power_of_two_from_one_is_taken():
+    start, beta = leaves((3,), 1 - 2**-10)
+    assert torch.autograd.gradcheck(lambda x: unrolled(ft.RMSprop, start, 0.0, lr=0.01, alpha=x), [beta])
 
 
 def test_a_column_of_zeros_is_no_anomaly():

@@ -9,6 +9,8 @@ from ...formats import FLOATS
 from ...language.extents import MODEL
 from ...language.graph import Node, live
 
+_TIE = "{} is exactly {}, where the rule gives it no gradient. Move it a little"
+
 
 def is_followed(array: Any) -> bool:
     return torch.is_grad_enabled() and torch.is_tensor(array) and array.requires_grad
@@ -45,9 +47,20 @@ def lost_at_a_tie(path: Any, values: dict[Node, Any]) -> str | None:
             for node in (node for node in live([side]) if node.op == "hyper" and is_followed(values[node])):
                 # One that stays put as the leaves move, like the start of a warm-up, has nothing to lose.
                 if _moves(values[side], [own := values[node]]) and _moves(own, _leaves(own)):
-                    return (
-                        f"{node.label} is exactly {own.item()}, where the rule gives it no gradient. Move it a little"
-                    )
+                    return _TIE.format(node.label, own.item())
+    return None
+
+
+def lost_in_an_array(trace: Any, arrays: dict[str, Any]) -> str | None:
+    """As `lost_at_a_tie`, for the hyperparameters that have many values, given by name."""
+    nodes = live([trace.result, *trace.stores.values()]) if any(map(is_followed, arrays.values())) else []
+    for test in (node for node in nodes if node.op in ("eq", "ne")):
+        side, limit = sorted(test.args, key=lambda arg: arg.op == "const")
+        for node in live([side], lambda node: node.op not in ("where", "cast")) if limit.op == "const" else ():
+            if node.op == "input" and is_followed(own := arrays[node.attr]):
+                tied = own[own == limit.attr]
+                if tied.numel() and _moves(tied.sum(), _leaves(tied)):
+                    return _TIE.format(f"a value of {node.label}", limit.attr)
     return None
 
 
