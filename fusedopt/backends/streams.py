@@ -16,7 +16,7 @@ class StreamBackend(Backend):
 
     @abstractmethod
     def watch(self, view: View) -> Callable[[], np.ndarray]:
-        """Returns what reads a flat view at any time, even in a finalizer. It does not wait for replays."""
+        """Return a function that reads a flat view at any time, even in a finalizer. It does not wait for replays."""
 
     @abstractmethod
     def sort_rows(self, indices: View, rows: int, capacity: int, index: Mapping[str, int]) -> None:

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import math
 
+import numpy as np
 import pytest
 import torch
 from pytorch.twins import lazy
@@ -231,7 +233,20 @@ def test_a_zero_that_no_learned_number_moves_is_taken(make):
     assert torch.autograd.gradcheck(lambda x: unrolled(functools.partial(make, x), start, 0.0), [x])
 
 
-@pytest.mark.parametrize(("rule", "name"), [(fo.rules.sgd, "weight_decay"), (fo.rules.schedule_free_sgd, "lr")])
+@fo.rule
+def decayed_where_a_product(p, g, s, *, lr=0.5, decay=0.0):
+    return fo.where(lr * decay != 0, p - lr * decay * p, p) - g
+
+
+@pytest.mark.parametrize(
+    ("rule", "name"),
+    [
+        (fo.rules.sgd, "weight_decay"),
+        (fo.rules.schedule_free_sgd, "lr"),
+        (decayed_where, "decay"),
+        (decayed_where_a_product, "decay"),
+    ],
+)
 def test_a_learned_zero_in_an_array_is_refused_but_a_masked_one_is_taken(rule, name):
     def loss(x):
         return unrolled(functools.partial(ft.Optimizer, rule=rule(**{name: x})), start, 0.0)
@@ -240,6 +255,29 @@ def test_a_learned_zero_in_an_array_is_refused_but_a_masked_one_is_taken(rule, n
     with pytest.raises(ValueError, match=f"a value of {name} is exactly 0.0"):
         loss(tied)
     assert torch.autograd.gradcheck(lambda x: loss(x * torch.tensor([1, 0, 1])), [moved])
+
+
+@pytest.mark.parametrize("shape", [(2,), (3, 1), (3, 2)])
+def test_learned_zeros_whose_slopes_cancel_are_refused(shape):
+    start, x = leaves((3, 2), 0.0)
+    signs = torch.arange(math.prod(shape)).reshape(shape) - (math.prod(shape) - 1) / 2
+    with pytest.raises(ValueError, match="a value of decay is exactly"):
+        unrolled(functools.partial(ft.Optimizer, rule=decayed_where_a_product(decay=x * signs)), start, 0.0)
+
+
+def test_a_learned_array_is_taken_beside_shortcuts_on_plain_numbers():
+    start, lr = leaves((3,), [0.25, 0.125, 0.5])
+    assert torch.autograd.gradcheck(
+        lambda x: unrolled(functools.partial(ft.Optimizer, rule=fo.rules.adan(lr=x)), start, 0.0), [lr]
+    )
+
+
+@pytest.mark.parametrize("decay", [torch.ones(3), np.ones(3)[::-1]], ids=["torch", "reversed NumPy"])
+def test_a_learned_zero_is_refused_in_a_product_with_a_plain_array(decay):
+    start, lr = leaves((3,), 0.0)
+    rule = decayed_where_a_product(lr=lr, decay=decay)
+    with pytest.raises(ValueError, match="lr is exactly 0"):
+        unrolled(functools.partial(ft.Optimizer, rule=rule), start, 0.0)
 
 
 def test_a_decay_rate_a_power_of_two_from_one_is_taken():

@@ -213,7 +213,7 @@ class CudaBackend(StreamBackend):
 
 
 def _read_aside(device: driver.Device, view: View, written: driver.Event) -> np.ndarray:
-    """It waits for that event, and not for what the user has queued since."""
+    """Read a flat view once that event has passed, without waiting for what the user has queued since."""
     values = np.empty(view.shape, view.dtype)
     device.copy_aside(values.ctypes.data, view.address, view.nbytes, written)
     return values

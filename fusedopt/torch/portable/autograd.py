@@ -9,8 +9,6 @@ from ...formats import FLOATS
 from ...language.extents import MODEL
 from ...language.graph import Node, live
 
-_TIE = "{} is exactly {}, where the rule gives it no gradient. Move it a little"
-
 
 def is_followed(array: Any) -> bool:
     return torch.is_grad_enabled() and torch.is_tensor(array) and array.requires_grad
@@ -36,31 +34,26 @@ def without_nan(function: Callable[..., torch.Tensor], *operands: torch.Tensor, 
 
 
 def lost_at_a_tie(path: Any, values: dict[Node, Any]) -> str | None:
-    """Find a learned hyperparameter whose gradient a shortcut of the rule would lose. Returns the message, if any."""
+    """Find a learned hyperparameter whose gradient a shortcut of the rule would lose. Returns the message, if any.
+
+    `values` has all that the rule computes from hyperparameters and counts alone.
+    """
     branches = [guard for guard in path.trace.guards if _is_learned(guard, values) and not path.is_range_check(guard)]
-    nodes = live([*path.hoisted.scalars, *branches]) if values else []
+    roots = [path.trace.result, *path.trace.stores.values(), *path.hoisted.scalars, *branches]
+    nodes = [node for node in live(roots) if node in values] if values else []
     clamps = {(test, x) for own in nodes if own.op == "where" for test in live(own.args[:1]) for x in own.args[1:]}
     for test in (node for node in nodes if node.op in ("lt", "le", "eq", "ne")):
         side, limit = sorted(test.args, key=lambda arg: arg.op == "const")
         is_shortcut = limit.op == "const" and (test.op in ("eq", "ne") or (test, side) not in clamps)
-        if is_shortcut and is_followed(values[side]) and values[side].item() == limit.attr:
-            for node in (node for node in live([side]) if node.op == "hyper" and is_followed(values[node])):
+        if is_shortcut and is_followed(values.get(side)) and (tied := values[side] == limit.attr).any():
+            # Equal weights could hide slopes that cancel.
+            weights = tied * (1 + torch.rand(tied.shape, generator=torch.Generator(), device="cpu").to(tied.device))
+            for node in (node for node in live([side]) if not node.args and is_followed(values.get(node))):
                 # One that stays put as the leaves move, like the start of a warm-up, has nothing to lose.
-                if _moves(values[side], [own := values[node]]) and _moves(own, _leaves(own)):
-                    return _TIE.format(node.label, own.item())
-    return None
-
-
-def lost_in_an_array(trace: Any, arrays: dict[str, Any]) -> str | None:
-    """As `lost_at_a_tie`, for the hyperparameters that have many values, given by name."""
-    nodes = live([trace.result, *trace.stores.values()]) if any(map(is_followed, arrays.values())) else []
-    for test in (node for node in nodes if node.op in ("eq", "ne")):
-        side, limit = sorted(test.args, key=lambda arg: arg.op == "const")
-        for node in live([side], lambda node: node.op not in ("where", "cast")) if limit.op == "const" else ():
-            if node.op == "input" and is_followed(own := arrays[node.attr]):
-                tied = own[own == limit.attr]
-                if tied.numel() and _moves(tied.sum(), _leaves(tied)):
-                    return _TIE.format(f"a value of {node.label}", limit.attr)
+                for slope in _slopes(values[side], weights, [own := values[node]]):
+                    if _slopes(own, slope, _leaves(own)):
+                        label, value = "a value of " * (own.numel() > 1) + str(node.label), own[slope != 0][0].item()
+                        return f"{label} is exactly {value}, where the rule gives it no gradient. Move it a little"
     return None
 
 
@@ -68,10 +61,10 @@ def _is_learned(node: Node, values: dict[Node, Any]) -> bool:
     return any(is_followed(values.get(own)) for own in live([node]))
 
 
-def _moves(value: torch.Tensor, inputs: list[torch.Tensor]) -> bool:
-    """Whether the value has a derivative other than zero by any of the inputs."""
-    slopes = torch.autograd.grad(value, inputs, retain_graph=True, allow_unused=True)
-    return any(slope is not None and slope.any() for slope in slopes)
+def _slopes(value: torch.Tensor, weights: torch.Tensor, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The derivatives of the value's weighted sum by the inputs, without those that are zero."""
+    slopes = torch.autograd.grad(value, inputs, weights, retain_graph=True, allow_unused=True)
+    return [slope for slope in slopes if slope is not None and slope.any()]
 
 
 def _leaves(value: torch.Tensor) -> list[torch.Tensor]:

@@ -55,11 +55,8 @@ class TorchEvaluation(Evaluation):
         for i in self.tensors if self._follows else ():
             with torch.inference_mode(False):  # which turns grad mode on too, or a view would pass for a leaf
                 state = [self._state(i, *buffer) for buffer in self.entries[i].state.buffers]
-                case, dtype = selection.scalars.case_of[i], self._wide_for(selection.tensors[i].dtype)
-                tie = autograd.lost_at_a_tie(selection.paths[i], self._numbers.recomputed(case, dtype))
-                arrays = step.settings.arrays[selection.indices[i] :: len(step.params)]
-                named = dict(zip(step.settings.inputs, arrays, strict=True))
-                tie = tie or autograd.lost_in_an_array(selection.paths[i].trace, named)
+                values = self._numbers.without_data(i, self._wide_for(selection.tensors[i].dtype))
+                tie = autograd.lost_at_a_tie(selection.paths[i], values)
             autograd.check(selection, i, [step.params[selection.indices[i]], *state], tie)
         if self._place.type == "cuda" and cuda.is_capturing():
             raise RuntimeError('backend="torch" cannot be captured in a CUDA graph. Nothing was updated.')

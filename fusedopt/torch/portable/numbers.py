@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ...compiler.control import FAULTS
+from ...language.extents import STEP
 from ...language.graph import Node, live
 from ...language.ops import OPS
 from ...language.primitives import interpret
@@ -14,6 +15,7 @@ from ...runtime.decisions import Math
 from ...runtime.selection import Selection
 from ...runtime.step import Step
 from ...runtime.tensors import noise_key
+from .arrays import input_part, plain, real_view
 from .autograd import is_followed
 from .operations import TORCH, dtype_of, number, uploaded
 
@@ -31,7 +33,7 @@ class Numbers:
         scalars = self._selection.scalars
         if (case := scalars.case_of[i]) not in self._scalars:
             nodes = self._selection.paths[i].hoisted.scalars  # type: ignore[union-attr]
-            if values := self.recomputed(case, dtype):
+            if values := self._recomputed(case, dtype):
                 each = [number(values[node], dtype, self._device) for node in nodes]
                 self._scalars[case] = each if torch.is_grad_enabled() else torch.stack(each)
             else:
@@ -41,7 +43,7 @@ class Numbers:
                 self._scalars[case] = uploaded(own, self._device)
         return self._scalars[case]
 
-    def recomputed(self, case: int, dtype: str) -> dict[Node, Any]:
+    def _recomputed(self, case: int, dtype: str) -> dict[Node, Any]:
         """Redo the step-wide math in torch, if a hyperparameter is only guessed or autograd must follow one."""
         step, (first, path, which) = self._step, self._selection.scalars.cases[case]
         if not path or step.varying is None or (case, dtype) in self._values:
@@ -63,6 +65,24 @@ class Numbers:
                 values[node] = OPS[node.op].on_host(*map(values.__getitem__, node.args))
         return self._values.setdefault((case, dtype), values)
 
+    def without_data(self, i: int, dtype: str) -> dict[Node, Any]:
+        """Compute all of a tensor's rule that needs only counts and hyperparameters, those in arrays too."""
+        settings, tensor, path = self._step.settings, self._selection.tensors[i], self._selection.paths[i]
+        values = self._recomputed(self._selection.scalars.case_of[i], dtype).copy()
+        arrays = dict(zip(settings.inputs, settings.arrays[tensor.index :: len(self._step.params)], strict=True))
+        for node in live([path.trace.result, *path.trace.stores.values()]) if path and path.trace.inputs else ():
+            kind = dtype_of("bool" if node.dtype == "bool" else dtype)
+            if node.op == "input":
+                array = own if torch.is_tensor(own := arrays[node.attr]) else torch.from_numpy(np.array(own, float))
+                values[node] = input_part(plain(real_view(array, tensor), []), node, tensor).to(kind).to(self._device)
+            elif node.op == "const":
+                values[node] = torch.tensor(node.attr, dtype=kind, device=self._device)
+            elif path and node in path.hoisted.scalars:
+                values[node] = self.scalars(i, dtype)[path.hoisted.scalars[node]].to(kind)
+            elif node.op in TORCH.elementwise and node.extent != STEP and all(arg in values for arg in node.args):
+                values[node] = TORCH.elementwise[node.op](*map(values.__getitem__, node.args))
+        return values
+
     def keys(self, nodes: Sequence[Node], members: list[int]) -> torch.Tensor:
         """The noise keys, with a row for each node and a column for each tensor. Their 64-bit hashes are the host's."""
         tensors, seed = [self._selection.tensors[i] for i in members], self._selection.state.options.seed
@@ -77,7 +97,7 @@ class Numbers:
         """For each check that only a device can make: whether it fails, and the verdict if so. The first counts."""
         found = []
         for case, _, math, _ in maths:
-            values = self.recomputed(case, dtype)
+            values = self._recomputed(case, dtype)
             for detail, (guard, way) in enumerate(math.guards.items(), 1):
                 found.append((values[guard] != way, number(number_of(math) + detail * FAULTS, "int64", self._device)))
         for index in (index for index in self._selection.sparse.values() if index.bad and index.given.nbytes):
